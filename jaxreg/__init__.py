@@ -1,0 +1,48 @@
+"""Linear and logistic regression as pure JAX functions."""
+
+from jaxreg.errors import (
+    CollinearityWarning,
+    ConvergenceError,
+    InputError,
+    SeparationError,
+    Status,
+)
+from jaxreg.maths.links import log_sigmoid, log_softmax, logit, odds, sigmoid, softmax
+from jaxreg.maths.losses import (
+    Params,
+    likelihood,
+    linear_predictor,
+    log_likelihood,
+    logistic_loss,
+    negative_log_likelihood,
+    ols_loss,
+    softmax_loss,
+    softmax_negative_log_likelihood,
+    squared_loss,
+)
+from jaxreg.models.result import Fit
+
+__all__ = [
+    "CollinearityWarning",
+    "ConvergenceError",
+    "Fit",
+    "InputError",
+    "Params",
+    "SeparationError",
+    "Status",
+    "likelihood",
+    "linear_predictor",
+    "log_likelihood",
+    "log_sigmoid",
+    "log_softmax",
+    "logistic_loss",
+    "logit",
+    "negative_log_likelihood",
+    "odds",
+    "ols_loss",
+    "sigmoid",
+    "softmax",
+    "softmax_loss",
+    "softmax_negative_log_likelihood",
+    "squared_loss",
+]

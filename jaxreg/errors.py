@@ -1,0 +1,89 @@
+"""What can go wrong in a fit: a status code for traced calls, exceptions for concrete ones."""
+
+from enum import IntEnum
+
+
+class Status(IntEnum):
+    """How a fit ended. A result with status ``OK`` is right.
+
+    Examples
+    --------
+    >>> import jaxreg
+    >>> fit = jaxreg.fit_logistic([[0.0], [1.0]], [0, 1], check=False)
+    >>> jaxreg.Status(fit.status).name
+    'SEPARATED'
+    """
+
+    OK = 0
+    """The coefficients are within the tolerance of a finite optimum."""
+    SEPARATED = 1
+    """No finite optimum exists."""
+    NOT_CONVERGED = 2
+    """The optimum was not established."""
+    INVALID_INPUT = 3
+    """A value is NaN, infinite or out of range."""
+
+
+class InputError(ValueError):
+    """An argument has the wrong shape, type or value.
+
+    Examples
+    --------
+    >>> import jaxreg
+    >>> jaxreg.fit_logistic([[0.0], [1.0], [2.0]], [0, 2, 1])
+    Traceback (most recent call last):
+    jaxreg.errors.InputError: y[1] is 2, but labels must be 0 or 1. ...
+    """
+
+
+class SeparationError(ValueError):
+    """The likelihood keeps rising as coefficients grow, so no estimate exists.
+
+    Attributes
+    ----------
+    columns
+        The columns of ``X`` that separate the classes. Empty when a class is absent.
+    classes
+        The classes that are absent or set apart, where that is known.
+
+    Examples
+    --------
+    >>> import jaxreg
+    >>> try:
+    ...     jaxreg.fit_logistic([[1.0], [2.0], [3.0], [4.0]], [0, 0, 1, 1])
+    ... except jaxreg.SeparationError as error:
+    ...     print(error.columns)
+    (0,)
+    """
+
+    def __init__(
+        self, message: str, columns: tuple[int, ...] = (), classes: tuple[int, ...] = ()
+    ) -> None:
+        super().__init__(message)
+        self.columns = columns
+        self.classes = classes
+
+
+class ConvergenceError(RuntimeError):
+    """The solver could not establish that it had reached the optimum.
+
+    Examples
+    --------
+    >>> import jaxreg
+    >>> jaxreg.fit_logistic([[1.0], [2.0], [3.0], [4.0]], [0, 1, 0, 1], max_steps=1)
+    Traceback (most recent call last):
+    jaxreg.errors.ConvergenceError: The fit did not converge in 1 step. ...
+    """
+
+
+class CollinearityWarning(UserWarning):
+    """Some columns repeat earlier ones, and were given a coefficient of 0.
+
+    Examples
+    --------
+    >>> import warnings, jaxreg
+    >>> with warnings.catch_warnings(action="ignore", category=jaxreg.CollinearityWarning):
+    ...     fit = jaxreg.fit_linear([[1.0, 2.0], [2.0, 4.0], [3.0, 6.0]], [1.0, 3.0, 4.0])
+    >>> fit.aliased.tolist()
+    [False, True]
+    """

@@ -1,0 +1,1 @@
+"""Links, losses and their derivatives, written to read like the derivations."""

@@ -1,0 +1,200 @@
+"""The losses: per row on logits, and summed over a data set for a linear predictor."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxreg.errors import InputError
+from jaxreg.maths.links import log_sigmoid, log_softmax, sigmoid
+from jaxreg.precision import as_float, keeps_precision, matmul
+
+
+class Params(NamedTuple):
+    """The parameters of a linear predictor.
+
+    Attributes
+    ----------
+    coef
+        Shape ``(p,)``, or ``(p, K)`` for K classes or responses.
+    intercept
+        Shape ``()``, or ``(K,)``.
+
+    Examples
+    --------
+    >>> import jax.numpy as jnp, jaxreg
+    >>> jaxreg.Params(coef=jnp.zeros(3), intercept=0.0).coef.shape
+    (3,)
+    """
+
+    coef: Array
+    intercept: Array
+
+
+@keeps_precision
+def linear_predictor(params: Params, X: ArrayLike) -> Float[Array, "..."]:
+    r""":math:`z = X \beta + \beta_0`, for ``X`` of shape ``(n, p)`` or one row ``(p,)``.
+
+    Examples
+    --------
+    >>> import jax.numpy as jnp, jaxreg
+    >>> line = jaxreg.Params(coef=jnp.array([2.0]), intercept=1.0)
+    >>> jaxreg.linear_predictor(line, jnp.array([[0.0], [3.0]])).tolist()
+    [1.0, 7.0]
+    """
+    X, coef, intercept = as_float(X), as_float(params.coef), as_float(params.intercept)
+    if coef.ndim not in (1, 2) or X.shape[-1:] != coef.shape[:1]:
+        raise InputError(
+            f"X has shape {X.shape} and coef {coef.shape}, but X needs one column per row of coef."
+        )
+    if intercept.shape not in ((), coef.shape[1:]):
+        raise InputError(f"intercept has shape {intercept.shape}, but needs {coef.shape[1:]}.")
+    z = matmul(X, coef)
+    return z + jnp.broadcast_to(intercept, z.shape)
+
+
+@keeps_precision
+def squared_loss(z: ArrayLike, y: ArrayLike) -> Float[Array, "..."]:
+    r"""Half the squared error of each prediction: :math:`(z - y)^2 / 2`.
+
+    Examples
+    --------
+    >>> import jaxreg
+    >>> float(jaxreg.squared_loss(5.0, 2.0))
+    4.5
+    """
+    z = as_float(z)
+    y = _responses(y, z.shape, z)
+    return (z - y) ** 2 / 2
+
+
+@keeps_precision
+def logistic_loss(z: ArrayLike, y: ArrayLike) -> Float[Array, "..."]:
+    r"""Each row's negative log-likelihood, :math:`-y \ln \sigma(z) - (1 - y) \ln \sigma(-z)`.
+
+    The logits ``z`` may come from any predictor. A label outside [0, 1] gives NaN.
+
+    Examples
+    --------
+    >>> import jaxreg
+    >>> float(jaxreg.logistic_loss(-1000.0, 1))
+    1000.0
+    """
+    z = as_float(z)
+    y = _responses(y, z.shape, z)
+    loss = -y * log_sigmoid(z) - (1 - y) * log_sigmoid(-z)
+    return loss * _nan_unless((y >= 0) & (y <= 1), z)
+
+
+@keeps_precision
+def softmax_loss(z: ArrayLike, y: ArrayLike) -> Float[Array, "..."]:
+    r"""Each row's negative log-likelihood, :math:`-\ln \operatorname{softmax}(z)_y`.
+
+    The logits ``z`` have shape ``(..., K)``. A label that is not one of 0 to K - 1 gives NaN.
+
+    Examples
+    --------
+    >>> import jax.numpy as jnp, jaxreg
+    >>> round(float(jaxreg.softmax_loss(jnp.zeros(3), 2)), 4)  # ln 3
+    1.0986
+    """
+    z = as_float(z)
+    observed = is_class(_responses(y, z.shape[:-1], z), z.shape[-1])
+    loss = -jnp.where(observed, log_softmax(z), 0).sum(-1)
+    return loss * _nan_unless(observed.any(-1), z)
+
+
+@keeps_precision
+def ols_loss(params: Params, X: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
+    r"""Half the sum of squared residuals: :math:`\frac12 \sum_i (z_i - y_i)^2`.
+
+    Examples
+    --------
+    >>> import jax.numpy as jnp, jaxreg
+    >>> line = jaxreg.Params(jnp.array([2.0]), 1.0)
+    >>> float(jaxreg.ols_loss(line, jnp.array([[0.0], [3.0]]), jnp.array([1.0, 4.0])))
+    4.5
+    """
+    return squared_loss(linear_predictor(params, X), y).sum()
+
+
+@keeps_precision
+def likelihood(params: Params, X: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
+    r"""The probability of binary labels: :math:`\prod_i p_i^{y_i} (1 - p_i)^{1 - y_i}`.
+
+    The product underflows to 0 on a few hundred rows: compute with :func:`log_likelihood`.
+
+    Examples
+    --------
+    >>> import jax.numpy as jnp, jaxreg
+    >>> coin = jaxreg.Params(jnp.zeros(1), 0.0)
+    >>> float(jaxreg.likelihood(coin, jnp.ones((3, 1)), jnp.array([0, 1, 1])))
+    0.125
+    """
+    z = linear_predictor(params, X)
+    y = _responses(y, z.shape, z)
+    # For y in {0, 1} this is p^y (1 - p)^(1 - y), with derivatives that survive p = 0.
+    probability = y * sigmoid(z) + (1 - y) * sigmoid(-z)
+    return jnp.prod(probability * _nan_unless((y == 0) | (y == 1), z))
+
+
+@keeps_precision
+def log_likelihood(params: Params, X: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
+    r"""The logarithm of :func:`likelihood`: :math:`\sum_i y_i \ln p_i + (1 - y_i) \ln (1 - p_i)`.
+
+    Examples
+    --------
+    >>> import jax.numpy as jnp, jaxreg
+    >>> coin = jaxreg.Params(jnp.zeros(1), 0.0)
+    >>> round(float(jaxreg.log_likelihood(coin, jnp.ones((3, 1)), jnp.array([0, 1, 1]))), 4)
+    -2.0794
+    """
+    return -logistic_loss(linear_predictor(params, X), y).sum()
+
+
+@keeps_precision
+def negative_log_likelihood(params: Params, X: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
+    """Minus :func:`log_likelihood`. :func:`fit_logistic` minimises it, divided by n.
+
+    Examples
+    --------
+    >>> import jax, jax.numpy as jnp, jaxreg
+    >>> coin = jaxreg.Params(jnp.zeros(1), 0.0)
+    >>> X, y = jnp.ones((3, 1)), jnp.array([0, 1, 1])
+    >>> float(jax.grad(jaxreg.negative_log_likelihood)(coin, X, y).intercept)
+    -0.5
+    """
+    return -log_likelihood(params, X, y)
+
+
+@keeps_precision
+def softmax_negative_log_likelihood(params: Params, X: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
+    r""":math:`-\sum_i \ln \operatorname{softmax}(z_i)_{y_i}`, for ``coef`` of shape ``(p, K)``.
+
+    Examples
+    --------
+    >>> import jax.numpy as jnp, jaxreg
+    >>> die = jaxreg.Params(jnp.zeros((1, 6)), jnp.zeros(6))
+    >>> loss = jaxreg.softmax_negative_log_likelihood(die, jnp.ones((2, 1)), jnp.array([0, 5]))
+    >>> round(float(jnp.exp(loss)))
+    36
+    """
+    return softmax_loss(linear_predictor(params, X), y).sum()
+
+
+def is_class(y: Array, num_classes: int) -> Array:
+    """One Boolean column per class. A NaN, fractional or stray label matches none."""
+    return y[..., None] == jnp.expand_dims(jnp.arange(num_classes, dtype=y.dtype), range(y.ndim))
+
+
+def _responses(y: ArrayLike, shape: tuple[int, ...], z: Array) -> Array:
+    """Refuse to broadcast: labels of shape (n, 1) against n logits would make n² losses."""
+    y = jnp.asarray(y)
+    if y.shape != shape:
+        raise InputError(f"y has shape {y.shape}, but the predictions need shape {shape}.")
+    return as_float(y) if jnp.issubdtype(y.dtype, jnp.floating) else y.astype(z.dtype)
+
+
+def _nan_unless(valid: Array, z: Array) -> Array:
+    """A factor of 1 or NaN, so that a bad label spoils the derivatives as well as the value."""
+    return jnp.where(valid, jnp.ones((), z.dtype), jnp.nan)

@@ -1,0 +1,1 @@
+"""The three fitters, prediction, input checks and the result of a fit."""

@@ -1,0 +1,84 @@
+"""The precision rule: results keep the input's precision, and NumPy float64 is never rounded."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# GPUs would otherwise round float32 operands to TF32's ten bits.
+matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
+einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+
+_staged_under_jit = jax.jit(lambda: False)
+
+
+def is_traced(*values: Any) -> bool:
+    """Whether a computation on these pytrees would be traced, and so cannot be inspected."""
+    leaves = [*jax.tree.leaves(values), _staged_under_jit()]
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+
+
+def as_float(x: ArrayLike) -> Float[Array, "..."]:
+    """Convert to a floating-point array of at least single precision."""
+    x = jnp.asarray(x)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x.astype(float)
+    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
+
+
+def in_float64(compute: Callable[[], T]) -> T:
+    """Run a concrete computation with float64 available, whatever JAX's setting.
+
+    With x64 off the results are NumPy arrays, as float64 JAX arrays would warn at every use.
+    """
+    if jax.enable_x64.value:
+        return compute()
+    with jax.enable_x64(True):
+        return cast(T, jax.tree.map(_to_numpy, compute()))
+
+
+def _to_numpy(leaf: Any) -> Any:
+    return np.asarray(leaf)[()] if isinstance(leaf, jax.Array) else leaf
+
+
+def _needs_float64(name: str, leaf: Any) -> bool:
+    dtype = getattr(leaf, "dtype", None)
+    if not isinstance(dtype, np.dtype):
+        return False
+    return dtype == np.float64 or (dtype.kind in "iu" and name in ("X", "x"))
+
+
+def _as_array(value: Any) -> Any:
+    """Read lists and data frames as NumPy does, and leave arrays and pytrees alone."""
+    if isinstance(value, list):
+        leaves = jax.tree.leaves(value)
+        return np.asarray(value) if all(isinstance(v, int | float) for v in leaves) else value
+    is_foreign = hasattr(value, "__array__") and not isinstance(value, jax.Array | np.generic)
+    return np.asarray(value) if is_foreign else value
+
+
+def keeps_precision(function: Callable[P, T]) -> Callable[P, T]:
+    """Run a concrete call in float64 if it has float64 input or integer features (`X`, `x`)."""
+    names = list(inspect.signature(function).parameters)
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        positional = [_as_array(value) for value in args]
+        keywords = {name: _as_array(value) for name, value in kwargs.items()}
+        call = functools.partial(function, *positional, **keywords)
+        wide = any(
+            _needs_float64(name, leaf)
+            for name, value in [*zip(names, positional, strict=False), *keywords.items()]
+            for leaf in jax.tree.leaves(value)
+        )
+        return in_float64(call) if wide and not is_traced(positional, keywords) else call()
+
+    return wrapper
