@@ -7,6 +7,7 @@ from jaxreg.errors import (
     SeparationError,
     Status,
 )
+from jaxreg.maths.line import fit_line
 from jaxreg.maths.links import log_sigmoid, log_softmax, logit, odds, sigmoid, softmax
 from jaxreg.maths.losses import (
     Params,
@@ -30,6 +31,7 @@ __all__ = [
     "Params",
     "SeparationError",
     "Status",
+    "fit_line",
     "likelihood",
     "linear_predictor",
     "log_likelihood",
