@@ -1,5 +1,6 @@
 """Linear and logistic regression as pure JAX functions."""
 
+from jaxreg import distributions, metrics
 from jaxreg.errors import (
     CollinearityWarning,
     ConvergenceError,
@@ -31,6 +32,7 @@ __all__ = [
     "Params",
     "SeparationError",
     "Status",
+    "distributions",
     "fit_line",
     "likelihood",
     "linear_predictor",
@@ -39,6 +41,7 @@ __all__ = [
     "log_softmax",
     "logistic_loss",
     "logit",
+    "metrics",
     "negative_log_likelihood",
     "odds",
     "ols_loss",

@@ -1,0 +1,1 @@
+"""What follows a fit: standard errors, tests, influence and metrics."""

@@ -1,0 +1,1 @@
+"""The metrics behind :mod:`jaxreg.metrics`, by the kind of prediction that they judge."""

@@ -1,0 +1,144 @@
+r"""The upper tail of :math:`u = \ln F`, from which the t, chi-squared and normal tails follow.
+
+With :math:`a` and :math:`b` half the degrees of freedom, the density of :math:`u` is proportional
+to :math:`e^{au} / (b + a e^u)^{a + b}`: smooth, log-concave, and highest at 0. So one fixed
+quadrature rule integrates any tail relative to the density at its edge, with no underflow, no
+gamma function and no loop whose length depends on the values.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from jaxreg.analysis.host import Values, namespace
+
+# The trapezoid rule after s = exp(t - exp(-t)), which makes both ends decay double-exponentially.
+_STEP = 1 / 16
+_GRID = np.arange(-3.5, 6.5, _STEP)
+_NODES = np.exp(_GRID - np.exp(-_GRID))
+_WEIGHTS = _STEP * _NODES * (1 + np.exp(-_GRID))
+
+_NEWTON_STEPS = 7
+_LARGE_EXPONENT = 40.0  # exp(-40) is below the rounding error of either precision
+_VALUES_PER_CHUNK = 512
+
+
+class _Density(NamedTuple):
+    """The density of ``sign * u``, where the sign is chosen to make a <= b."""
+
+    sign: Float[Values, "..."]
+    a: Float[Values, "..."]
+    total: Float[Values, "..."]  # a + b
+    b_is_infinite: Values
+    log_area: Float[Values, "..."]  # with the density scaled to 1 at its mode
+
+
+def log_tail(u: Values, a: Values, b: Values) -> Float[Values, "..."]:
+    """ln P(ln F > u), for F on 2a and 2b degrees of freedom."""
+    xp = namespace(u)
+
+    def evaluate(u: Values, a: Values, b: Values) -> Values:
+        limit = xp.where(u > 0, -xp.inf, 0)
+        value, _ = _log_tail_and_density(_density(a, b), xp.where(xp.isinf(u), 0, u))
+        return xp.where(xp.isinf(u) & ~xp.isnan(value), limit, value)
+
+    return _in_chunks(evaluate, u, a, b)
+
+
+def inverse_tail(q: Values, a: Values, b: Values) -> Float[Values, "..."]:
+    """The u at which P(ln F > u) = q."""
+    xp = namespace(q)
+
+    def evaluate(q: Values, a: Values, b: Values) -> Values:
+        # Solve in the smaller tail: the lower tail of ln F is the upper tail of ln (1 / F).
+        lower = q > 0.5
+        q, a, b = xp.where(lower, 1 - q, q), xp.where(lower, b, a), xp.where(lower, a, b)
+        u = _solve(xp.log(xp.where(q == 0, 0.5, q)), a, b)
+        return xp.where(lower, -1, 1) * xp.where((q == 0) & ~xp.isnan(u), xp.inf, u)
+
+    return _in_chunks(evaluate, q, a, b)
+
+
+def _solve(log_q: Values, a: Values, b: Values) -> Float[Values, "..."]:
+    """Newton's method, which cannot overshoot a concave function's root from the far side."""
+    xp = namespace(log_q)
+    density = _density(a, b)
+
+    def step(_: Any, u: Values) -> Values:
+        value, log_density = _log_tail_and_density(density, u)
+        return u + (value - log_q) * xp.exp(value - log_density)
+
+    def deviation(shape: Values) -> Values:
+        return xp.sqrt(-2 * log_q) / xp.sqrt(shape) - log_q / shape
+
+    # Chernoff's bounds on the numerator and the denominator of F start it on the far side.
+    u = xp.log1p(deviation(a)) + deviation(b)
+    if xp is np:
+        for count in range(_NEWTON_STEPS):
+            u = step(count, u)
+        return u
+    return jax.lax.fori_loop(0, _NEWTON_STEPS, step, u)
+
+
+def _density(a: Values, b: Values) -> _Density:
+    xp = namespace(a)
+    sign = xp.where(a <= b, 1, -1).astype(a.dtype)
+    a, b = xp.minimum(a, b), xp.maximum(a, b)
+    a = xp.where((a > 0) & (a < xp.inf), a, xp.nan)
+    # As good as infinite, yet leaving a / b room above the underflow threshold.
+    huge = float(xp.finfo(a.dtype).tiny / xp.finfo(a.dtype).eps ** 1.5) ** -1
+    total = a + xp.minimum(b, huge)
+    both_ways = xp.asarray([-1, 1], a.dtype)
+    halves = _area(a[..., None], total[..., None], (a / total)[..., None], both_ways)
+    return _Density(sign, a, total, b == xp.inf, xp.log(halves.sum(-1)))
+
+
+def _log_tail_and_density(density: _Density, u: Values) -> tuple[Values, Values]:
+    xp = namespace(u)
+    sign, a, total, b_is_infinite, log_area = density
+    v, share = sign * u, a / total
+    gamma_limit = a * (v - xp.expm1(xp.where(b_is_infinite, v, 0)))
+    log_density = xp.where(b_is_infinite, gamma_limit, _log_ratio(a, total, share, v)) - log_area
+
+    # Integrate away from the mode, and take the complement if that was the other tail.
+    decay = xp.exp(xp.where(v > 0, -v, v))
+    up, down = share * xp.where(v > 0, 1, decay), (1 - share) * xp.where(v > 0, decay, 1)
+    upper = u >= 0
+    area = _area(a, total, up / (up + down), xp.where(upper, sign, -sign))
+    outer = log_density + xp.log(area)
+    return xp.where(upper, outer, xp.log1p(-xp.exp(outer))), log_density
+
+
+def _area(a: Values, total: Values, share: Values, direction: Values) -> Float[Values, "..."]:
+    """The area to one side of a point, in units of the density there."""
+    xp = namespace(a)
+    slope, curvature = a - total * share, total * share * (1 - share)
+    width = 1 / (xp.abs(slope) + xp.sqrt(curvature + xp.finfo(a.dtype).tiny))
+    steps = (direction * width)[..., None] * xp.asarray(_NODES, a.dtype)
+    heights = xp.exp(_log_ratio(a[..., None], total[..., None], share[..., None], steps))
+    return width * (heights @ xp.asarray(_WEIGHTS, a.dtype))
+
+
+def _log_ratio(a: Values, total: Values, share: Values, step: Values) -> Float[Values, "..."]:
+    """ln density(u + step) - ln density(u), where ``share`` is a e^u / (b + a e^u)."""
+    xp = namespace(a)
+    near = xp.log1p(share * xp.expm1(xp.minimum(step, _LARGE_EXPONENT)))
+    far = xp.logaddexp(0, xp.log(xp.maximum(share, xp.finfo(a.dtype).tiny)) + step)
+    return a * step - total * xp.where(step < _LARGE_EXPONENT, near, far)
+
+
+def _in_chunks(evaluate: Callable[..., Values], *arrays: Values) -> Float[Values, "..."]:
+    """NumPy stores every value's quadrature nodes, so give it a few values at a time."""
+    shape = np.broadcast_shapes(*(x.shape for x in arrays))
+    size = int(np.prod(shape))
+    if namespace(arrays[0]) is not np or size <= _VALUES_PER_CHUNK:
+        return evaluate(*arrays)
+    flat = [np.broadcast_to(x, shape).ravel() if x.ndim else x for x in arrays]
+    chunks = [
+        evaluate(*(x[start : start + _VALUES_PER_CHUNK] if x.ndim else x for x in flat))
+        for start in range(0, size, _VALUES_PER_CHUNK)
+    ]
+    return np.concatenate(chunks).reshape(shape)
