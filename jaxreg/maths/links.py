@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxreg.errors import InputError
 from jaxreg.precision import as_float, keeps_precision
 
 
@@ -48,7 +49,7 @@ def odds(p: ArrayLike) -> Float[Array, "..."]:
     3.0
     """
     p = as_float(p)
-    return jnp.where((p >= 0) & (p <= 1), p / (1 - p), jnp.nan)
+    return p / (1 - p) * nan_unless((p >= 0) & (p <= 1), p)
 
 
 @keeps_precision
@@ -65,7 +66,8 @@ def logit(p: ArrayLike) -> Float[Array, "..."]:
     # Near a half the two logarithms cancel, while 2p - 1 is exact.
     central = jnp.abs(p - 0.5) < 0.25
     near_half = 2 * jnp.arctanh(jnp.where(central, 2 * p - 1, 0))
-    return jnp.where(central, near_half, jnp.log(p) - jnp.log1p(-p))
+    z = jnp.where(central, near_half, jnp.log(p) - jnp.log1p(-p))
+    return z * nan_unless((p >= 0) & (p <= 1), p)
 
 
 @keeps_precision
@@ -78,7 +80,7 @@ def softmax(z: ArrayLike) -> Float[Array, "... K"]:
     >>> jaxreg.softmax(jnp.array([1000.0, 1000.0])).tolist()
     [0.5, 0.5]
     """
-    return _softmax(as_float(z))
+    return _softmax(as_class_logits(z))
 
 
 @keeps_precision
@@ -91,7 +93,20 @@ def log_softmax(z: ArrayLike) -> Float[Array, "... K"]:
     >>> float(jaxreg.log_softmax(jnp.array([0.0, 1000.0]))[0])
     -1000.0
     """
-    return _log_softmax(as_float(z))
+    return _log_softmax(as_class_logits(z))
+
+
+def as_class_logits(z: ArrayLike) -> Float[Array, "... K"]:
+    """Convert to floating point, and refuse an array with no classes on its last axis."""
+    z = as_float(z)
+    if z.shape[-1:] in ((), (0,)):
+        raise InputError(f"z has shape {z.shape}, but needs one logit per class on its last axis.")
+    return z
+
+
+def nan_unless(valid: Array, like: Array) -> Array:
+    """A factor of 1 or NaN, so that bad input spoils the derivatives as well as the value."""
+    return jnp.where(valid, jnp.ones((), like.dtype), jnp.nan)
 
 
 @jax.custom_jvp

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxreg.errors import InputError
-from jaxreg.maths.links import log_sigmoid, log_softmax, sigmoid
+from jaxreg.maths.links import as_class_logits, log_sigmoid, log_softmax, nan_unless, sigmoid
 from jaxreg.precision import as_float, keeps_precision, matmul
 
 
@@ -82,8 +82,8 @@ def logistic_loss(z: ArrayLike, y: ArrayLike) -> Float[Array, "..."]:
     """
     z = as_float(z)
     y = _responses(y, z.shape, z)
-    loss = -y * log_sigmoid(z) - (1 - y) * log_sigmoid(-z)
-    return loss * _nan_unless((y >= 0) & (y <= 1), z)
+    loss = -_weighted(y, log_sigmoid(z)) - _weighted(1 - y, log_sigmoid(-z))
+    return loss * nan_unless((y >= 0) & (y <= 1), z)
 
 
 @keeps_precision
@@ -98,10 +98,10 @@ def softmax_loss(z: ArrayLike, y: ArrayLike) -> Float[Array, "..."]:
     >>> round(float(jaxreg.softmax_loss(jnp.zeros(3), 2)), 4)  # ln 3
     1.0986
     """
-    z = as_float(z)
+    z = as_class_logits(z)
     observed = is_class(_responses(y, z.shape[:-1], z), z.shape[-1])
-    loss = -jnp.where(observed, log_softmax(z), 0).sum(-1)
-    return loss * _nan_unless(observed.any(-1), z)
+    share = observed.astype(z.dtype) * nan_unless(observed.any(-1, keepdims=True), z)
+    return -_weighted(share, log_softmax(z)).sum(-1)
 
 
 @keeps_precision
@@ -135,7 +135,7 @@ def likelihood(params: Params, X: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
     y = _responses(y, z.shape, z)
     # For y in {0, 1} this is p^y (1 - p)^(1 - y), with derivatives that survive p = 0.
     probability = y * sigmoid(z) + (1 - y) * sigmoid(-z)
-    return jnp.prod(probability * _nan_unless((y == 0) | (y == 1), z))
+    return jnp.prod(probability * nan_unless((y == 0) | (y == 1), z))
 
 
 @keeps_precision
@@ -179,6 +179,8 @@ def softmax_negative_log_likelihood(params: Params, X: ArrayLike, y: ArrayLike) 
     >>> round(float(jnp.exp(loss)))
     36
     """
+    if (coef := as_float(params.coef)).ndim != 2:
+        raise InputError(f"coef has shape {coef.shape}, but needs one column per class.")
     return softmax_loss(linear_predictor(params, X), y).sum()
 
 
@@ -195,6 +197,6 @@ def _responses(y: ArrayLike, shape: tuple[int, ...], z: Array) -> Array:
     return as_float(y) if jnp.issubdtype(y.dtype, jnp.floating) else y.astype(z.dtype)
 
 
-def _nan_unless(valid: Array, z: Array) -> Array:
-    """A factor of 1 or NaN, so that a bad label spoils the derivatives as well as the value."""
-    return jnp.where(valid, jnp.ones((), z.dtype), jnp.nan)
+def _weighted(share: Array, log_p: Array) -> Array:
+    """``share * log_p``, where 0 ln 0 is 0: an impossible outcome that did not happen is free."""
+    return share * jnp.where((share == 0) & (log_p == -jnp.inf), 0, log_p)
