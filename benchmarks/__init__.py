@@ -1,0 +1,1 @@
+"""Time jaxreg beside other libraries at equal accuracy: ``python -m benchmarks --help``."""

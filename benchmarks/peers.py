@@ -1,0 +1,186 @@
+"""The other libraries' solvers, each set to minimise jaxreg's objective.
+
+``prepare`` is not timed. It compiles, and puts the data in the library's fastest form, which is
+column-major for glum and statsmodels. It returns the timed call, which maps a tolerance to the
+coefficients and the intercept.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array
+
+from benchmarks.problem import Problem
+from benchmarks.timing import wait_for
+
+Solve = Callable[[float], tuple[Any, Any]]
+MAX_STEPS = 2000
+
+
+@dataclass(frozen=True)
+class Peer:
+    library: str
+    solver: str
+    prepare: Callable[[Problem], Solve]
+    iterative: bool = True
+    threaded: bool = True
+    """Whether limits on BLAS and OpenMP threads affect it."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.library} {self.solver}"
+
+
+def sklearn_logistic(solver: str) -> Peer:
+    def prepare(problem: Problem) -> Solve:
+        from sklearn.linear_model import LogisticRegression
+
+        C = 1 / (problem.l2 * problem.rows) if problem.l2 else np.inf
+
+        def solve(tol: float) -> tuple[Any, Any]:
+            model = LogisticRegression(C=C, solver=solver, tol=tol, max_iter=MAX_STEPS)
+            model.fit(problem.X, problem.y)
+            return model.coef_.T, model.intercept_
+
+        return solve
+
+    return Peer("scikit-learn", solver, prepare)
+
+
+def sklearn_linear(solver: str) -> Peer:
+    """``Ridge`` with this solver or, for "lstsq", ``LinearRegression``."""
+
+    def prepare(problem: Problem) -> Solve:
+        from sklearn.linear_model import LinearRegression, Ridge
+
+        def solve(tol: float) -> tuple[Any, Any]:
+            ridge = Ridge(problem.l2 * problem.rows, solver=solver, tol=tol)
+            model = (LinearRegression() if solver == "lstsq" else ridge).fit(problem.X, problem.y)
+            return model.coef_, model.intercept_
+
+        return solve
+
+    return Peer("scikit-learn", solver, prepare, iterative=solver not in ("cholesky", "lstsq"))
+
+
+def glum(solver: str) -> Peer:
+    def prepare(problem: Problem) -> Solve:
+        from glum import GeneralizedLinearRegressor
+
+        family = "normal" if problem.model == "linear" else "binomial"
+        X = np.asfortranarray(problem.X)
+
+        def solve(tol: float) -> tuple[Any, Any]:
+            model = GeneralizedLinearRegressor(
+                family=family,
+                alpha=problem.l2,
+                l1_ratio=0,
+                solver=solver,
+                gradient_tol=tol,
+                max_iter=MAX_STEPS,
+            ).fit(X, problem.y)
+            return model.coef_, model.intercept_
+
+        return solve
+
+    return Peer("glum", solver, prepare, iterative=solver != "closed-form")
+
+
+def statsmodels(method: str) -> Peer:
+    """Unpenalised fits, without the rank check and the standard errors where they are optional."""
+
+    def prepare(problem: Problem) -> Solve:
+        from statsmodels.discrete.discrete_model import Logit
+        from statsmodels.regression.linear_model import OLS
+
+        X = np.asfortranarray(np.column_stack([problem.X, np.ones(problem.rows)]))
+
+        def solve(tol: float) -> tuple[Any, Any]:
+            if problem.model == "linear":
+                result = OLS(problem.y, X, hasconst=True).fit(method=method)
+            else:
+                stop = {"tol": tol} if method == "newton" else {"pgtol": tol, "factr": 1}
+                result = Logit(problem.y, X, hasconst=True, check_rank=False).fit(
+                    method=method, maxiter=MAX_STEPS, disp=False, skip_hessian=True, **stop
+                )
+            return result.params[:-1], result.params[-1]
+
+        return solve
+
+    return Peer("statsmodels", method, prepare, iterative=method not in ("pinv", "qr"))
+
+
+def optax_lbfgs() -> Peer:
+    """The loop that a JAX user would write, compiled, and batched by ``vmap``."""
+
+    def prepare(problem: Problem) -> Solve:
+        def fit(X: Array, y: Array, tol: Array) -> Any:
+            def objective(params: tuple[Array, Array]) -> Array:
+                coef, intercept = params
+                loss = _OPTAX_LOSSES[problem.model](X @ coef + intercept, y)
+                return jnp.mean(loss) + problem.l2 / 2 * jnp.sum(coef**2)
+
+            shape = (problem.columns,) if problem.model == "softmax" else ()
+            return _lbfgs(objective, (jnp.zeros((X.shape[1], *shape)), jnp.zeros(shape)), tol)
+
+        X, y = jnp.asarray(problem.X), jnp.asarray(problem.y)
+        if problem.model == "one_vs_rest":
+            y = jnp.asarray(problem.targets)
+            batched = jax.vmap(fit, (None, 1, None), -1)
+        else:
+            batched = jax.vmap(fit, (0, 0, None)) if X.ndim == 3 else fit
+        compiled = jax.jit(batched).lower(X, y, 0.0).compile()
+        return lambda tol: wait_for(compiled(X, y, tol))
+
+    return Peer("optax", "L-BFGS", prepare, threaded=False)
+
+
+_OPTAX_LOSSES = {
+    "linear": optax.l2_loss,
+    "logistic": optax.sigmoid_binary_cross_entropy,
+    "one_vs_rest": optax.sigmoid_binary_cross_entropy,
+    "softmax": optax.softmax_cross_entropy_with_integer_labels,
+}
+
+
+def _lbfgs(objective: Callable[[Any], Array], params: Any, tol: Array) -> Any:
+    optimizer = optax.lbfgs()
+    value_and_grad = optax.value_and_grad_from_state(objective)
+
+    def step(carry: Any) -> Any:
+        params, state = carry
+        value, grad = value_and_grad(params, state=state)
+        updates, state = optimizer.update(
+            grad, state, params, value=value, grad=grad, value_fn=objective
+        )
+        return optax.apply_updates(params, updates), state
+
+    def unfinished(carry: Any) -> Any:
+        count, grad = optax.tree.get(carry[1], "count"), optax.tree.get(carry[1], "grad")
+        return (count == 0) | ((count < MAX_STEPS) & (optax.tree.norm(grad) > tol))
+
+    return jax.lax.while_loop(unfinished, step, (params, optimizer.init(params)))[0]
+
+
+def looped(peer: Peer) -> Peer:
+    """A Python loop of binary fits: one per class for one-vs-rest, or one per batch member."""
+
+    def prepare(problem: Problem) -> Solve:
+        if problem.model == "one_vs_rest":
+            axis, data = -1, [(problem.X, y.copy()) for y in problem.targets.T]
+        else:
+            axis, data = 0, list(zip(problem.X, problem.y, strict=True))
+        solvers = [peer.prepare(Problem("logistic", X, y, problem.l2)) for X, y in data]
+
+        def solve(tol: float) -> tuple[Any, Any]:
+            coefs, intercepts = zip(*(solver(tol) for solver in solvers), strict=True)
+            return np.stack(coefs, axis), np.stack(intercepts, axis)
+
+        return solve
+
+    return replace(peer, solver=f"{peer.solver}, looped", prepare=prepare)

@@ -1,0 +1,112 @@
+"""The results as Markdown, with the machine that gave them."""
+
+import os
+import platform
+from collections.abc import Iterable, Sequence
+from importlib.metadata import version
+from typing import NamedTuple
+
+import jax
+import psutil
+from cpuinfo import get_cpu_info
+
+from benchmarks.measure import Result
+from benchmarks.tuning import REQUIRED_GAP
+
+LIBRARIES = ["jax", "optax", "numpy", "scipy", "scikit-learn", "glum", "statsmodels"]
+# These make OpenBLAS use slower kernels than it would choose.
+BLAS_OVERRIDES = ["OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"]
+
+LEGEND = f"""\
+The data are simulated and float64. Ratio is the fastest peer's time divided by jaxreg's.
+Each peer has the loosest tolerance that leaves a gap of at most {REQUIRED_GAP:.0e}.
+Gap is the objective's relative distance from the optimum. Error is the largest error of a
+standardised coefficient, relative to the largest coefficient. A batch shows its worst fit.
+The first call includes compilation. Peak memory is the growth of the resident set during a call."""
+
+
+class Row(NamedTuple):
+    label: str
+    goal: float
+    result: Result
+
+
+def environment() -> str:
+    """The hardware and the versions, on which every time depends."""
+    memory = psutil.virtual_memory().total / 2**30
+    versions = ", ".join(f"{name} {version(name)}" for name in LIBRARIES)
+    overrides = "".join(f" {k}={os.environ[k]}." for k in BLAS_OVERRIDES if k in os.environ)
+    return (
+        f"{get_cpu_info().get('brand_raw', platform.machine())}, {os.cpu_count()} cores, "
+        f"{memory:.0f} GiB, {platform.system()}; JAX on {jax.devices()[0].device_kind}. "
+        f"Python {platform.python_version()}, {versions}.{overrides}"
+    )
+
+
+def markdown(rows: Sequence[Row], rounds: int, command: str, machine: str) -> str:
+    blocks = [
+        _table(map(_ratio_cells, [row for row in rows if row.result.fastest_peer])),
+        _table(map(_jaxreg_cells, rows)),
+        _table(cells for row in rows for cells in _peer_cells(row)),
+        f"Times are medians of {rounds} interleaved rounds of `{command}`.\n{LEGEND}",
+        machine,
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds >= 0.1 else f"{seconds * 1e3:.3g} ms"
+
+
+def _ratio_cells(row: Row) -> dict[str, str]:
+    ours, peer = row.result, row.result.fastest_peer
+    assert peer is not None
+    return {
+        "Workload": row.label,
+        "jaxreg": duration(ours.seconds),
+        "Fastest peer": peer.name,
+        "Its time": duration(peer.seconds),
+        "Ratio": f"{peer.seconds / ours.seconds:.1f}",
+        "Goal": f"{row.goal:g}",
+        "Ratio from NumPy": f"{peer.seconds / ours.from_numpy:.1f}",
+        "Gap: jaxreg, peer": f"{ours.accuracy.gap:.0e}, {peer.tuned.gap:.0e}",
+        "Error: jaxreg, peer": f"{ours.accuracy.error:.0e}, {peer.tuned.error:.0e}",
+    }
+
+
+def _jaxreg_cells(row: Row) -> dict[str, str]:
+    ours = row.result
+    return {
+        "Workload": row.label,
+        "jaxreg": duration(ours.seconds),
+        "From NumPy": duration(ours.from_numpy),
+        "First call": duration(ours.first_call),
+        "Peak memory": f"{ours.memory / 1e6:.0f} MB",
+        "Size of X": f"{ours.data_bytes / 1e6:.3g} MB",
+        "Gap": f"{ours.accuracy.gap:.0e}",
+        "Error": f"{ours.accuracy.error:.0e}",
+    }
+
+
+def _peer_cells(row: Row) -> Iterable[dict[str, str]]:
+    for index, peer in enumerate(sorted(row.result.peers, key=lambda peer: peer.seconds)):
+        tuned = peer.tuned
+        yield {
+            "Workload": "" if index else row.label,
+            "Peer": peer.name,
+            "Time": duration(peer.seconds) + ("" if peer.interleaved else " (one run)"),
+            "Tolerance": "direct" if tuned.tol is None else f"{tuned.tol:.0e}",
+            "Threads": tuned.threads or "all",
+            "Gap": f"{tuned.gap:.0e}" + ("" if tuned.accurate else " (too large)"),
+            "Error": f"{tuned.error:.0e}",
+        }
+
+
+def _table(rows: Iterable[dict[str, str]]) -> str:
+    records = list(rows)
+    if not records:
+        return ""
+    lines = [list(records[0]), *(list(record.values()) for record in records)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

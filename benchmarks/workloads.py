@@ -1,0 +1,102 @@
+"""What is timed. To add a workload, add an entry to ``WORKLOADS``."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+
+import jaxreg
+from benchmarks.data import Simulation
+from benchmarks.peers import (
+    Peer,
+    glum,
+    looped,
+    optax_lbfgs,
+    sklearn_linear,
+    sklearn_logistic,
+    statsmodels,
+)
+from benchmarks.problem import Problem
+
+Fitter = Callable[[Any, Any], jaxreg.Fit]
+
+
+def public_fitter(problem: Problem) -> Fitter:
+    """jaxreg as a user calls it: default options, input checks included."""
+    penalty = {"l2": problem.l2} if problem.l2 else {}
+    if problem.model in ("softmax", "one_vs_rest"):
+        return partial(jaxreg.fit_multiclass, scheme=problem.model, **penalty)
+    fit = partial(
+        jaxreg.fit_linear if problem.model == "linear" else jaxreg.fit_logistic, **penalty
+    )
+    return jax.jit(jax.vmap(fit)) if problem.X.ndim == 3 else fit
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    data: Simulation
+    goal: float
+    """The target for the fastest peer's time divided by jaxreg's."""
+    peers: Sequence[Peer]
+    fitter: Callable[[Problem], Fitter] = public_fitter
+
+
+# Left out: liblinear and statsmodels' penalised fits, which have another objective or no
+# tolerance, and scikit-learn's stochastic solvers, which need far longer to reach this accuracy.
+_HESSIAN_FREE = [sklearn_logistic("lbfgs"), sklearn_logistic("newton-cg")]
+_PENALISED = [*_HESSIAN_FREE, sklearn_logistic("newton-cholesky"), glum("irls-ls"), glum("lbfgs")]
+_UNPENALISED = [*_PENALISED, statsmodels("newton"), statsmodels("lbfgs")]
+_LEAST_SQUARES = [
+    *map(sklearn_linear, ["cholesky", "sparse_cg", "lstsq"]),
+    glum("closed-form"),
+    statsmodels("qr"),
+]
+
+WORKLOADS = {
+    "tall": Workload(
+        "Logistic",
+        Simulation("logistic", 1_000_000, 50),
+        goal=8,
+        peers=[*_UNPENALISED, optax_lbfgs()],
+    ),
+    "wide": Workload(
+        "Logistic",
+        Simulation("logistic", 50_000, 500, l2=1e-4),
+        goal=5,
+        peers=[*_PENALISED, optax_lbfgs()],
+    ),
+    "softmax": Workload(
+        "Softmax",
+        Simulation("softmax", 50_000, 256, l2=1e-4, classes=10),
+        goal=5,
+        # Each step of newton-cholesky would form a Hessian of 2,570 rows.
+        peers=[*_HESSIAN_FREE, optax_lbfgs()],
+    ),
+    "one_vs_rest": Workload(
+        "One-vs-rest",
+        Simulation("one_vs_rest", 50_000, 256, l2=1e-4, classes=10),
+        goal=10,
+        peers=[*map(looped, _PENALISED), optax_lbfgs()],
+    ),
+    "ols": Workload(
+        "OLS",
+        Simulation("linear", 1_000_000, 50),
+        goal=2,
+        peers=[*_LEAST_SQUARES, optax_lbfgs()],
+    ),
+    "small": Workload(
+        "Logistic",
+        Simulation("logistic", 1_000, 10),
+        goal=10,
+        peers=[*_UNPENALISED, optax_lbfgs()],
+    ),
+    "vmap": Workload(
+        "Logistic under `vmap`",
+        Simulation("logistic", 200, 8, fits=10_000),
+        goal=10,
+        peers=[looped(statsmodels("newton")), optax_lbfgs()],
+    ),
+}
