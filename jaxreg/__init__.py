@@ -22,18 +22,26 @@ from jaxreg.maths.losses import (
     softmax_negative_log_likelihood,
     squared_loss,
 )
+from jaxreg.models.fitters import Options, fit_linear, fit_logistic, fit_multiclass
+from jaxreg.models.prediction import predict, predict_proba
 from jaxreg.models.result import Fit
+from jaxreg.solvers.optimizers import descend
 
 __all__ = [
     "CollinearityWarning",
     "ConvergenceError",
     "Fit",
     "InputError",
+    "Options",
     "Params",
     "SeparationError",
     "Status",
+    "descend",
     "distributions",
     "fit_line",
+    "fit_linear",
+    "fit_logistic",
+    "fit_multiclass",
     "likelihood",
     "linear_predictor",
     "log_likelihood",
@@ -45,6 +53,8 @@ __all__ = [
     "negative_log_likelihood",
     "odds",
     "ols_loss",
+    "predict",
+    "predict_proba",
     "sigmoid",
     "softmax",
     "softmax_loss",

@@ -22,8 +22,13 @@ _staged_under_jit = jax.jit(lambda: False)
 
 def is_traced(*values: Any) -> bool:
     """Whether a computation on these pytrees would be traced, and so cannot be inspected."""
-    leaves = [*jax.tree.leaves(values), _staged_under_jit()]
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+    holds_tracer = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+    return holds_tracer or isinstance(_staged_under_jit(), jax.core.Tracer)
+
+
+def epsilon(x: Array) -> float:
+    """The relative spacing of numbers in the precision of `x`."""
+    return float(jnp.finfo(x.dtype).eps)
 
 
 def as_float(x: ArrayLike) -> Float[Array, "..."]:

@@ -1,0 +1,122 @@
+"""A dense X in memory, read in blocks that are centred and scaled on the way into the cache."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxreg.design.batching import rows_in_use
+from jaxreg.design.block import Block, Rows
+
+T = TypeVar("T")
+
+_BLOCK_ELEMENTS = 2**19
+_CENTRE_ROWS = 1024
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Dense:
+    """The rows `(X - centre) * factor`, after a column of ones if there is an intercept.
+
+    Rows that are not `in_use` read as zeros, whatever they hold. No copy of X is made.
+    """
+
+    X: Float[Array, "n p"]
+    y: Float[Array, " n"]
+    weights: Float[Array, " n"] | Float[Array, ""]
+    offset: Float[Array, "n K"] | None
+    in_use: Bool[Array, " n"] | None
+    centre: Float[Array, " p"] | None
+    factor: Float[Array, " p"] | None
+    intercept: bool = field(metadata={"static": True})
+    # The numbers that a pass computes for each row, beside Z. Blocks shrink to make room.
+    workspace: int = field(default=0, metadata={"static": True})
+
+    def reduce(
+        self, visit: Callable[[Block], T], combine: Callable[[Any, Any], Any] = operator.add
+    ) -> T:
+        n, count = len(self.X), self._num_blocks
+        if count == 1:
+            return visit(self.whole())
+        length = -(-n // count)
+
+        @jax.jit
+        def visit_from(first: Array) -> T:
+            # The last block slides back to fit. The rows that it repeats get no weight.
+            start = jnp.minimum(first, n - length)
+            block = self._take(lambda x: lax.dynamic_slice_in_dim(x, start, length))
+            is_new = start + jnp.arange(length, dtype=start.dtype) >= first
+            return visit(block._replace(weights=jnp.where(is_new, block.weights, 0)))
+
+        def accumulate(index: Array, total: T) -> Any:
+            return jax.tree.map(combine, total, visit_from(index * length))
+
+        zeros = jax.tree.map(jnp.zeros_like, visit_from.eval_shape(0))
+        return cast(T, lax.fori_loop(0, count, accumulate, zeros))
+
+    def whole(self) -> Block:
+        """All rows as one block, which does copy X."""
+        return self._take(lambda x: x)
+
+    def cached(self) -> Rows:
+        """The same rows, prepared once and for all if they fit in one block."""
+        return self.whole() if self._num_blocks == 1 else self
+
+    def sample(self, size: int) -> Block:
+        """`size` rows spread over the data, with their weights as they are."""
+        rows = _spread_rows(len(self.X), size)
+        return self._take(lambda x: x[rows])
+
+    @property
+    def _num_blocks(self) -> int:
+        n, p = self.X.shape
+        length = max(_BLOCK_ELEMENTS // (p + self.workspace + 1), 256)
+        return -(-n // length)
+
+    def _take(self, rows_of: Callable[[Array], Array]) -> Block:
+        Z, y = rows_of(self.X), rows_of(self.y)
+        if self.centre is not None:
+            Z = Z - self.centre[None]
+        if self.factor is not None:
+            Z = Z * self.factor[None]
+        if self.in_use is not None:
+            Z = jnp.where(rows_of(self.in_use)[:, None], Z, 0)
+        if self.intercept:
+            Z = lax.pad(Z, jnp.ones((), Z.dtype), ((0, 0, 0), (1, 0, 0)))
+        weights = rows_of(self.weights) if self.weights.ndim else jnp.full(y.shape, self.weights)
+        return Block(Z, y, weights, None if self.offset is None else rows_of(self.offset))
+
+
+def used_rows(X: Float[Array, "n p"], weights: Float[Array, " n"] | None) -> Array | None:
+    """The mask for `Dense.in_use`. A batch that shares X shares it too, and so shares blocks."""
+    return None if weights is None else cast(Array, rows_in_use(X, weights > 0))
+
+
+def safe_centre(X: Float[Array, "n p"], in_use: Bool[Array, " n"] | None) -> Float[Array, " p"]:
+    """Column means from a sample of rows, limited to twice the column's smallest magnitude.
+
+    A column far from zero, such as a timestamp, is centred. The limit stops an outlier from
+    dragging the centre so far that subtracting it would round the other values away.
+    """
+    rows = _spread_rows(len(X), _CENTRE_ROWS) if len(X) > 2 * _CENTRE_ROWS else slice(None)
+    sample = X[rows]
+    usable = jnp.isfinite(sample)
+    if in_use is not None:
+        usable &= in_use[rows][:, None]
+    mean = jnp.where(usable, sample, 0).sum(0) / jnp.maximum(usable.sum(0, dtype=X.dtype), 1)
+    limit = 2 * jnp.where(usable, jnp.abs(sample), jnp.inf).min(0)
+    return jnp.clip(mean, -limit, limit)
+
+
+def _spread_rows(n: int, size: int) -> Array:
+    """One row from each of `size` strata, at offsets that no sorting or period lines up with."""
+    stride, longer = divmod(n, size)
+    strata = jnp.arange(size, dtype=jnp.uint32)
+    scrambled = (strata * jnp.uint32(2654435761)) >> 8  # Knuth's multiplicative hash
+    return strata * stride + jnp.minimum(strata, longer) + scrambled % stride

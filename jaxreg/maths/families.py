@@ -1,0 +1,148 @@
+"""Each model as a small description on logits, which is all that the solvers know of it.
+
+Logits have shape (n, K), where K is 1 except for softmax.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxreg.maths.links import sigmoid, softmax
+from jaxreg.maths.losses import is_class, logistic_loss, softmax_loss, squared_loss
+from jaxreg.precision import matmul
+
+Logits = Float[Array, "n K"]
+PerRow = Float[Array, " n"]
+
+
+@dataclass(frozen=True)
+class _OneLogit:
+    num_logits: ClassVar[int] = 1
+    num_free: ClassVar[int] = 1
+
+    def expand(self, free: Array) -> Array:
+        return free
+
+    def contract(self, full: Array) -> Array:
+        return full
+
+
+@dataclass(frozen=True)
+class Gaussian(_OneLogit):
+    """Least squares."""
+
+    quadratic: ClassVar[bool] = True
+
+    def mean(self, z: Logits) -> Logits:
+        return z
+
+    def loss(self, z: Logits, y: PerRow) -> PerRow:
+        return squared_loss(z[:, 0], y)
+
+    def gradient(self, z: Logits, y: PerRow) -> Logits:
+        return z - y[:, None]
+
+    def curvature(self, z: Logits) -> Logits:
+        return jnp.ones(z.shape, z.dtype)
+
+    def accepts(self, y: PerRow) -> Bool[Array, " n"]:
+        return jnp.isfinite(y)
+
+    def best_constant(self, y: PerRow, weights: PerRow) -> Float[Array, " K"]:
+        """The logits that fit best with no features, for weights that sum to 1."""
+        return (weights * y).sum()[None]
+
+
+@dataclass(frozen=True)
+class Bernoulli(_OneLogit):
+    """Binary logistic regression."""
+
+    quadratic: ClassVar[bool] = False
+
+    def mean(self, z: Logits) -> Logits:
+        return sigmoid(z)
+
+    def loss(self, z: Logits, y: PerRow) -> PerRow:
+        return logistic_loss(z[:, 0], y)
+
+    def gradient(self, z: Logits, y: PerRow) -> Logits:
+        """p - y, in a form that keeps its digits when p is nearly y."""
+        return (1 - y[:, None]) * sigmoid(z) - y[:, None] * sigmoid(-z)
+
+    def curvature(self, z: Logits) -> Logits:
+        return sigmoid(z) * sigmoid(-z)
+
+    def accepts(self, y: PerRow) -> Bool[Array, " n"]:
+        return (y == 0) | (y == 1)
+
+    def best_constant(self, y: PerRow, weights: PerRow) -> Float[Array, " K"]:
+        """The log-odds of the events, which is infinite if a class is absent."""
+        return (jnp.log((weights * y).sum()) - jnp.log((weights * (1 - y)).sum()))[None]
+
+    def margins(self, z: Logits, y: PerRow) -> Logits:
+        """How far each row's logit favours its own label."""
+        return (2 * y[:, None] - 1) * z
+
+
+@dataclass(frozen=True)
+class Categorical:
+    """Softmax regression.
+
+    Adding a constant to all K logits changes nothing, so there are K - 1 free directions.
+    """
+
+    num_logits: int
+    quadratic: ClassVar[bool] = False
+
+    @property
+    def num_free(self) -> int:
+        return self.num_logits - 1
+
+    def expand(self, free: Array) -> Array:
+        """From K - 1 free values on the last axis to K that sum to zero, keeping their norm."""
+        return matmul(free, self._contrasts(free).T)
+
+    def contract(self, full: Array) -> Array:
+        """The transpose of `expand`, and its inverse up to a common shift."""
+        return matmul(full, self._contrasts(full))
+
+    def mean(self, z: Logits) -> Logits:
+        return softmax(z)
+
+    def loss(self, z: Logits, y: PerRow) -> PerRow:
+        return softmax_loss(z, y)
+
+    def gradient(self, z: Logits, y: PerRow) -> Logits:
+        """p - onehot(y), with the observed class's 1 - p summed from the other classes."""
+        observed = is_class(y, self.num_logits)
+        others = jnp.where(observed, 0, softmax(z))
+        return jnp.where(observed, -others.sum(-1, keepdims=True), others)
+
+    def curvature(self, z: Logits) -> Logits:
+        """The Hessian's diagonal, p(1 - p). Off the diagonal it is -p_j p_k."""
+        p = softmax(z)
+        leads = p > 0.75
+        return p * jnp.where(leads, jnp.where(leads, 0, p).sum(-1, keepdims=True), 1 - p)
+
+    def accepts(self, y: PerRow) -> Bool[Array, " n"]:
+        return (y >= 0) & (y < self.num_logits) & (y == jnp.floor(y))
+
+    def best_constant(self, y: PerRow, weights: PerRow) -> Float[Array, " K"]:
+        """The logarithms of the class shares, which are infinite for absent classes."""
+        return jnp.log(jnp.where(is_class(y, self.num_logits), weights[:, None], 0).sum(0))
+
+    def margins(self, z: Logits, y: PerRow) -> Logits:
+        """How far each row's own class leads each class."""
+        return jnp.where(is_class(y, self.num_logits), z, 0).sum(-1, keepdims=True) - z
+
+    def _contrasts(self, like: Array) -> Float[Array, "K K-1"]:
+        """Helmert's orthonormal basis: column k compares class k with the classes before it."""
+        k = np.arange(1, self.num_logits)
+        classes = np.arange(self.num_logits)[:, None]
+        return jnp.asarray(((classes < k) - k * (classes == k)) / np.sqrt(k * (k + 1)), like.dtype)
+
+
+Family = Gaussian | Bernoulli | Categorical

@@ -1,0 +1,163 @@
+"""Turning a failed status into an error that says what is wrong, where, and what to do."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from jaxreg.errors import ConvergenceError, InputError, SeparationError, Status
+from jaxreg.models.inputs import DEFAULT_TOL, Inputs
+from jaxreg.models.program import Spec
+from jaxreg.models.result import Fit
+from jaxreg.solvers.routes import MAX_HESSIAN_SIZE
+
+_MAX_LISTED = 10
+
+
+def explain(fit: Fit, runaway: Any, inputs: Inputs, spec: Spec) -> Exception:
+    """The exception for a concrete fit whose status is not OK."""
+    if fit.status == Status.INVALID_INPUT:
+        check_values(inputs, spec)
+        return InputError(f"y - offset overflows {spec.dtype}. Rescale both.")
+    if fit.status == Status.SEPARATED:
+        return absent_classes(inputs, spec) or _separation(np.asarray(runaway), spec)
+    return _non_convergence(fit, inputs, spec)
+
+
+def check_values(inputs: Inputs, spec: Spec) -> None:
+    """Raise an `InputError` for the first value that is out of range."""
+    counts = np.ones(len(inputs.X), bool)
+    if inputs.weights is not None:
+        weights = np.asarray(inputs.weights)
+        require("weights", weights, _is_amount(weights), "weights must be finite and not negative.")
+        counts = weights > 0
+        if not counts.any():
+            raise InputError("All weights are 0, so there is nothing to fit.")
+
+    for name in ("X", "y", "offset"):
+        if (values := getattr(inputs, name)) is not None:
+            values = np.asarray(values)
+            good = np.isfinite(values) | ~counts.reshape(-1, *[1] * (values.ndim - 1))
+            require(
+                name,
+                values,
+                good,
+                "values must be finite. Fill it in, or drop the row or give it weight 0.",
+            )
+    if spec.model != "linear":
+        check_labels(np.asarray(inputs.y), counts, *spec.outputs)
+
+    l2 = np.asarray(inputs.l2)
+    require("l2", l2, _is_amount(l2), "a penalty must be finite and not negative.")
+    for name, part in zip(("init.coef", "init.intercept"), inputs.init or (), strict=False):
+        require(name, np.asarray(part), np.isfinite(part), "values must be finite.")
+    if inputs.tol is not None:
+        require("tol", np.asarray(inputs.tol), np.asarray(inputs.tol) > 0, "it must be positive.")
+    if inputs.max_steps is not None:
+        steps = np.asarray(inputs.max_steps)
+        require("max_steps", steps, steps >= 0, "it must not be negative.")
+
+
+def check_labels(y: np.ndarray, counts: np.ndarray, num_classes: int | None = None) -> None:
+    """Raise an `InputError` for the first counted label that is no class; binary by default."""
+    rule = "labels must be 0 or 1. Pass y == positive_label, or use fit_multiclass."
+    if num_classes is not None:
+        rule = (
+            f"labels must be whole numbers from 0 to {num_classes - 1}. "
+            "numpy.unique(y, return_inverse=True) gives such codes."
+        )
+    y = y.astype(np.float64)
+    require("y", y, ~counts | ((y >= 0) & (y < (num_classes or 2)) & (y == np.floor(y))), rule)
+
+
+def require(name: str, values: np.ndarray, good: Any, rule: str) -> None:
+    """Raise an `InputError` that names the first position where `good` is false."""
+    if np.all(good):
+        return
+    position = np.unravel_index(np.argmin(good), values.shape)
+    index = f"[{', '.join(map(str, position))}]" if position else ""
+    place = f" (row {position[0]}, column {position[1]})" if len(position) == 2 else ""
+    raise InputError(f"{name}{index}{place} is {float(values[position]):.15g}, but {rule}")
+
+
+def absent_classes(inputs: Inputs, spec: Spec) -> SeparationError | None:
+    """The error for classes that have no row with weight, if there are any."""
+    y = np.asarray(inputs.y)
+    present = np.unique(y if inputs.weights is None else y[np.asarray(inputs.weights) > 0])
+    num_classes = spec.outputs[0] if spec.outputs else 2
+    if len(present) == num_classes or not spec.intercept:
+        return None
+    # With huge label codes, the first few absent classes say enough.
+    absent = np.setdiff1d(np.arange(min(num_classes, len(present) + 1000)), present).tolist()
+    remedy = "Both classes must occur, unless firth=True."
+    if spec.outputs:
+        remedy = (
+            f"Each of the classes 0 to {num_classes - 1} must occur: "
+            "numpy.unique(y, return_inverse=True) gives codes without gaps."
+        )
+    return SeparationError(
+        f"No row with weight has {listed('class', absent)}, so the intercept has no finite "
+        f"estimate, even with l2. {remedy}",
+        classes=tuple(absent),
+    )
+
+
+def _separation(runaway: np.ndarray, spec: Spec) -> SeparationError:
+    classes: list[int] = []
+    if spec.model == "softmax":
+        runaway = runaway - np.median(runaway, axis=1, keepdims=True)
+    sizes = np.abs(runaway)
+    involved = sizes > 0.05 * sizes.max(initial=0)
+    columns = np.flatnonzero(involved.any(1)).tolist()
+    if spec.outputs:
+        classes = np.flatnonzero(involved.any(0)).tolist()
+    subject = listed("column", columns) + " of X" if columns else "the intercept"
+    apart = f" (most clearly {listed('class', classes)})" if classes else ""
+    remedy = "" if spec.outputs else ", firth=True for a bias-reduced estimate"
+    return SeparationError(
+        f"The classes{apart} are separated by {subject}: some rows can be predicted perfectly, "
+        f"so the coefficients grow without limit. Use l2 > 0 for a penalised estimate{remedy}, "
+        "or drop or merge the columns.",
+        columns=tuple(columns),
+        classes=tuple(classes),
+    )
+
+
+def _non_convergence(fit: Fit, inputs: Inputs, spec: Spec) -> ConvergenceError:
+    steps, p = int(fit.steps), inputs.X.shape[1]
+    remedies = []
+    if spec.optimizer is not None:
+        remedies += ["another learning rate", "a larger max_steps", "the default solver"]
+    elif inputs.max_steps is not None and steps >= inputs.max_steps:
+        remedies.append("a larger max_steps")
+    if inputs.tol is not None and inputs.tol < DEFAULT_TOL[spec.dtype]:
+        remedies.append("a larger tol")
+    if spec.dtype == np.float32:
+        remedies.append("float64 input")
+    remedies.append(
+        "a larger l2, in case the columns are nearly collinear or nearly separate the rows"
+    )
+    note = f" {too_wide(p)}" if p >= MAX_HESSIAN_SIZE else ""
+    return ConvergenceError(
+        f"The fit did not converge in {steps} step{'s' * (steps != 1)}. "
+        f"Try {'; or '.join(remedies)}.{note}"
+    )
+
+
+def too_wide(p: int) -> str:
+    return (
+        f"Finding the collinear columns among {p:,} would take matrices of {8e-9 * p * p:.2g} GB "
+        f"each, and is done only for fewer than {MAX_HESSIAN_SIZE:,}."
+    )
+
+
+def listed(noun: str, items: Iterable[int]) -> str:
+    """Such as "column 3", or "classes 0, 2"."""
+    names = [str(item) for item in items]
+    plural = noun if len(names) == 1 else noun + ("es" if noun.endswith("s") else "s")
+    more = ", ..." if len(names) > _MAX_LISTED else ""
+    return f"{plural} {', '.join(names[:_MAX_LISTED])}{more}"
+
+
+def _is_amount(values: np.ndarray) -> Any:
+    return np.isfinite(values) & (values >= 0)

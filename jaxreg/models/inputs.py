@@ -1,0 +1,159 @@
+"""Reading a call's arguments: their shapes, their types and the precision to work in."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxreg.errors import InputError
+from jaxreg.maths.losses import Params
+
+Numbers = Array | np.ndarray
+
+DEFAULT_TOL = {np.dtype(np.float32): 1e-3, np.dtype(np.float64): 1e-6}
+
+
+class Inputs(NamedTuple):
+    """The numeric arguments of a fit, with checked shapes and unchecked values."""
+
+    X: Any
+    y: Any
+    weights: Any
+    offset: Any
+    l2: Any
+    init: Params | None
+    tol: Any
+    max_steps: Any
+
+
+def as_numbers(name: str, value: Any) -> Numbers:
+    """An array of real numbers, on the host or the device as it was given."""
+    if isinstance(value, jax.Array):
+        array: Numbers = value
+    elif isinstance(value, np.ma.MaskedArray):
+        array = np.ma.filled(value.astype(np.result_type(value, np.float32)), np.nan)
+    elif hasattr(value, "tocsr") or hasattr(value, "todense"):
+        raise InputError(f"{name} is sparse, but must be a dense array.")
+    elif isinstance(value, list | tuple) and _holds_tracer(value):
+        array = jnp.asarray(value)
+    else:
+        array = _as_numpy(name, value)
+    if not (array.dtype.kind in "biuf" or jnp.issubdtype(array.dtype, jnp.floating)):
+        raise InputError(
+            f"{name} must hold real numbers, but has type {array.dtype}. Encode text, categories "
+            "and dates as numbers, or let jaxreg.formula do it."
+        )
+    return array
+
+
+def _holds_tracer(values: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def _as_numpy(name: str, value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+        if array.dtype == object and not any(isinstance(x, str | bytes) for x in array.flat):
+            array = array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} is not a rectangular array of numbers: {error}") from error
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def working_dtype(traced: bool, X: Numbers, *others: Numbers) -> np.dtype[Any]:
+    """float64 for integer features or any float64 array, else float32; in a trace, as JAX allows."""
+    is_wide = X.dtype.kind in "iu" or (X.dtype.kind == "b" and isinstance(X, np.ndarray))
+    is_wide |= X.dtype.kind == "b" and jax.enable_x64.value
+    is_wide |= any(a.dtype.kind == "f" and a.dtype.itemsize >= 8 for a in (X, *others))
+    return np.dtype(np.float64 if is_wide and (jax.enable_x64.value or not traced) else np.float32)
+
+
+def cast(name: str, array: Numbers, dtype: np.dtype[Any]) -> Numbers:
+    """Convert a host array now, as JAX would narrow it first. Device arrays convert in the fit."""
+    if isinstance(array, jax.Array) or array.dtype == dtype:
+        return array
+    try:
+        with np.errstate(over="raise", under="raise" if name == "weights" else "ignore"):
+            return array.astype(dtype)
+    except FloatingPointError:
+        raise InputError(
+            f"{name} has values outside the range of {dtype}. Rescale it, or work in float64."
+        ) from None
+
+
+def read_features(X: Any) -> Numbers:
+    X = as_numbers("X", X)
+    if X.ndim != 2:
+        hint = " For one feature, pass X[:, None]." if X.ndim == 1 else ""
+        raise InputError(f"X must have shape (rows, columns), but has shape {X.shape}.{hint}")
+    return X
+
+
+def read_per_row(name: str, value: Any, shape: tuple[int, ...]) -> Numbers:
+    """An array of this shape. A single column may stand for a vector, and nothing is broadcast."""
+    array = as_numbers(name, value)
+    if array.shape == (*shape, 1) and len(shape) == 1:
+        return array[:, 0]
+    if array.shape != shape:
+        raise InputError(
+            f"{name} has shape {array.shape}, but needs shape {shape}, as X has {shape[0]} rows."
+        )
+    return array
+
+
+def read_scalar(name: str, value: Any) -> Numbers:
+    array = as_numbers(name, value)
+    if array.shape:
+        raise InputError(f"{name} must be one number, but has shape {array.shape}.")
+    return array
+
+
+def read_options(
+    X: Numbers, y: Numbers, outputs: tuple[int, ...], dtype: np.dtype[Any], **options: Any
+) -> Inputs:
+    """Check the options' shapes, for a model whose logits have shape `(n, *outputs)`."""
+    (n, p), tol, init = X.shape, options["tol"], options["init"]
+    if n == 0:
+        raise InputError("X has no rows, so there is nothing to fit.")
+
+    def per_row(name: str, shape: tuple[int, ...]) -> Numbers | None:
+        value = options[name]
+        return None if value is None else cast(name, read_per_row(name, value, shape), dtype)
+
+    l2 = as_numbers("l2", options["l2"])
+    if l2.shape not in ((), (p,)):
+        raise InputError(
+            f"l2 must be one number, or one for each of the {p} columns, but has shape {l2.shape}. "
+            "To try several penalties, use jax.vmap."
+        )
+    return Inputs(
+        X=cast("X", X, dtype),
+        y=cast("y", y, dtype),
+        weights=per_row("weights", (n,)),
+        offset=per_row("offset", (n, *outputs)),
+        l2=cast("l2", l2, dtype),
+        init=None if init is None else _read_init(init, (p, *outputs), dtype),
+        tol=None if tol is None else cast("tol", read_scalar("tol", tol), dtype),
+        max_steps=None if options["max_steps"] is None else _read_steps(options["max_steps"]),
+    )
+
+
+def _read_init(init: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Params:
+    if not (hasattr(init, "coef") and hasattr(init, "intercept")):
+        raise InputError(f"init must be a Params or a Fit, but is a {type(init).__name__}.")
+    coef, intercept = as_numbers("init", init.coef), as_numbers("init", init.intercept)
+    if coef.shape != shape or intercept.shape not in ((), shape[1:]):
+        raise InputError(
+            f"init has coef of shape {coef.shape} and intercept of shape {intercept.shape}, "
+            f"but they need shapes {shape} and {shape[1:]}."
+        )
+    return Params(*(cast("init", part, dtype) for part in (coef, intercept)))  # type: ignore[arg-type]
+
+
+def _read_steps(max_steps: Any) -> Numbers:
+    steps = read_scalar("max_steps", max_steps)
+    if steps.dtype.kind not in "iu":
+        raise InputError(f"max_steps must be a whole number, but is {max_steps!r}.")
+    return steps if isinstance(steps, jax.Array) else np.asarray(min(steps, 2**30), np.int32)

@@ -1,0 +1,134 @@
+"""The compiled part of a fit: each model as one solver problem, or as a `vmap` of several."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Bool, Float
+
+from jaxreg.errors import Status
+from jaxreg.maths.families import Bernoulli, Categorical, Family, Gaussian
+from jaxreg.maths.losses import Params
+from jaxreg.models.inputs import DEFAULT_TOL, Inputs
+from jaxreg.models.result import Fit, Model
+from jaxreg.solvers.implicit import solve_differentiably, spoil
+from jaxreg.solvers.problem import Problem, Solution
+from jaxreg.solvers.solve import solve
+
+
+@dataclass(frozen=True)
+class Spec:
+    """The structural choices of a fit. Each new one compiles a new program."""
+
+    model: Model
+    # The shape of one row's logits: () or (K,).
+    outputs: tuple[int, ...]
+    dtype: np.dtype[Any]
+    intercept: bool
+    firth: bool
+    optimizer: optax.GradientTransformation | None
+
+    @property
+    def family(self) -> Family:
+        if self.model == "softmax":
+            return Categorical(*self.outputs)
+        return Gaussian() if self.model == "linear" else Bernoulli()
+
+
+@partial(jax.jit, static_argnames=("spec", "thorough"))
+def run(
+    inputs: Inputs, keep_failed: Bool[Array, ""], spec: Spec, thorough: bool
+) -> tuple[Fit, Float[Array, "p K"] | None]:
+    """The fit and, if `thorough`, the direction in which separated coefficients run away."""
+    problem = _as_problem(inputs, spec)
+    solver = solve_differentiably if thorough else partial(solve, thorough=False)
+    if spec.model == "softmax" or not spec.outputs:
+        solution = solver(problem)
+        theta, runaway = spec.family.expand(solution.theta), solution.runaway
+    else:
+        solution = _one_fit_per_output(solver, problem, spec)
+        theta, runaway = solution.theta[..., 0].T, solution.runaway[..., 0].T
+    if spec.model == "baseline":
+        theta, runaway = (jnp.pad(x, ((0, 0), (1, 0))) for x in (theta, runaway))
+
+    first = int(spec.intercept)
+    status = _worst(solution.status)
+    theta, loss = (spoil(x, status == Status.OK, keep_failed) for x in (theta, solution.loss.sum()))
+    theta = theta.reshape(len(theta), *spec.outputs)
+    fit = Fit(
+        params=Params(theta[first:], theta[0] if first else jnp.zeros(spec.outputs, spec.dtype)),
+        status=status,
+        aliased=jnp.atleast_2d(solution.aliased).any(0)[first:],
+        steps=solution.steps.max(),
+        loss=loss,
+        penalised=(problem.l2 > 0).any(),
+        model=spec.model,
+        has_intercept=spec.intercept,
+        firth=spec.firth,
+    )
+    return fit, runaway[first:] if thorough else None
+
+
+def _as_problem(inputs: Inputs, spec: Spec) -> Problem:
+    """A problem whose offset and init have a column for each output."""
+    floats = jax.tree.map(lambda x: x.astype(spec.dtype), inputs._replace(max_steps=None))
+    X, y, weights, offset, l2, init, tol, _ = floats
+    (n, p), width = X.shape, int(np.prod(spec.outputs))
+    if offset is not None and spec.model == "linear":
+        y, offset = y - offset, None
+    if init is not None:
+        intercept = jnp.broadcast_to(init.intercept, (int(spec.intercept), width))
+        init = spec.family.contract(jnp.concatenate([intercept, init.coef.reshape(p, width)]))
+    return Problem(
+        X=X,
+        y=y,
+        weights=weights,
+        offset=None if offset is None else offset.reshape(n, width),
+        l2=jnp.broadcast_to(l2, (p,)),
+        init=init,
+        tol=jnp.asarray(DEFAULT_TOL[spec.dtype], spec.dtype) if tol is None else tol,
+        max_steps=None if inputs.max_steps is None else inputs.max_steps.astype(jnp.int32),
+        family=spec.family,
+        intercept=spec.intercept,
+        firth=spec.firth,
+        optimizer=spec.optimizer,
+    )
+
+
+def _one_fit_per_output(solver: Any, problem: Problem, spec: Spec) -> Solution:
+    """Fit each response, each class against the rest, or each class against class 0."""
+    y, is_baseline = problem.y, spec.model == "baseline"
+
+    def column(values: Array | None, k: Array) -> Array | None:
+        if values is None:
+            return None
+        return values[:, k, None] - values[:, :1] if is_baseline else values[:, k, None]
+
+    def fit_output(k: Array) -> Any:
+        own = replace(problem, offset=column(problem.offset, k), init=column(problem.init, k))
+        if spec.model == "linear":
+            return solver(replace(own, y=y[:, k]))
+        # A stray label becomes NaN, and keeps its weight, so that the binary fit refuses it.
+        is_label, is_own = Categorical(*spec.outputs).accepts(y), y == k.astype(y.dtype)
+        own = replace(own, y=jnp.where(is_label, is_own.astype(y.dtype), jnp.nan))
+        if is_baseline:
+            weights = jnp.ones_like(y) if own.weights is None else own.weights
+            in_pair = is_own | (y == 0) | ~is_label
+            # With both classes absent, keep the other rows: the fit then reports an absent class.
+            in_pair |= ~(in_pair & (weights != 0)).any()
+            own = replace(own, weights=jnp.where(in_pair, weights, 0))
+        return solver(own)
+
+    solutions: Solution = jax.vmap(fit_output)(jnp.arange(int(is_baseline), *spec.outputs))
+    return solutions
+
+
+def _worst(statuses: Array) -> Array:
+    """The most basic failure among several: bad input, then separation, then non-convergence."""
+    worst = statuses.max()
+    is_separated = (statuses == Status.SEPARATED).any() & (worst != Status.INVALID_INPUT)
+    return jnp.where(is_separated, jnp.int32(Status.SEPARATED), worst)

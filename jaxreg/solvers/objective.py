@@ -1,0 +1,85 @@
+"""The objective in the solver's coordinates: its value and gradient from one pass over the rows."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Float
+
+from jaxreg.design.block import Block, Rows, gram
+from jaxreg.maths.families import Family
+from jaxreg.precision import matmul
+
+
+class Point(NamedTuple):
+    """The objective evaluated at theta."""
+
+    theta: Float[Array, "d k"]
+    loss: Float[Array, ""]
+    gradient: Float[Array, "d k"]
+    # The norm of the weighted residuals, to which the gradient's rounding error is proportional.
+    scatter: Float[Array, ""]
+
+
+class Firth(NamedTuple):
+    """Firth's term, minus `strength` times the log-determinant of the information."""
+
+    strength: Float[Array, ""]
+    # Any basis gives the same optimum. One that whitens the rows keeps the most digits.
+    basis: Float[Array, "d d"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Objective:
+    """The weighted mean loss of the rows, plus `ridge * theta**2 / 2`."""
+
+    rows: Rows
+    ridge: Float[Array, " d"]
+    family: Family = field(metadata={"static": True})
+    firth: Firth | None = None
+
+    def logits(self, block: Block, theta: Float[Array, "d k"]) -> Float[Array, "m K"]:
+        return block.logits(self.family.expand(theta))
+
+    def evaluate(self, theta: Float[Array, "d k"]) -> Point:
+        def visit(block: Block) -> tuple[Array, Array, Array]:
+            z = self.logits(block, theta)
+            residuals = block.weights[:, None] * self.family.gradient(z, block.y)
+            loss = (block.weights * self.family.loss(z, block.y)).sum()
+            return loss, block.transposed_times(residuals), (residuals**2).sum()
+
+        loss, gradient, squares = self.rows.reduce(visit)
+        pull = self.ridge[:, None] * theta
+        loss, gradient = loss + (pull * theta).sum() / 2, self.family.contract(gradient) + pull
+        if self.firth is not None:
+            extra_loss, extra_gradient = self._firth_term(self.firth, theta)
+            loss, gradient = loss + extra_loss, gradient + extra_gradient
+        return Point(theta, loss, gradient, jnp.sqrt(jax.lax.stop_gradient(squares)))
+
+    def hessian_times(self, theta: Array, vector: Array) -> Float[Array, "d k"]:
+        product: Array = jax.jvp(lambda at: self.evaluate(at).gradient, (theta,), (vector,))[1]
+        return product
+
+    def _firth_term(self, firth: Firth, theta: Array) -> tuple[Array, Array]:
+        def information(block: Block) -> Array:
+            curvature = self.family.curvature(self.logits(block, theta))[:, 0]
+            return gram(block.times(firth.basis), block.weights * curvature)
+
+        factor = jnp.linalg.cholesky(self.rows.reduce(information) + gram(firth.basis, self.ridge))
+        root = solve_triangular(factor, firth.basis.T, lower=True).T
+
+        def gradient(block: Block) -> Array:
+            z = self.logits(block, theta)
+            slope = jax.jvp(self.family.curvature, (z,), (jnp.ones_like(z),))[1]
+            leverage = (block.times(root) ** 2).sum(1, keepdims=True) * block.weights[:, None]
+            return block.transposed_times(leverage * slope)
+
+        log_determinant = 2 * jnp.log(jnp.diag(factor)).sum()
+        return -firth.strength * log_determinant, -firth.strength * self.rows.reduce(gradient)
+
+
+def dot(a: Array, b: Array) -> Float[Array, ""]:
+    return matmul(a.ravel(), b.ravel())

@@ -1,0 +1,72 @@
+"""What the solvers are given, and what they return."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxreg.maths.families import Family
+from jaxreg.solvers.metric import Metric
+
+# The intercept's row, if there is one, above a row for each feature; a column for each free logit.
+Theta = Float[Array, "d k"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Problem:
+    """One regression, with its data and options as the user gave them."""
+
+    X: Float[Array, "n p"]
+    y: Float[Array, " n"]
+    weights: Float[Array, " n"] | None
+    offset: Float[Array, "n K"] | None
+    l2: Float[Array, " p"]
+    init: Theta | None
+    tol: Float[Array, ""]
+    max_steps: Int[Array, ""] | None
+    family: Family = field(metadata={"static": True})
+    intercept: bool = field(metadata={"static": True})
+    firth: bool = field(metadata={"static": True})
+    optimizer: optax.GradientTransformation | None = field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The shape of theta."""
+        return self.X.shape[1] + self.intercept, self.family.num_free
+
+    def per_row_of_theta(self, per_feature: Array, intercept: float | bool) -> Array:
+        """Put the intercept's value in front of the features' values."""
+        return jnp.pad(per_feature, (int(self.intercept), 0), constant_values=intercept)
+
+    def is_valid(self) -> Bool[Array, ""]:
+        """Whether every value but X's is in range. X is checked on a pass over its blocks."""
+        good = self.family.accepts(self.y)
+        if self.offset is not None:
+            good &= jnp.isfinite(self.offset).all(1)
+        valid = (jnp.isfinite(self.l2) & (self.l2 >= 0)).all() & (self.tol > 0)
+        if self.weights is not None:
+            good = (self.weights == 0) | (good & jnp.isfinite(self.weights) & (self.weights > 0))
+            valid &= (self.weights > 0).any()
+        if self.init is not None:
+            valid &= jnp.isfinite(self.init).all()
+        if self.max_steps is not None:
+            valid &= self.max_steps >= 0
+        return valid & good.all()
+
+
+class Solution(NamedTuple):
+    """A solver's answer, in the user's units."""
+
+    theta: Theta
+    loss: Float[Array, ""]
+    status: Int[Array, ""]
+    steps: Int[Array, ""]
+    aliased: Bool[Array, " d"]
+    # Under separation: a direction along which the loss falls for ever, on standardised columns.
+    runaway: Float[Array, "d K"]
+    # The curvature at theta, which preconditions the solves of the implicit derivative.
+    metric: Metric

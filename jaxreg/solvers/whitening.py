@@ -1,0 +1,112 @@
+"""A basis in which the weighted columns are orthonormal, and the rank that it reveals."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxreg.design.block import Block, Rows, gram
+from jaxreg.precision import epsilon, matmul
+
+RowWeights = Callable[[Block], Float[Array, " m"]]
+
+_MAX_ROUNDS = 16
+
+
+class Whitening(NamedTuple):
+    """`basis.T @ (Z' diag(h) Z + diag(ridge)) @ basis` is the identity, if `trusted`."""
+
+    basis: Float[Array, "d d"] | Float[Array, " d"]
+    trusted: Bool[Array, ""]
+    # The sums of h * Z and of h * Z**2.
+    moments: Float[Array, "2 d"]
+
+
+def inverse_root(
+    matrix: Float[Array, "d d"], damping: Array | float = 0.0
+) -> tuple[Float[Array, "d d"], Float[Array, " d"]]:
+    """An upper-triangular T with `T.T @ matrix @ T = I`, and each column's variance inflation."""
+    diagonal = jnp.diag(matrix)
+    scale = lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    balanced = matrix * scale[:, None] * scale[None] + damping * identity
+    factor = lax.linalg.cholesky(balanced, symmetrize_input=False)
+    root = lax.linalg.triangular_solve(factor, identity, lower=True, transpose_a=True)
+    return scale[:, None] * root, (root**2).sum(1)
+
+
+def is_well_conditioned(inflation: Float[Array, " d"]) -> Bool[Array, ""]:
+    """Whether a Gram matrix is far enough from singular to survive its own rounding."""
+    return inflation.sum() < epsilon(inflation) ** -0.75
+
+
+def whiten_once(rows: Rows, weigh: RowWeights, ridge: Float[Array, " d"]) -> Whitening:
+    """One Gram matrix and one Cholesky factor: enough for well-conditioned columns."""
+    data = rows.reduce(lambda block: block.gram(weigh(block)))
+    matrix = data + jnp.diag(ridge.astype(data.dtype))
+    basis, inflation = inverse_root(matrix)
+    smallest = float(jnp.finfo(data.dtype).tiny) / epsilon(data) ** 2
+    trusted = is_well_conditioned(inflation) & (jnp.diag(matrix) > smallest).all()
+    if data.dtype == jnp.float32:
+        # Long float32 sums can round a singular matrix into a regular one. Check the direction
+        # that looks flattest against the rows themselves.
+        flattest = basis[inflation.argmax()]
+        direction = matmul(basis, flattest / jnp.linalg.norm(flattest))[:, None]
+        curvature = rows.reduce(lambda b: (weigh(b) * b.times(direction)[:, 0] ** 2).sum())
+        trusted &= curvature + (ridge.astype(data.dtype) * direction[:, 0] ** 2).sum() > 0.8
+    return Whitening(basis, trusted, jnp.stack([data[0], jnp.diag(data)]))
+
+
+def whiten_fully(
+    rows: Rows, weigh: RowWeights, ridge: Float[Array, " d"], basis: Float[Array, "d d"]
+) -> Whitening:
+    """Whiten the columns, then whiten the result, until nothing is left to correct.
+
+    A Gram matrix squares the condition number, but the last one is taken of nearly orthonormal
+    columns. So this is as accurate as a QR factorisation, yet needs only sums over rows.
+    """
+
+    def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        basis, damping, _, rounds = state
+        data = rows.reduce(lambda block: block.in_basis(basis).gram(weigh(block)))
+        root, inflation = inverse_root(data + gram(basis, ridge), damping)
+        factored = jnp.isfinite(inflation).all()
+        basis = jnp.where(factored, matmul(basis, root), basis)
+        return basis, jnp.where(factored, damping, 10 * damping), (inflation < 30).all(), rounds + 1
+
+    start = basis, jnp.asarray(16 * epsilon(basis), basis.dtype), jnp.array(False), jnp.int32(0)
+    basis, _, trusted, _ = lax.while_loop(lambda s: ~s[2] & (s[3] < _MAX_ROUNDS), improve, start)
+    return Whitening(basis, trusted, rows.reduce(lambda block: block.moments(weigh(block))))
+
+
+def whiten_diagonally(rows: Rows, weigh: RowWeights, ridge: Float[Array, " d"]) -> Whitening:
+    """Scale each column and no more, for when a d by d matrix would not fit."""
+    moments = rows.reduce(lambda block: block.moments(weigh(block)))
+    basis = lax.rsqrt(moments[1] + ridge)
+    return Whitening(basis, (jnp.isfinite(basis) & (basis > 0)).all(), moments)
+
+
+def rank_cutoff(x: Array) -> float:
+    """The relative change in the inputs that counts as their rounding: 5e-14, or 1e-6 in float32."""
+    return float(epsilon(x) ** 0.85)
+
+
+def find_aliased(rows: Rows, centre: Float[Array, " d"]) -> tuple[Bool[Array, " d"], Array]:
+    """Which columns repeat earlier ones to within rounding, and whether that is certain.
+
+    A ridge the size of the inputs' rounding error makes any columns independent. Whitening keeps
+    their order, so basis vector j is what column j adds to those before it. The column is aliased
+    if the ridge, and not the data, supplies most of that.
+    """
+
+    def counts(block: Block) -> Array:
+        # Rank depends on which rows have weight, not on how much.
+        return (block.weights > 0).astype(centre.dtype)
+
+    squares, n = rows.reduce(lambda block: (block.moments(counts(block))[1], counts(block).sum()))
+    uncentred = squares + n * centre**2
+    ridge = jnp.where(uncentred == 0, 1, rank_cutoff(centre) ** 2 * uncentred)
+    basis, certain, _ = whiten_fully(rows, counts, ridge, jnp.eye(len(ridge), dtype=ridge.dtype))
+    return matmul(ridge, basis**2) > 0.5, certain

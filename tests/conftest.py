@@ -1,0 +1,14 @@
+from pathlib import Path
+
+import jax
+import pytest
+
+# Compiling takes most of the tests' time, so workers and later runs share the compiled programs.
+jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".cache" / "jax"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
