@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -54,8 +54,7 @@ class Block(NamedTuple):
 
     def gram(self, weights: Float[Array, " m"]) -> Float[Array, "d d"]:
         """Z' diag(weights) Z."""
-        result: Array = _batched_gram(self.Z, weights)
-        return result
+        return _batched_gram(self.Z, weights)
 
     def in_basis(self, basis: Float[Array, "d d"]) -> "Block":
         return self._replace(Z=self.times(basis))
@@ -73,23 +72,51 @@ class Block(NamedTuple):
         return jnp.where(self.weights[:, None] > 0, magnitudes, 0).max(0)
 
 
+class Columns(NamedTuple):
+    """A block's Z stored by columns, whose products are the faster ones when it is small."""
+
+    transposed: Float[Array, "d m"]
+
+    def times(self, coef: Float[Array, " d"]) -> Float[Array, " m"]:
+        return matmul(coef, self.transposed)
+
+    def transposed_times(self, values: Float[Array, " m"]) -> Float[Array, " d"]:
+        return matmul(self.transposed, values)
+
+    def gram(self, weights: Float[Array, " m"]) -> Float[Array, "d d"]:
+        return _batched_gram(self.transposed, weights, by_columns=True)
+
+
 def gram(Z: Float[Array, "m d"], weights: Float[Array, " m"]) -> Float[Array, "d d"]:
     """Z' diag(weights) Z, in a form that reverse-mode autodiff can go through."""
     return matmul(Z.T, Z * weights[:, None])
 
 
-_batched_gram = custom_vmap(gram)
+def _batched_gram(Z: Array, weights: Array, by_columns: bool = False) -> Float[Array, "d d"]:
+    """`gram`, with a rule for `vmap` that makes no copy of Z for each weighting."""
+
+    def plain(Z: Array, weights: Array) -> Array:
+        return matmul(Z * weights[None], Z.T) if by_columns else gram(Z, weights)
+
+    product = custom_vmap(plain)
+
+    @product.def_vmap
+    def _(size: int, batched: list[bool], Z: Array, weights: Array) -> tuple[Array, bool]:
+        if batched[0]:
+            return jax.vmap(plain, (0, 0 if batched[1] else None))(Z, weights), True
+        columns = Z if by_columns else Z.T
+        if size < len(columns) or len(columns) * columns.size > _MAX_PAIRWISE_PRODUCTS:
+            return lax.map(lambda member: product(Z, member), weights), True
+        # One product with the columns' pairwise products gives every weighting's matrix.
+        left, right, position = upper_triangle(len(columns))
+        return matmul(weights, (columns[left] * columns[right]).T)[:, position], True
+
+    return cast(Array, product(Z, weights))
 
 
-@_batched_gram.def_vmap
-def _(size: int, batched: list[bool], Z: Array, weights: Array) -> tuple[Array, bool]:
-    if batched[0]:
-        return jax.vmap(gram, (0, 0 if batched[1] else None))(Z, weights), True
-    rows, columns = Z.shape
-    if size < columns or rows * columns**2 > _MAX_PAIRWISE_PRODUCTS:
-        return lax.map(lambda member: _batched_gram(Z, member), weights), True
-    # Many weightings of one Z: a single product with its pairwise column products gives them all.
-    left, right = np.triu_indices(columns)
-    position = np.empty((columns, columns), np.int32)
+def upper_triangle(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The indices of a symmetric matrix's distinct entries, and each entry's place among them."""
+    left, right = np.triu_indices(size)
+    position = np.empty((size, size), np.int32)
     position[left, right] = position[right, left] = np.arange(len(left))
-    return matmul(weights, (Z.T[left] * Z.T[right]).T)[:, position], True
+    return left, right, position

@@ -16,7 +16,6 @@ from jaxreg.design.block import Block, Rows
 T = TypeVar("T")
 
 _BLOCK_ELEMENTS = 2**19
-_CENTRE_ROWS = 1024
 
 
 @jax.tree_util.register_dataclass
@@ -104,7 +103,7 @@ def safe_centre(X: Float[Array, "n p"], in_use: Bool[Array, " n"] | None) -> Flo
     A column far from zero, such as a timestamp, is centred. The limit stops an outlier from
     dragging the centre so far that subtracting it would round the other values away.
     """
-    rows = _spread_rows(len(X), _CENTRE_ROWS) if len(X) > 2 * _CENTRE_ROWS else slice(None)
+    rows = slice(None, None, max(len(X) // (16 if in_use is None else 256), 1))
     sample = X[rows]
     usable = jnp.isfinite(sample)
     if in_use is not None:

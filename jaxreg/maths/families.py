@@ -1,8 +1,10 @@
 """Each model as a small description on logits, which is all that the solvers know of it.
 
-Logits have shape (n, K), where K is 1 except for softmax.
+Logits have shape (n, K), where K is 1 except for softmax. `loss_and_gradient`, which runs on every
+pass over the data, takes them transposed: the compiler vectorises along the last axis only.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -15,11 +17,19 @@ from jaxreg.maths.losses import is_class, logistic_loss, softmax_loss, squared_l
 from jaxreg.precision import matmul
 
 Logits = Float[Array, "n K"]
+Transposed = Float[Array, "K n"]
 PerRow = Float[Array, " n"]
 
 
-@dataclass(frozen=True)
-class _OneLogit:
+class _Family(ABC):
+    @abstractmethod
+    def loss_and_gradient(self, z: Transposed, y: PerRow) -> tuple[PerRow, Transposed]: ...
+
+    def gradient(self, z: Logits, y: PerRow) -> Logits:
+        return self.loss_and_gradient(z.T, y)[1].T
+
+
+class _OneLogit(_Family):
     num_logits: ClassVar[int] = 1
     num_free: ClassVar[int] = 1
 
@@ -39,11 +49,8 @@ class Gaussian(_OneLogit):
     def mean(self, z: Logits) -> Logits:
         return z
 
-    def loss(self, z: Logits, y: PerRow) -> PerRow:
-        return squared_loss(z[:, 0], y)
-
-    def gradient(self, z: Logits, y: PerRow) -> Logits:
-        return z - y[:, None]
+    def loss_and_gradient(self, z: Transposed, y: PerRow) -> tuple[PerRow, Transposed]:
+        return squared_loss(z[0], y), (z[0] - y)[None]
 
     def curvature(self, z: Logits) -> Logits:
         return jnp.ones(z.shape, z.dtype)
@@ -65,15 +72,12 @@ class Bernoulli(_OneLogit):
     def mean(self, z: Logits) -> Logits:
         return sigmoid(z)
 
-    def loss(self, z: Logits, y: PerRow) -> PerRow:
-        return logistic_loss(z[:, 0], y)
-
-    def gradient(self, z: Logits, y: PerRow) -> Logits:
-        """p - y, in a form that keeps its digits when p is nearly y."""
-        return (1 - y[:, None]) * sigmoid(z) - y[:, None] * sigmoid(-z)
+    def loss_and_gradient(self, z: Transposed, y: PerRow) -> tuple[PerRow, Transposed]:
+        """The gradient is p - y, in a form that keeps its digits when p is nearly y."""
+        return logistic_loss(z[0], y), ((1 - y) * sigmoid(z[0]) - y * sigmoid(-z[0]))[None]
 
     def curvature(self, z: Logits) -> Logits:
-        return sigmoid(z) * sigmoid(-z)
+        return (sigmoid(z[:, 0]) * sigmoid(-z[:, 0]))[:, None]
 
     def accepts(self, y: PerRow) -> Bool[Array, " n"]:
         return (y == 0) | (y == 1)
@@ -88,7 +92,7 @@ class Bernoulli(_OneLogit):
 
 
 @dataclass(frozen=True)
-class Categorical:
+class Categorical(_Family):
     """Softmax regression.
 
     Adding a constant to all K logits changes nothing, so there are K - 1 free directions.
@@ -112,14 +116,13 @@ class Categorical:
     def mean(self, z: Logits) -> Logits:
         return softmax(z)
 
-    def loss(self, z: Logits, y: PerRow) -> PerRow:
-        return softmax_loss(z, y)
-
-    def gradient(self, z: Logits, y: PerRow) -> Logits:
-        """p - onehot(y), with the observed class's 1 - p summed from the other classes."""
-        observed = is_class(y, self.num_logits)
-        others = jnp.where(observed, 0, softmax(z))
-        return jnp.where(observed, -others.sum(-1, keepdims=True), others)
+    def loss_and_gradient(self, z: Transposed, y: PerRow) -> tuple[PerRow, Transposed]:
+        """The gradient is p - onehot(y), with the observed class's 1 - p summed from the others."""
+        observed = is_class(y, self.num_logits, axis=0)
+        others = jnp.where(observed, 0, softmax(z, axis=0))
+        return softmax_loss(z, y, axis=0), jnp.where(
+            observed, -others.sum(0, keepdims=True), others
+        )
 
     def curvature(self, z: Logits) -> Logits:
         """The Hessian's diagonal, p(1 - p). Off the diagonal it is -p_j p_k."""

@@ -4,6 +4,9 @@ Autodiff would compute 1 - p by subtraction, which is 0 once p rounds to 1. The 
 here never subtract nearly equal numbers, so derivatives of every order hold far into the tails.
 """
 
+import math
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
@@ -71,8 +74,8 @@ def logit(p: ArrayLike) -> Float[Array, "..."]:
 
 
 @keeps_precision
-def softmax(z: ArrayLike) -> Float[Array, "... K"]:
-    r"""Class probabilities from logits on the last axis: :math:`e^{z_k} / \sum_j e^{z_j}`.
+def softmax(z: ArrayLike, axis: int = -1) -> Float[Array, "..."]:
+    r"""Class probabilities from logits along ``axis``: :math:`e^{z_k} / \sum_j e^{z_j}`.
 
     Examples
     --------
@@ -80,12 +83,12 @@ def softmax(z: ArrayLike) -> Float[Array, "... K"]:
     >>> jaxreg.softmax(jnp.array([1000.0, 1000.0])).tolist()
     [0.5, 0.5]
     """
-    return _softmax(as_class_logits(z))
+    return _softmax(as_class_logits(z, axis), axis)
 
 
 @keeps_precision
-def log_softmax(z: ArrayLike) -> Float[Array, "... K"]:
-    r""":math:`z_k - \ln \sum_j e^{z_j}` on the last axis: the logarithm of :func:`softmax`.
+def log_softmax(z: ArrayLike, axis: int = -1) -> Float[Array, "..."]:
+    r""":math:`z_k - \ln \sum_j e^{z_j}` along ``axis``: the logarithm of :func:`softmax`.
 
     Examples
     --------
@@ -93,14 +96,14 @@ def log_softmax(z: ArrayLike) -> Float[Array, "... K"]:
     >>> float(jaxreg.log_softmax(jnp.array([0.0, 1000.0]))[0])
     -1000.0
     """
-    return _log_softmax(as_class_logits(z))
+    return _log_softmax(as_class_logits(z, axis), axis)
 
 
-def as_class_logits(z: ArrayLike) -> Float[Array, "... K"]:
-    """Convert to floating point, and refuse an array with no classes on its last axis."""
+def as_class_logits(z: ArrayLike, axis: int) -> Float[Array, "..."]:
+    """Convert to floating point, and refuse an array with no classes along the axis."""
     z = as_float(z)
-    if z.shape[-1:] in ((), (0,)):
-        raise InputError(f"z has shape {z.shape}, but needs one logit per class on its last axis.")
+    if not -z.ndim <= axis < z.ndim or z.shape[axis] == 0:
+        raise InputError(f"z has shape {z.shape}, but needs one logit per class on axis {axis}.")
     return z
 
 
@@ -111,36 +114,60 @@ def nan_unless(valid: Array, like: Array) -> Array:
 
 @jax.custom_jvp
 def _sigmoid(z: Array) -> Array:
-    return 1 / (1 + jnp.exp(-z))
+    small = _exp_of_minus_abs(z)
+    return jnp.where(z > 0, 1, small) * (1 / (1 + small))
 
 
 @jax.custom_jvp
 def _log_sigmoid(z: Array) -> Array:
-    return jnp.minimum(z, 0) - jnp.log1p(jnp.exp(-jnp.abs(z)))
+    return jnp.minimum(z, 0) - _log1p_up_to_one(_exp_of_minus_abs(z))
 
 
-@jax.custom_jvp
-def _softmax(z: Array) -> Array:
-    powers = jnp.exp(z - z.max(-1, keepdims=True))
-    return powers / powers.sum(-1, keepdims=True)
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _softmax(z: Array, axis: int) -> Array:
+    powers = jnp.exp(z - z.max(axis, keepdims=True))
+    return powers / powers.sum(axis, keepdims=True)
 
 
-@jax.custom_jvp
-def _log_softmax(z: Array) -> Array:
-    gap = z - z.max(-1, keepdims=True)
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _log_softmax(z: Array, axis: int) -> Array:
+    gap = z - z.max(axis, keepdims=True)
     # The leader's term is exactly 1. Leaving it to log1p keeps the digits of the others.
-    ties = (gap == 0).sum(-1, keepdims=True, dtype=z.dtype) - 1
-    return gap - jnp.log1p(ties + jnp.where(gap == 0, 0, jnp.exp(gap)).sum(-1, keepdims=True))
+    ties = (gap == 0).sum(axis, keepdims=True, dtype=z.dtype) - 1
+    return gap - jnp.log1p(ties + jnp.where(gap == 0, 0, jnp.exp(gap)).sum(axis, keepdims=True))
 
 
-def _log_softmax_tangent(dz: Array, _: Array, z: Array) -> Array:
-    # Softmax ignores a common shift. Measuring from the leader avoids computing 1 - p for it.
-    leader = jax.nn.one_hot(z.argmax(-1), z.shape[-1], dtype=z.dtype)
-    dz = dz - (leader * dz).sum(-1, keepdims=True)
-    return dz - (_softmax(z) * dz).sum(-1, keepdims=True)
+def _exp_of_minus_abs(z: Array) -> Array:
+    """Written alike for z and -z, so that the compiler computes it once for both."""
+    return jnp.exp(jnp.minimum(z, -z))
+
+
+def _log1p_up_to_one(x: Array) -> Array:
+    """ln(1 + x) from the series of artanh, which the compiler vectorises as it does not `log1p`."""
+    # Halving 1 + x when it is above the root of 2 keeps s small, and the series short.
+    halved = x > 0.414
+    s, series = jnp.where(halved, x - 1, x) / (x + jnp.where(halved, 3, 2).astype(x.dtype)), 0 * x
+    for power in range(19 if x.dtype == jnp.float64 else 9, 1, -2):
+        series = (series + 1 / power) * (s * s)
+    return 2 * (s + s * series) + halved.astype(x.dtype) * math.log(2)
+
+
+@_log_softmax.defjvp
+def _(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return _log_softmax(*primals, axis), _less_mean(*tangents, _softmax(*primals, axis), axis)
+
+
+@_softmax.defjvp
+def _(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    p = _softmax(*primals, axis)
+    return p, p * _less_mean(*tangents, p, axis)
+
+
+def _less_mean(dz: Array, p: Array, axis: int) -> Array:
+    """dz minus its mean under p. Measuring from a clear leader avoids computing 1 - p for it."""
+    dz = dz - jnp.where(p > 0.75, dz, 0).sum(axis, keepdims=True)
+    return dz - (p * dz).sum(axis, keepdims=True)
 
 
 _sigmoid.defjvps(lambda dz, p, z: p * _sigmoid(-z) * dz)
 _log_sigmoid.defjvps(lambda dz, _, z: _sigmoid(-z) * dz)
-_softmax.defjvps(lambda dz, p, z: p * _log_softmax_tangent(dz, p, z))
-_log_softmax.defjvps(_log_softmax_tangent)

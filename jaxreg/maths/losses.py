@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
@@ -87,10 +88,10 @@ def logistic_loss(z: ArrayLike, y: ArrayLike) -> Float[Array, "..."]:
 
 
 @keeps_precision
-def softmax_loss(z: ArrayLike, y: ArrayLike) -> Float[Array, "..."]:
+def softmax_loss(z: ArrayLike, y: ArrayLike, axis: int = -1) -> Float[Array, "..."]:
     r"""Each row's negative log-likelihood, :math:`-\ln \operatorname{softmax}(z)_y`.
 
-    The logits ``z`` have shape ``(..., K)``. A label that is not one of 0 to K - 1 gives NaN.
+    The K logits lie along ``axis``. A label that is not one of 0 to K - 1 gives NaN.
 
     Examples
     --------
@@ -98,10 +99,11 @@ def softmax_loss(z: ArrayLike, y: ArrayLike) -> Float[Array, "..."]:
     >>> round(float(jaxreg.softmax_loss(jnp.zeros(3), 2)), 4)  # ln 3
     1.0986
     """
-    z = as_class_logits(z)
-    observed = is_class(_responses(y, z.shape[:-1], z), z.shape[-1])
-    share = observed.astype(z.dtype) * nan_unless(observed.any(-1, keepdims=True), z)
-    return -_weighted(share, log_softmax(z)).sum(-1)
+    z = as_class_logits(z, axis)
+    y = _responses(y, z.max(axis).shape, z)
+    observed = is_class(y, z.shape[axis], axis)
+    share = observed.astype(z.dtype) * nan_unless(observed.any(axis, keepdims=True), z)
+    return -_weighted(share, log_softmax(z, axis)).sum(axis)
 
 
 @keeps_precision
@@ -184,9 +186,12 @@ def softmax_negative_log_likelihood(params: Params, X: ArrayLike, y: ArrayLike) 
     return softmax_loss(linear_predictor(params, X), y).sum()
 
 
-def is_class(y: Array, num_classes: int) -> Array:
-    """One Boolean column per class. A NaN, fractional or stray label matches none."""
-    return y[..., None] == jnp.expand_dims(jnp.arange(num_classes, dtype=y.dtype), range(y.ndim))
+def is_class(y: Array, num_classes: int, axis: int = -1) -> Array:
+    """One Boolean per class, along a new axis. A NaN, fractional or stray label matches none."""
+    y = jnp.expand_dims(y, axis)
+    shape = list(y.shape)
+    shape[axis] = num_classes
+    return y == jax.lax.broadcasted_iota(y.dtype, shape, axis % y.ndim)
 
 
 def _responses(y: ArrayLike, shape: tuple[int, ...], z: Array) -> Array:

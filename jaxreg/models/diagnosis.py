@@ -9,7 +9,7 @@ from jaxreg.errors import ConvergenceError, InputError, SeparationError, Status
 from jaxreg.models.inputs import DEFAULT_TOL, Inputs
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
-from jaxreg.solvers.routes import MAX_HESSIAN_SIZE
+from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 
 _MAX_LISTED = 10
 

@@ -24,8 +24,8 @@ from jaxreg.models.inputs import (
 from jaxreg.models.program import Spec, run
 from jaxreg.models.result import Fit, Model, Scheme
 from jaxreg.precision import in_float64, is_traced
+from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 from jaxreg.solvers.optimizers import check_optimizer
-from jaxreg.solvers.routes import MAX_HESSIAN_SIZE
 from jaxreg.solvers.solve import has_quick_route
 
 MAX_CLASSES = 10_000

@@ -63,7 +63,7 @@ def _as_numpy(name: str, value: Any) -> np.ndarray:
 
 
 def working_dtype(traced: bool, X: Numbers, *others: Numbers) -> np.dtype[Any]:
-    """float64 for integer features or any float64 array, else float32; in a trace, as JAX allows."""
+    """float64 for integer features or any float64 array, else float32. A trace follows JAX."""
     is_wide = X.dtype.kind in "iu" or (X.dtype.kind == "b" and isinstance(X, np.ndarray))
     is_wide |= X.dtype.kind == "b" and jax.enable_x64.value
     is_wide |= any(a.dtype.kind == "f" and a.dtype.itemsize >= 8 for a in (X, *others))

@@ -7,6 +7,7 @@ against the largest standardised coefficient, so that no choice of units can foo
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxreg.design.block import Block
@@ -63,7 +64,7 @@ def spreads(geometry: Geometry, intercept: bool) -> Float[Array, " d"]:
         return jnp.sqrt(geometry.mean_square)
     variance = geometry.mean_square - geometry.mean**2
     variance = jnp.maximum(variance, epsilon(variance) * geometry.mean_square)
-    return jnp.sqrt(variance).at[0].set(1)
+    return jnp.sqrt(jnp.where(np.arange(len(variance)) == 0, 1, variance))
 
 
 def largest_move(objective: Objective, theta: Array, step: Array) -> Float[Array, ""]:

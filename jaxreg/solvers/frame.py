@@ -1,4 +1,4 @@
-"""The coordinates that the solvers work in: centred, of moderate size, with weights summing to 1."""
+"""The solvers' coordinates: centred, of moderate size, and with weights that sum to 1."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,7 +9,8 @@ from jaxtyping import Array, Float
 
 from jaxreg.design.dense import Dense, safe_centre, used_rows
 from jaxreg.precision import matmul
-from jaxreg.solvers.problem import Problem, Theta
+from jaxreg.solvers.metric import Metric
+from jaxreg.solvers.problem import Outcome, Problem, Solution, Theta
 
 
 class Frame(NamedTuple):
@@ -69,6 +70,33 @@ def enter(problem: Problem) -> tuple[Frame, Dense]:
     centre = safe_centre(X, in_use) if problem.intercept else None
     rows = Dense(X, y, shares(problem), offset, in_use, centre, None, problem.intercept)
     return Frame(centre, jnp.ones(d, X.dtype), level, unit), rows
+
+
+def leave(frame: Frame, outcome: Outcome, status: Array, aliased: Array) -> Solution:
+    """The solution for an outcome whose theta is already in the user's units."""
+    features, classes, scale, _ = outcome.geometry.metric
+    features = frame.step_outward(features) if features.ndim == 2 else features * frame.factor
+    return Solution(
+        theta=outcome.theta,
+        loss=outcome.loss * frame.unit**2,
+        status=status.astype(jnp.int32),
+        steps=outcome.steps,
+        aliased=aliased,
+        runaway=outcome.runaway,
+        metric=Metric(features, classes, scale),
+    )
+
+
+def null_model(problem: Problem, rows: Dense) -> Theta:
+    """The best fit with no features, which is not finite if a class is absent."""
+    theta = jnp.zeros(problem.shape, rows.y.dtype)
+    if not problem.intercept:
+        return theta
+    weights = jnp.broadcast_to(rows.weights, rows.y.shape)
+    logits = problem.family.best_constant(rows.y, weights)
+    if rows.offset is not None:
+        logits -= matmul(weights, rows.offset)
+    return jnp.concatenate([problem.family.contract(logits)[None], theta[1:]])
 
 
 def rescale(frame: Frame, rows: Dense, factor: Float[Array, " d"]) -> tuple[Frame, Dense]:

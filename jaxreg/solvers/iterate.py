@@ -13,6 +13,7 @@ from jaxreg.solvers.accuracy import MAX_MOVE, estimate_error, largest_move
 from jaxreg.solvers.conjugate import least_curvature
 from jaxreg.solvers.metric import Geometry, Survey
 from jaxreg.solvers.objective import Objective, Point, dot
+from jaxreg.solvers.problem import Outcome
 from jaxreg.solvers.separation import find_runaway
 from jaxreg.solvers.steps import Advance, Progress
 
@@ -29,17 +30,6 @@ class Method:
     seeks_separation: bool = False
     # Whether to add the last Newton step, which is already computed and sharpens the result.
     finishes: bool = True
-
-
-class Outcome(NamedTuple):
-    """How a run ended."""
-
-    theta: Float[Array, "d k"]
-    loss: Float[Array, ""]
-    steps: Array
-    converged: Bool[Array, ""]
-    runaway: Float[Array, "d K"]
-    geometry: Geometry
 
 
 class _State(NamedTuple):

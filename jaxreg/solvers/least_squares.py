@@ -17,10 +17,9 @@ from jaxreg.maths.double_word import DoubleWord, exactly
 from jaxreg.precision import epsilon
 from jaxreg.solvers.accuracy import estimate_error
 from jaxreg.solvers.frame import Frame, power_of_two
-from jaxreg.solvers.iterate import Outcome
 from jaxreg.solvers.metric import Geometry
 from jaxreg.solvers.objective import Point, dot
-from jaxreg.solvers.problem import Problem
+from jaxreg.solvers.problem import Outcome, Problem
 
 
 class _State(NamedTuple):

@@ -5,11 +5,10 @@ from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxreg.design.block import Block, gram
+from jaxreg.design.block import Block, gram, upper_triangle
 from jaxreg.precision import einsum, epsilon, matmul
 from jaxreg.solvers.objective import Objective
 from jaxreg.solvers.whitening import (
@@ -20,6 +19,9 @@ from jaxreg.solvers.whitening import (
     whiten_fully,
     whiten_once,
 )
+
+# Past this many parameters no Hessian is formed: one would take 128 MB, and seconds to factorise.
+MAX_HESSIAN_SIZE = 4096
 
 
 class Metric(NamedTuple):
@@ -57,11 +59,7 @@ class Metric(NamedTuple):
     def deviations(self) -> Float[Array, " d"]:
         """For each row of theta, the root of the inverse Hessian's diagonal summed over logits."""
         if self.scale is None:
-            return jnp.sqrt(
-                _apply(
-                    self.features**2, jnp.ones_like(self.features, shape=(len(self.features), 1))
-                )[:, 0]
-            )
+            return jnp.linalg.norm(self.features.reshape(len(self.features), -1), axis=1)
         if self.joint is None:
             return jnp.sqrt(_apply(self.features**2, self.scale**2).sum(1))
         root = self.joint.reshape(*self.scale.shape, -1) * self.scale[..., None]
@@ -156,9 +154,7 @@ def _joint_hessian(objective: Objective, theta: Array, metric: Metric) -> Float[
     assert metric.classes is not None
     assert metric.scale is not None
     family, (d, k) = objective.family, theta.shape
-    left, right = np.triu_indices(k)
-    position = np.empty((k, k), np.int32)
-    position[left, right] = position[right, left] = np.arange(len(left))
+    left, right, position = upper_triangle(k)
 
     def visit(block: Block) -> Array:
         z = objective.logits(block, theta)

@@ -46,10 +46,10 @@ class Objective:
 
     def evaluate(self, theta: Float[Array, "d k"]) -> Point:
         def visit(block: Block) -> tuple[Array, Array, Array]:
-            z = self.logits(block, theta)
-            residuals = block.weights[:, None] * self.family.gradient(z, block.y)
-            loss = (block.weights * self.family.loss(z, block.y)).sum()
-            return loss, block.transposed_times(residuals), (residuals**2).sum()
+            losses, slopes = self.family.loss_and_gradient(self.logits(block, theta).T, block.y)
+            residuals = (block.weights[None] * slopes).ravel()
+            gradient = block.transposed_times(residuals.reshape(slopes.shape).T)
+            return dot(block.weights, losses), gradient, dot(residuals, residuals)
 
         loss, gradient, squares = self.rows.reduce(visit)
         pull = self.ridge[:, None] * theta

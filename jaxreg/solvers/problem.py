@@ -9,7 +9,7 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.maths.families import Family
-from jaxreg.solvers.metric import Metric
+from jaxreg.solvers.metric import Geometry, Metric
 
 # The intercept's row, if there is one, above a row for each feature; a column for each free logit.
 Theta = Float[Array, "d k"]
@@ -38,6 +38,22 @@ class Problem:
         """The shape of theta."""
         return self.X.shape[1] + self.intercept, self.family.num_free
 
+    @property
+    def ridge(self) -> Float[Array, " d"]:
+        """The penalty on each row of theta."""
+        return self.per_row_of_theta(self.l2, 0)
+
+    @property
+    def total_weight(self) -> Float[Array, ""]:
+        return (
+            jnp.asarray(len(self.y), self.X.dtype) if self.weights is None else self.weights.sum()
+        )
+
+    def limit(self, default: int, can_run: Array | bool = True) -> Int[Array, ""]:
+        """The most steps to take."""
+        steps = jnp.int32(default) if self.max_steps is None else self.max_steps
+        return jnp.where(can_run, steps, 0)
+
     def per_row_of_theta(self, per_feature: Array, intercept: float | bool) -> Array:
         """Put the intercept's value in front of the features' values."""
         return jnp.pad(per_feature, (int(self.intercept), 0), constant_values=intercept)
@@ -56,6 +72,17 @@ class Problem:
         if self.max_steps is not None:
             valid &= self.max_steps >= 0
         return valid & good.all()
+
+
+class Outcome(NamedTuple):
+    """How one solver's run ended."""
+
+    theta: Theta
+    loss: Float[Array, ""]
+    steps: Int[Array, ""]
+    converged: Bool[Array, ""]
+    runaway: Float[Array, "d K"]
+    geometry: Geometry
 
 
 class Solution(NamedTuple):

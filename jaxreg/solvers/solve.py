@@ -6,8 +6,9 @@ import jax
 
 from jaxreg.design.batching import in_chunks, retry
 from jaxreg.errors import Status
+from jaxreg.solvers.careful import careful
 from jaxreg.solvers.problem import Problem, Solution
-from jaxreg.solvers.routes import careful, quick
+from jaxreg.solvers.quick import quick
 
 
 def solve(problem: Problem, thorough: bool = True) -> Solution:

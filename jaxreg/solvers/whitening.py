@@ -24,17 +24,20 @@ class Whitening(NamedTuple):
     moments: Float[Array, "2 d"]
 
 
+def cholesky_inverse(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
+    """The upper-triangular T with `T.T @ matrix @ T = I`; NaN if there is none."""
+    factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    return lax.linalg.triangular_solve(factor, identity, lower=True, transpose_a=True)
+
+
 def inverse_root(
     matrix: Float[Array, "d d"], damping: Array | float = 0.0
 ) -> tuple[Float[Array, "d d"], Float[Array, " d"]]:
-    """An upper-triangular T with `T.T @ matrix @ T = I`, and each column's variance inflation."""
-    diagonal = jnp.diag(matrix)
-    scale = lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
-    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    balanced = matrix * scale[:, None] * scale[None] + damping * identity
-    factor = lax.linalg.cholesky(balanced, symmetrize_input=False)
-    root = lax.linalg.triangular_solve(factor, identity, lower=True, transpose_a=True)
-    return scale[:, None] * root, (root**2).sum(1)
+    """`cholesky_inverse` after relative damping, and each column's variance inflation."""
+    diagonal = jnp.where(jnp.diag(matrix) > 0, jnp.diag(matrix), 1)
+    root = cholesky_inverse(matrix + jnp.diag(damping * diagonal))
+    return root, (root**2).sum(1) * diagonal
 
 
 def is_well_conditioned(inflation: Float[Array, " d"]) -> Bool[Array, ""]:
@@ -45,17 +48,31 @@ def is_well_conditioned(inflation: Float[Array, " d"]) -> Bool[Array, ""]:
 def whiten_once(rows: Rows, weigh: RowWeights, ridge: Float[Array, " d"]) -> Whitening:
     """One Gram matrix and one Cholesky factor: enough for well-conditioned columns."""
     data = rows.reduce(lambda block: block.gram(weigh(block)))
-    matrix = data + jnp.diag(ridge.astype(data.dtype))
-    basis, inflation = inverse_root(matrix)
+    ridge = ridge.astype(data.dtype)
+
+    def curvature_along(direction: Array) -> Array:
+        return rows.reduce(lambda block: matmul(weigh(block), block.times(direction) ** 2))
+
+    return vetted(data, ridge, cholesky_inverse(data + jnp.diag(ridge)), curvature_along)
+
+
+def vetted(
+    data: Float[Array, "d d"],
+    ridge: Float[Array, " d"],
+    basis: Float[Array, "d d"],
+    curvature_along: Callable[[Array], Array],
+) -> Whitening:
+    """Judge a basis that whitens the Gram matrix `data` plus the ridge, as they were computed."""
+    diagonal = jnp.diag(data) + ridge
+    inflation = (basis**2).sum(1) * diagonal
     smallest = float(jnp.finfo(data.dtype).tiny) / epsilon(data) ** 2
-    trusted = is_well_conditioned(inflation) & (jnp.diag(matrix) > smallest).all()
+    trusted = is_well_conditioned(jnp.where(diagonal > smallest, inflation, jnp.inf))
     if data.dtype == jnp.float32:
         # Long float32 sums can round a singular matrix into a regular one. Check the direction
         # that looks flattest against the rows themselves.
         flattest = basis[inflation.argmax()]
-        direction = matmul(basis, flattest / jnp.linalg.norm(flattest))[:, None]
-        curvature = rows.reduce(lambda b: (weigh(b) * b.times(direction)[:, 0] ** 2).sum())
-        trusted &= curvature + (ridge.astype(data.dtype) * direction[:, 0] ** 2).sum() > 0.8
+        direction = matmul(basis, flattest / jnp.linalg.norm(flattest))
+        trusted &= curvature_along(direction) + matmul(ridge, direction**2) > 0.8
     return Whitening(basis, trusted, jnp.stack([data[0], jnp.diag(data)]))
 
 
@@ -89,7 +106,7 @@ def whiten_diagonally(rows: Rows, weigh: RowWeights, ridge: Float[Array, " d"]) 
 
 
 def rank_cutoff(x: Array) -> float:
-    """The relative change in the inputs that counts as their rounding: 5e-14, or 1e-6 in float32."""
+    """The relative change in the inputs that counts as rounding: 5e-14, or 1e-6 in float32."""
     return float(epsilon(x) ** 0.85)
 
 

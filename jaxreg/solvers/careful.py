@@ -1,0 +1,139 @@
+"""The careful route, which assumes nothing and says what is wrong."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from jaxreg.design.batching import when
+from jaxreg.design.block import Block
+from jaxreg.design.dense import Dense
+from jaxreg.errors import Status
+from jaxreg.solvers.frame import Frame, enter, leave, null_model, power_of_two, rescale
+from jaxreg.solvers.iterate import Method, iterate
+from jaxreg.solvers.least_squares import refine
+from jaxreg.solvers.metric import MAX_HESSIAN_SIZE, Survey
+from jaxreg.solvers.objective import Firth, Objective
+from jaxreg.solvers.optimizers import follow
+from jaxreg.solvers.problem import Outcome, Problem, Solution, Theta
+from jaxreg.solvers.steps import before_start, lbfgs, newton
+from jaxreg.solvers.whitening import find_aliased
+
+# Past this many operations for one exact softmax Hessian, L-BFGS is the faster way.
+_MAX_JOINT_WORK = 1e11
+
+
+class _Columns(NamedTuple):
+    factor: Array
+    aliased: Bool[Array, " d"]
+    finite: Bool[Array, ""]
+    rank_is_certain: Bool[Array, ""]
+
+
+@jax.jit
+def careful(problem: Problem) -> Solution:
+    """Check every value, settle the rank, then take exact Newton steps and watch for separation."""
+    n, (d, k) = len(problem.y), problem.shape
+    joint = d * k <= MAX_HESSIAN_SIZE and n * (d * k) ** 2 <= _MAX_JOINT_WORK
+    survey = Survey("fully" if d <= MAX_HESSIAN_SIZE else "diagonally", joint)
+
+    frame, rows = enter(problem)
+    rows = replace(rows, workspace=k * k if joint else 4 * k)
+    columns = _examine_columns(problem, frame, rows)
+    frame, rows = rescale(frame, rows, columns.factor)
+    # An aliased column now reads as zeros, and a ridge holds its coefficient at zero.
+    ridge = jnp.where(columns.aliased, 1, problem.ridge * frame.factor * frame.factor)
+    objective = Objective(rows.cached(), ridge, problem.family)
+
+    valid, null = problem.is_valid() & columns.finite, null_model(problem, rows)
+    lacks_class = ~jnp.isfinite(null).all() & (not problem.firth)
+    null = jnp.where(jnp.isfinite(null), null, 0)
+    can_run = valid & columns.rank_is_certain & ~lacks_class
+
+    if problem.family.quadratic and survey.features == "fully" and problem.optimizer is None:
+        geometry = survey.measure(objective, null, survey.blank(null))
+        outcome = refine(problem, frame, rows, ridge, geometry, problem.limit(50, can_run))
+    else:
+        init = None if problem.init is None else frame.inward(problem.init)
+        outcome = _descend(problem, objective, survey, null, init, can_run)
+        outcome = outcome._replace(theta=frame.outward(outcome.theta))
+
+    separated = lacks_class | (outcome.runaway != 0).any()
+    converged = can_run & outcome.converged & jnp.isfinite(outcome.theta).all()
+    status = jnp.select(
+        [~valid, separated, converged],
+        [Status.INVALID_INPUT, Status.SEPARATED, Status.OK],
+        Status.NOT_CONVERGED,
+    )
+    outcome = outcome._replace(runaway=outcome.runaway * _spreads(objective)[:, None])
+    return leave(frame, outcome, status, columns.aliased & valid)
+
+
+def _examine_columns(problem: Problem, frame: Frame, rows: Dense) -> _Columns:
+    """Find factors that scale the columns to about 1, and are 0 for the aliased ones."""
+    extents = replace(rows, centre=None).reduce(Block.extents, jnp.maximum)
+    factor = 1 / power_of_two(jnp.maximum(extents, jnp.sqrt(problem.ridge)))
+    # A penalty gives any column a unique coefficient, so only the others can be aliased.
+    is_free = problem.ridge == 0
+    aliased, certain = extents == 0, jnp.array(True)
+    if len(factor) <= MAX_HESSIAN_SIZE:
+        free = jnp.where(is_free, factor, 0)
+        centre = jnp.zeros_like(free) if frame.centre is None else jnp.pad(frame.centre, (1, 0))
+        aliased, certain = find_aliased(rescale(frame, rows, free)[1].cached(), centre * free)
+    aliased &= is_free
+    return _Columns(jnp.where(aliased, 0, factor), aliased, jnp.isfinite(extents).all(), certain)
+
+
+def _spreads(objective: Objective) -> Array:
+    """Each column's standard deviation, by which a separating direction is made comparable."""
+    mean, square = objective.rows.reduce(lambda block: block.moments(block.weights))
+    return jnp.sqrt(jnp.maximum(square - mean**2, 1e-6 * square))
+
+
+def _descend(
+    problem: Problem,
+    objective: Objective,
+    survey: Survey,
+    null: Theta,
+    init: Theta | None,
+    can_run: Bool[Array, ""],
+) -> Outcome:
+    """Minimise with the default steps, or with the user's optimizer."""
+    is_exact = survey.features == "fully" and (null.shape[1] == 1 or survey.joint)
+    is_exact &= not problem.firth
+    method = Method(
+        advance=newton if is_exact else lbfgs,
+        survey=survey,
+        intercept=problem.intercept,
+        floor=1.0 if is_exact else None,
+        seeks_separation=not (problem.family.quadratic or problem.firth),
+    )
+    if problem.firth or problem.optimizer is not None:
+        metric = survey.measure(objective, null, survey.blank(null)).metric
+    if problem.firth:
+        objective = replace(objective, firth=Firth(0.5 / problem.total_weight, metric.features))
+
+    def by_default(start: Theta, limit: Array) -> Outcome:
+        return iterate(method, objective, objective, before_start(start), problem.tol, limit)
+
+    default_limit = 200 if is_exact else 5000
+    if problem.optimizer is None:
+        if init is not None:
+            is_better = objective.evaluate(init).loss <= objective.evaluate(null).loss
+            null = jnp.where(is_better, init, null)
+        return by_default(null, problem.limit(default_limit, can_run))
+
+    advance, start = follow(problem.optimizer, objective, metric, null if init is None else init)
+    own, limit = replace(method, advance=advance, finishes=False), problem.limit(10_000, can_run)
+    outcome = iterate(own, objective, objective, start, problem.tol, limit)
+    if not method.seeks_separation:
+        return outcome
+    # A slow optimizer runs out of steps long before separation shows. Newton's method can tell.
+    runaway = when(
+        can_run & ~outcome.converged,
+        lambda: by_default(null, jnp.int32(default_limit)).runaway,
+        outcome.runaway,
+    )
+    return outcome._replace(runaway=runaway)

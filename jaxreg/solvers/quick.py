@@ -1,0 +1,111 @@
+"""The quick route, which assumes well-behaved data.
+
+It certifies an optimum or gives up. Saying what is wrong is left to the careful route.
+"""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxreg.design.block import Block
+from jaxreg.design.dense import Dense
+from jaxreg.errors import Status
+from jaxreg.solvers.frame import Frame, enter, leave, null_model
+from jaxreg.solvers.iterate import Method, iterate
+from jaxreg.solvers.least_squares import refine
+from jaxreg.solvers.metric import MAX_HESSIAN_SIZE, Survey
+from jaxreg.solvers.newton import bare_newton
+from jaxreg.solvers.objective import Objective
+from jaxreg.solvers.problem import Outcome, Problem, Solution, Theta
+from jaxreg.solvers.steps import before_start, lbfgs, newton
+from jaxreg.solvers.whitening import rank_cutoff
+
+# Up to this many parameters, a new Hessian at every step costs less than the steps that it saves.
+_NEWTON_PARAMETERS = 64
+# Below this many entries of X, a sample of the rows saves nothing.
+_UNSAMPLED_ENTRIES = 200_000
+# Least squares this small is refined to the last digit, which then costs next to nothing.
+_REFINED_ENTRIES = 20_000
+
+
+@jax.jit
+def quick(problem: Problem) -> Solution:
+    """Newton's method on small problems. On large ones, L-BFGS whitened by a sample's Hessian."""
+    n, (d, k) = len(problem.y), problem.shape
+    frame, rows = enter(problem)
+    rows = replace(rows, workspace=4 * (k - 1))
+    start = null_model(problem, rows) if problem.init is None else frame.inward(problem.init)
+
+    if problem.family.quadratic and n * d <= _REFINED_ENTRIES and d <= MAX_HESSIAN_SIZE:
+        survey = Survey("once", joint=False)
+        objective = Objective(rows.cached(), problem.ridge, problem.family)
+        geometry = survey.measure(objective, start, survey.blank(start))
+        outcome = refine(problem, frame, rows, problem.ridge, geometry, problem.limit(10))
+    else:
+        is_small = k == 1 and d <= _NEWTON_PARAMETERS and n * d <= _UNSAMPLED_ENTRIES
+        outcome = (_small if is_small else _large)(problem, rows, start)
+        outcome = outcome._replace(theta=frame.outward(outcome.theta))
+
+    certain = problem.is_valid() & jnp.isfinite(outcome.theta).all()
+    certain &= _is_clear_of_rounding(problem, frame, outcome)
+    status = jnp.where(outcome.converged & certain, Status.OK, Status.NOT_CONVERGED)
+    return leave(frame, outcome, status, aliased=jnp.zeros(d, bool))
+
+
+def _small(problem: Problem, rows: Dense, start: Theta) -> Outcome:
+    return bare_newton(
+        *(rows.whole(), problem.ridge, problem.family, start, problem.tol, problem.limit(15)),
+        intercept=problem.intercept,
+        from_null=problem.init is None,
+    )
+
+
+def _large(problem: Problem, rows: Dense, start: Theta) -> Outcome:
+    n, (d, k) = len(problem.y), problem.shape
+    objective = surveyed = Objective(rows.cached(), problem.ridge, problem.family)
+    survey = Survey("once" if d <= MAX_HESSIAN_SIZE else "diagonally", d * k <= 128)
+    is_exact = survey.features == "once" and (k == 1 or survey.joint)
+
+    size, share = max(n // 16, 25 * d, 2000), 1.0
+    if n >= 2 * size and n * d > _UNSAMPLED_ENTRIES and survey.features == "once":
+        surveyed, share = replace(objective, rows=_sample(rows, size)), size / n
+    if k == 1 and problem.init is None and n // 64 >= 40 * d:
+        start = _warm_start(problem, _sample(rows, n // 64), start)
+
+    advance = newton if is_exact and share == 1 and d * k <= _NEWTON_PARAMETERS else lbfgs
+    method = Method(advance, survey, problem.intercept, floor=share if is_exact else None)
+    limit = problem.limit(20 if advance is newton else 100 if is_exact else 2000)
+    return iterate(method, objective, surveyed, before_start(start), problem.tol, limit)
+
+
+def _sample(rows: Dense, size: int) -> Block:
+    """Rows that stand in for all. They only guide the steps, so fast float32 is enough."""
+    sample = rows.sample(size)
+    sample = sample._replace(weights=sample.weights * (len(rows.y) / size))
+    single: Block = jax.tree.map(lambda x: x.astype(jnp.float32), sample)
+    return single
+
+
+def _warm_start(problem: Problem, sample: Block, null: Theta) -> Theta:
+    """The sample's own optimum, if it improves on the null model by more than chance would."""
+    start, ridge = null.astype(jnp.float32), problem.ridge.astype(jnp.float32)
+    outcome = bare_newton(
+        *(sample, ridge, problem.family, start, jnp.float32(0.9), jnp.int32(10)),
+        intercept=problem.intercept,
+        from_null=True,
+    )
+    is_useful = outcome.geometry.trusted & (outcome.steps < 10)
+    if not problem.family.quadratic:
+        gain = Objective(sample, ridge, problem.family).evaluate(start).loss - outcome.loss
+        is_useful &= gain * len(sample.y) > 2 * null.size
+    return jnp.where(is_useful, outcome.theta.astype(null.dtype), null)
+
+
+def _is_clear_of_rounding(problem: Problem, frame: Frame, outcome: Outcome) -> Array | bool:
+    """Centring hides a column that varies only in its last digits, which counts as aliased."""
+    if frame.centre is None:
+        return True
+    rounding = rank_cutoff(frame.centre) * frame.centre * outcome.geometry.deviations[1:]
+    return outcome.geometry.curvature * jnp.where(problem.l2 > 0, 0, rounding**2).sum() < 0.01
