@@ -1,6 +1,10 @@
 """Linear and logistic regression as pure JAX functions."""
 
 from jaxreg import distributions, metrics
+from jaxreg.analysis.contrasts import WaldTest, contrast_se, prediction_se, wald_test
+from jaxreg.analysis.inference import infer
+from jaxreg.analysis.influence import Influence, influence
+from jaxreg.analysis.result import Inference
 from jaxreg.errors import (
     CollinearityWarning,
     ConvergenceError,
@@ -31,17 +35,23 @@ __all__ = [
     "CollinearityWarning",
     "ConvergenceError",
     "Fit",
+    "Inference",
+    "Influence",
     "InputError",
     "Options",
     "Params",
     "SeparationError",
     "Status",
+    "WaldTest",
+    "contrast_se",
     "descend",
     "distributions",
     "fit_line",
     "fit_linear",
     "fit_logistic",
     "fit_multiclass",
+    "infer",
+    "influence",
     "likelihood",
     "linear_predictor",
     "log_likelihood",
@@ -55,9 +65,11 @@ __all__ = [
     "ols_loss",
     "predict",
     "predict_proba",
+    "prediction_se",
     "sigmoid",
     "softmax",
     "softmax_loss",
     "softmax_negative_log_likelihood",
     "squared_loss",
+    "wald_test",
 ]

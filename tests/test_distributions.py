@@ -157,5 +157,5 @@ def test_answers_in_the_callers_library_and_precision():
 
 
 def test_text_is_refused():
-    with pytest.raises(InputError, match="df must be an array of real numbers"):
+    with pytest.raises(InputError, match="df must hold real numbers"):
         distributions.t_sf(2.0, "3")

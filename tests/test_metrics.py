@@ -192,7 +192,7 @@ def test_reads_booleans_series_and_jax_arrays():
         (lambda: metrics.roc_auc([0, 1], [[0.1], [0.2]]), r"score has shape \(2, 1\)"),
         (lambda: metrics.accuracy([0, 1], [0.2, 0.9]), r"predicted\[0\] is 0.2"),
         (lambda: metrics.accuracy([[0], [1]], [0, 1]), r"y has shape \(2, 1\)"),
-        (lambda: metrics.accuracy(["a"], ["a"]), "y must be an array of real numbers"),
+        (lambda: metrics.accuracy(["a"], ["a"]), "y must hold real numbers"),
         (lambda: metrics.accuracy([], []), "at least one row"),
         (lambda: metrics.accuracy([0], [0], weights=[-1]), r"weights\[0\] is -1"),
         (lambda: metrics.accuracy([0], [0], weights=[0]), "weights are all 0"),

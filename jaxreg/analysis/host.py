@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.errors import InputError
+from jaxreg.models.inputs import as_numbers
 from jaxreg.precision import is_traced
 
 P = ParamSpec("P")
@@ -59,20 +60,10 @@ def on_host(function: Callable[P, T]) -> Callable[P, T]:
 
 def _read(name: str, value: Any) -> Any:
     """Read lists and data frames as arrays of numbers, and leave pytrees alone."""
-    if isinstance(value, jax.Array) or not (
-        isinstance(value, list | tuple | range | str) or hasattr(value, "__array__")
-    ):
+    is_sequence = type(value) in (list, tuple, range, str)
+    if isinstance(value, jax.Array) or not (is_sequence or hasattr(value, "__array__")):
         return value
-    if isinstance(value, list | tuple) and is_traced(value):
-        return jnp.asarray(value)
-    try:
-        array = np.asarray(value)
-        if array.dtype.kind in "USMmc":
-            raise TypeError(f"its type is {array.dtype}")
-        array = array.astype(float) if array.dtype == object else array
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must be an array of real numbers, but {error}.") from error
-    return np.where(np.ma.getmaskarray(value), np.nan, array) if np.ma.is_masked(value) else array
+    return as_numbers(name, value)
 
 
 def _convert(xp: Any, x: Any, dtype: Any) -> Values:
@@ -100,11 +91,8 @@ def _as_given(result: T, leaves: list[Any]) -> T:
     from_jax = any(isinstance(x, jax.Array) for x in leaves)
     to_jax = from_jax and jax.dtypes.canonicalize_dtype(dtype) == dtype
 
-    def restore(x: Any) -> Values:
-        x = _convert(np, x, dtype)
-        return jax.device_put(x) if to_jax else x[()]
-
-    return cast(T, jax.tree.map(restore, result))
+    result = jax.tree.map(lambda x: _convert(np, x, dtype)[()], result)
+    return cast(T, jax.device_put(result)) if to_jax else result
 
 
 def nan_unless(holds: Values, complaint: Callable[[], str]) -> Values:

@@ -1,0 +1,251 @@
+"""Standard errors, tests and intervals for a fit's parameters."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from jaxreg.analysis.clusters import Clusters, read_clusters
+from jaxreg.analysis.distributions import t_isf, two_sided_log_p
+from jaxreg.analysis.host import Values, namespace, on_host
+from jaxreg.analysis.information import Information, Sample
+from jaxreg.analysis.result import Covariance, Inference, stacked, uncentred
+from jaxreg.analysis.sample import read, require_room, run
+from jaxreg.analysis.sandwich import robust_root, small_sample_factor
+from jaxreg.errors import InputError
+from jaxreg.maths.losses import Params
+from jaxreg.models.diagnosis import require
+from jaxreg.models.inputs import cast, read_scalar
+from jaxreg.models.program import Spec
+from jaxreg.models.result import Fit
+
+
+class _Spread(NamedTuple):
+    """The fields of an `Inference` that need the data."""
+
+    estimate: Params
+    nobs: Float[Values, ""]
+    rank: Float[Values, "..."]
+    df_residual: Float[Values, "..."]
+    df_test: Float[Values, ""]
+    dispersion: Float[Values, "..."]
+    num_clusters: Float[Values, ""]
+    estimated: Bool[Values, "m q"]
+    centre: Float[Values, " p"]
+    root: Float[Values, "m q r"]
+
+
+class _Obstacles(NamedTuple):
+    """Why a robust covariance may not exist."""
+
+    saturated_row: Int[Array, ""]
+    unlabelled_row: Int[Array, ""]
+    fewest_clusters: Float[Array, ""]
+
+
+def infer(
+    fit: Fit,
+    X: ArrayLike,
+    y: ArrayLike,
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    cov: Covariance = "classical",
+    *,
+    var_weights: ArrayLike | None = None,
+    clusters: Any = None,
+    level: ArrayLike = 0.95,
+    joint: bool = False,
+) -> Inference:
+    """Standard errors, tests and confidence intervals for an unpenalised fit.
+
+    Linear models get t tests, and classifiers normal ones. Softmax and baseline fits are reported
+    as contrasts with class 0. At most 4,096 parameters may share one covariance matrix.
+
+    Parameters
+    ----------
+    fit
+        One fit. For a batch, use ``jax.vmap``.
+    X, y, offset
+        The data that were fitted.
+    weights
+        Frequencies: 3 equals three copies of the row, and 0 equals deleting it.
+    cov
+        ``"classical"`` trusts the model's variances. ``"HC0"`` to ``"HC3"`` allow any variances,
+        and ``"cluster"`` also any dependence within clusters. A Firth fit takes only the first.
+    var_weights
+        Each row's precision relative to the others'. These add no observations. The fit must have
+        been made with ``weights * var_weights``.
+    clusters
+        For ``cov="cluster"``, a label for each row: numbers, or in a concrete call any objects.
+    level
+        The coverage of the intervals.
+    joint
+        Whether to find the covariance between separate fits too: several responses, one-vs-rest or
+        baseline. It needs a robust ``cov``.
+
+    Raises
+    ------
+    InputError
+        If the fit is penalised or failed, the data are plainly not those that were fitted, HC2 or
+        HC3 meets a leverage of 1, or there is only one cluster. A trace gives NaN instead.
+
+    Examples
+    --------
+    >>> import jaxreg
+    >>> X, y = [[1.0], [2.0], [3.0], [4.0]], [1.0, 3.0, 2.0, 4.0]
+    >>> inference = jaxreg.infer(jaxreg.fit_linear(X, y), X, y)
+    >>> inference.se.coef.round(4).tolist(), inference.p_value.coef.round(4).tolist()
+    ([0.4243], [0.2])
+    """
+    level = read_scalar("level", level)
+    traced_labels = clusters if isinstance(clusters, jax.Array) else None
+    given = read(fit, X, y, weights, offset, var_weights, level, traced_labels)
+    n, spec = len(given.sample.inputs.X), given.spec
+    is_separate = spec.model != "softmax" and np.prod(spec.outputs) > 1 + (spec.model == "baseline")
+    _check_options(fit, cov, clusters, level, joint, is_separate)
+    require_room(given, joint)
+    joint = bool(joint or not is_separate)
+    ordered = None if clusters is None else read_clusters(clusters, n)
+
+    spread, obstacles = run(_spread, given, ordered, cov=cov, joint=joint)
+    if not given.traced:
+        _refuse(obstacles, n, cov)
+    level = (
+        level.astype(spec.dtype) if given.traced else cast("level", np.asarray(level), spec.dtype)
+    )
+    return replace(_tabulate(spread, level), cov=cov, joint=joint)
+
+
+def _check_options(
+    fit: Fit, cov: Covariance, clusters: Any, level: Any, joint: bool, is_separate: Any
+) -> None:
+    if not isinstance(cov, str) or cov not in get_args(Covariance):
+        raise InputError(f"cov must be one of {get_args(Covariance)}, but is {cov!r}.")
+    if (cov == "cluster") != (clusters is not None):
+        raise InputError("cov='cluster' and clusters go together: pass both or neither.")
+    if fit.firth and cov != "classical":
+        raise InputError(f"A Firth fit has only the classical covariance, but cov is {cov!r}.")
+    if not isinstance(joint, bool | np.bool_):
+        raise InputError(f"joint must be True or False, and not traced, but is {joint!r}.")
+    if joint and is_separate and cov == "classical":
+        raise InputError(
+            "joint=True needs a robust cov, such as 'HC0': separate fits have no common "
+            "likelihood to give the covariance between them."
+        )
+    if not isinstance(level, jax.core.Tracer):
+        level = np.asarray(level)
+        require("level", level, 0 < level < 1, "it must lie between 0 and 1, as 0.95 does.")
+
+
+def _refuse(obstacles: _Obstacles, n: int, cov: Covariance) -> None:
+    saturated, unlabelled, fewest = map(int, obstacles)
+    if unlabelled < n:
+        raise InputError(f"clusters[{unlabelled}] is missing. Label it, or give the row weight 0.")
+    if cov == "cluster" and fewest < 2:
+        raise InputError("The rows of a fit lie in one cluster, but at least 2 are needed.")
+    if cov in ("HC2", "HC3") and saturated < n:
+        raise InputError(
+            f"Row {saturated} has a leverage of 1 or more, so {cov} is undefined: it alone "
+            "determines a parameter, as the only row of a category does. Drop the row or merge "
+            "the category, or use HC1."
+        )
+
+
+def _spread(
+    sample: Sample,
+    information: Information,
+    applies: Bool[Array, ""],
+    clusters: Clusters | None,
+    spec: Spec,
+    cov: Covariance,
+    joint: bool,
+) -> tuple[_Spread, _Obstacles]:
+    (n, p), weights, dtype = sample.inputs.X.shape, sample.inputs.weights, spec.dtype
+    counted = jnp.ones(n, bool) if weights is None else weights > 0
+    saturated = unlabelled = jnp.int32(n)
+    num_clusters = own_clusters = jnp.zeros((), dtype)
+    if clusters is not None:
+        num_clusters = own_clusters = clusters.count(counted, dtype)
+        if spec.model == "baseline":
+            own_clusters = jax.vmap(lambda w: clusters.count(w > 0, dtype))(information.shares)
+        unlabelled = jnp.where(counted & ~clusters.labelled, jnp.arange(n), n).min()
+        applies &= (unlabelled == n) & (own_clusters.min() > 1)
+
+    root, variance = information.root, information.variance
+    if cov != "classical":
+        root, saturated = robust_root(sample, information, spec, cov, clusters, joint)
+        variance = small_sample_factor(information, spec, cov, own_clusters)
+        applies &= saturated == n
+    scale = jnp.where(applies, jnp.sqrt(variance) * information.unit, jnp.nan)
+    root = _by_outcome(root * scale[:, None, None, None], spec)
+
+    first = (1 - spec.intercept, 0)
+    estimated = jnp.pad(information.estimated, ((0, 0), first))
+    estimate = _contrasts(sample.fit.params, spec)
+    own = slice(None) if spec.model == "baseline" else 0
+    frequencies = 1 if sample.frequencies is None else sample.frequencies
+    dispersion, df_test = jnp.ones((), dtype), jnp.asarray(jnp.inf, dtype)
+    if spec.family.quadratic:
+        dispersion = information.variance * information.total_weight * information.unit**2
+        dispersion = dispersion.reshape(spec.outputs)
+        df_test = information.df_residual[0] if clusters is None else num_clusters - 1
+    spread = _Spread(
+        estimate=estimate,
+        nobs=jnp.where(counted, frequencies, 0).astype(dtype).sum(),
+        rank=estimated.sum(1, dtype=dtype)[own],
+        df_residual=information.df_residual[own],
+        df_test=df_test,
+        dispersion=jnp.where(applies, dispersion, jnp.nan),
+        num_clusters=num_clusters,
+        estimated=jnp.broadcast_to(estimated, (len(root), p + 1)),
+        centre=jnp.zeros(p, dtype) if information.centre is None else information.centre[0],
+        root=jnp.pad(root, ((0, 0), first, (0, 0))),
+    )
+    return spread, _Obstacles(saturated, unlabelled, own_clusters.min())
+
+
+def _by_outcome(root: Float[Array, "g d k r"], spec: Spec) -> Float[Array, "m d r"]:
+    if spec.model != "softmax":
+        return root[:, :, 0]
+    classes = jnp.moveaxis(spec.family.expand(root[0].mT), 2, 0)
+    return classes[1:] - classes[:1]
+
+
+def _contrasts(params: Params, spec: Spec) -> Params:
+    coef, intercept = (x.astype(spec.dtype) for x in params)
+    if spec.model in ("softmax", "baseline"):
+        return Params(coef[:, 1:] - coef[:, :1], intercept[1:] - intercept[:1])
+    return Params(coef, intercept)
+
+
+@on_host
+def _tabulate(spread: _Spread, level: Values) -> Inference:
+    xp = namespace(level)
+    root = uncentred(spread.root, spread.centre)
+    # Scaled, so that an error whose square would overflow or underflow survives.
+    largest = xp.maximum(abs(root).max(-1), xp.finfo(root.dtype).tiny)
+    se = largest * xp.linalg.norm(root / largest[..., None], axis=-1)
+    se, estimate = xp.where(spread.estimated, se, xp.nan), stacked(spread.estimate)
+    log_p = two_sided_log_p(estimate / se, spread.df_test)
+    alpha = xp.where((level > 0) & (level < 1), 1 - level, xp.nan)
+    margin = se * t_isf(alpha / 2, spread.df_test)
+
+    def as_params(table: Float[Values, "m q"]) -> Params:
+        rows = table.T.reshape(table.shape[1], *spread.estimate.intercept.shape)
+        return Params(rows[1:], rows[0, ...])
+
+    return Inference(
+        se=as_params(se),
+        statistic=as_params(estimate / se),
+        p_value=as_params(xp.exp(log_p)),
+        log_p_value=as_params(log_p),
+        conf_low=as_params(estimate - margin),
+        conf_high=as_params(estimate + margin),
+        level=level,
+        cov="classical",
+        joint=True,
+        **spread._asdict(),
+    )

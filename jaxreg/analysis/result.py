@@ -1,0 +1,112 @@
+"""The result of inference: a table of estimates, and their covariance as a square root."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jaxreg.analysis.host import Values, namespace, on_host
+from jaxreg.maths.losses import Params
+
+Covariance = Literal["classical", "HC0", "HC1", "HC2", "HC3", "cluster"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Inference:
+    """Estimates with their errors, tests and intervals: a frozen pytree, made by :func:`infer`.
+
+    A model has ``m`` *outcomes*, each with an intercept and ``p`` coefficients: one for a single
+    response, one per response for several, K for one-vs-rest, and for softmax and baseline the
+    K - 1 contrasts with class 0. Where parameters form one vector, the *flat order* is outcome by
+    outcome with the intercept first, so coefficient ``j`` of outcome ``k`` is number
+    ``k * (p + 1) + 1 + j``. An aliased coefficient, or an intercept that was not fitted, keeps its
+    place with an estimate of 0 and NaN for the rest.
+
+    Attributes
+    ----------
+    estimate, se, statistic, p_value, log_p_value, conf_low, conf_high
+        Each a :class:`Params`. The tests are two-sided, of the hypothesis that the parameter is 0.
+    level
+        The coverage of the intervals.
+    nobs
+        The total frequency of the rows.
+    rank, df_residual
+        How many parameters were estimated per outcome, and ``nobs`` less all that its fit
+        estimated. Baseline has one of each for every fit, on that fit's own rows.
+    df_test
+        The degrees of freedom of the t tests. Infinite in a classifier, whose tests are normal.
+    dispersion
+        The residual variance of each linear response, and 1 in a classifier.
+    num_clusters
+        How many clusters have any weight, or 0 without clustering.
+    estimated
+        For each outcome's intercept and coefficients, whether it was estimated.
+    centre, root
+        ``root @ root.T`` is the covariance when the intercept is replaced by the linear predictor
+        at ``centre``. Unlike :attr:`covariance`, this loses nothing on columns far from zero.
+    cov
+        The kind of covariance.
+    joint
+        Whether the covariance between outcomes is known.
+
+    Examples
+    --------
+    >>> import jaxreg
+    >>> X, y = [[1.0], [2.0], [3.0], [4.0]], [1.0, 3.0, 2.0, 4.0]
+    >>> inference = jaxreg.infer(jaxreg.fit_linear(X, y), X, y)
+    >>> inference.covariance.round(4).tolist()
+    [[1.35, -0.45], [-0.45, 0.18]]
+    """
+
+    estimate: Params
+    se: Params
+    statistic: Params
+    p_value: Params
+    log_p_value: Params
+    conf_low: Params
+    conf_high: Params
+    level: Float[Values, "*batch"]
+    nobs: Float[Values, "*batch"]
+    rank: Float[Values, "..."]
+    df_residual: Float[Values, "..."]
+    df_test: Float[Values, "*batch"]
+    dispersion: Float[Values, "..."]
+    num_clusters: Float[Values, "*batch"]
+    estimated: Bool[Values, "*batch m q"]
+    centre: Float[Values, "*batch p"]
+    root: Float[Values, "*batch m q r"]
+    cov: Covariance = field(metadata={"static": True})
+    joint: bool = field(metadata={"static": True})
+
+    @property
+    def covariance(self) -> Float[Values, "*batch mq mq"]:
+        """The covariance of all the parameters, in the flat order. NaN where it is unknown."""
+        return _covariance(self.root, self.centre, self.estimated, self.joint)
+
+
+def uncentred(
+    root: Float[Values, "*batch m q r"], centre: Float[Values, "*batch p"]
+) -> Float[Values, "*batch m q r"]:
+    """Move the intercept's row of a covariance's root from ``centre`` back to the origin."""
+    intercept = root[..., :1, :] - centre[..., None, None, :] @ root[..., 1:, :]
+    return namespace(root).concatenate([intercept, root[..., 1:, :]], axis=-2)
+
+
+def stacked(params: Params) -> Float[Values, "m q"]:
+    """One row for each outcome, with the intercept first."""
+    rows = namespace(params.coef).concatenate([params.intercept[None], params.coef])
+    return rows.reshape(len(rows), -1).T
+
+
+@on_host
+def _covariance(root: Values, centre: Values, estimated: Values, joint: Values) -> Values:
+    xp = namespace(root)
+    *batch, m, q, r = root.shape
+    root = xp.where(estimated[..., None], uncentred(root, centre), xp.nan)
+    root = root.reshape(*batch, m * q, r)
+    outcome = np.arange(m * q) // q
+    known = (outcome[:, None] == outcome) | (joint != 0)
+    return xp.where(known, root @ root.mT, xp.nan)

@@ -1,0 +1,168 @@
+"""Reading a fit with its data, running a program on them, and refusing where no formula applies."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+from jaxreg.analysis.host import namespace
+from jaxreg.analysis.information import Checks, Information, Sample, measure
+from jaxreg.design.batching import in_chunks
+from jaxreg.errors import InputError, Status
+from jaxreg.models import diagnosis
+from jaxreg.models.inputs import (
+    Numbers,
+    cast,
+    read_features,
+    read_options,
+    read_per_row,
+    working_dtype,
+)
+from jaxreg.models.program import Spec
+from jaxreg.models.result import Fit
+from jaxreg.precision import in_float64, is_traced
+from jaxreg.solvers.routes import MAX_HESSIAN_SIZE
+
+T = TypeVar("T")
+
+_ELEMENTS_PER_CHUNK = 2**22
+
+
+class Given(NamedTuple):
+    """A call's arguments, with checked shapes."""
+
+    sample: Sample
+    spec: Spec
+    weights: dict[str, Numbers]
+    traced: bool
+
+
+def read(
+    fit: Fit, X: Any, y: Any, weights: Any, offset: Any, var_weights: Any, *others: Any
+) -> Given:
+    """Check the shapes against the fit's. `others` only count towards whether a call is traced."""
+    if not isinstance(fit, Fit):
+        raise InputError(f"fit must be a Fit, and come before X, but is a {type(fit).__name__}.")
+    if np.ndim(fit.status):
+        raise InputError("fit is a batch of fits: map over it with jax.vmap.")
+    X, (p, *rest) = read_features(X), fit.coef.shape
+    n, outputs = len(X), tuple(rest)
+    if X.shape[1] != p:
+        raise InputError(f"X has {X.shape[1]} columns, but the fit was made with {p}.")
+    y = read_per_row("y", y, (n, *outputs) if fit.model == "linear" else (n,))
+    offset = None if offset is None else read_per_row("offset", offset, (n, *outputs))
+    kinds = {"weights": weights, "var_weights": var_weights}
+    kinds = {name: read_per_row(name, w, (n,)) for name, w in kinds.items() if w is not None}
+
+    traced = is_traced(fit, X, y, offset, kinds, others)
+    dtype = working_dtype(traced, X, fit.coef)
+    kinds = {name: cast(name, w, dtype) for name, w in kinds.items()}
+    product = (
+        _product(*kinds.values(), traced=traced)
+        if len(kinds) == 2
+        else next(iter(kinds.values()), None)
+    )
+    options = {"weights": product, "offset": offset, "init": fit, "tol": None, "max_steps": None}
+    inputs = read_options(X, y, outputs, dtype, l2=0.0, **options)
+    spec = Spec(fit.model, outputs, dtype, fit.has_intercept, fit.firth, None)
+    return Given(Sample(fit, inputs, kinds.get("weights")), spec, kinds, traced)
+
+
+def _product(a: Any, b: Any, traced: bool) -> Any:
+    """0 if either weight is, whatever the other holds, and otherwise negative if either is."""
+    a, b = (jnp.asarray(x) if traced else np.asarray(x) for x in (a, b))
+    xp, dropped = namespace(a), (a == 0) | (b == 0)
+    return xp.where(dropped, 0, a) * xp.where(dropped, 0, xp.where(a < 0, abs(b), b))
+
+
+def require_room(given: Given, joint: bool = False) -> None:
+    """Refuse at once a covariance that would take minutes and gigabytes."""
+    spec, p = given.spec, given.sample.inputs.X.shape[1]
+    coupled = spec.family.num_free
+    if joint and spec.outputs and spec.model != "softmax":
+        coupled = spec.outputs[0] - (spec.model == "baseline")
+    if (size := coupled * (p + spec.intercept)) > MAX_HESSIAN_SIZE:
+        raise InputError(
+            f"This needs the covariance of {size:,} parameters, and the limit is "
+            f"{MAX_HESSIAN_SIZE:,}."
+        )
+
+
+def run(program: Callable[..., T], given: Given, extra: Any = None, **options: Any) -> T:
+    """`program(sample, information, applies, extra, spec, **options)`, compiled.
+
+    Under a trace, `applies` says whether its formulas do. A concrete call raises if they do not.
+    """
+    require_room(given)
+    sample, spec = given.sample, given.spec
+    compiled = partial(_run, sample, extra, program, spec, tuple(options.items()))
+    if given.traced:
+        result: T = compiled(thorough=True)[0]
+        return result
+
+    _refuse_fit(sample.fit)
+    is_hard = spec.model == "baseline" and np.any(sample.fit.aliased)
+    for thorough in [True] if is_hard else [False, True]:
+        attempt = partial(compiled, thorough=thorough)
+        result, checks = in_float64(attempt) if spec.dtype == np.float64 else attempt()
+        if np.all(checks):
+            return result
+        _check_values(given)
+        if checks.accurate and not checks.at_optimum:
+            raise InputError(
+                "These are not the data that were fitted: the fit is not at their optimum. Pass "
+                "the same X, y, weights and offset. With var_weights, fit with weights * "
+                "var_weights. If the fit had a loose tol, tighten it."
+            )
+    raise InputError(
+        f"The information in these data is singular in {spec.dtype}. Check that they are the "
+        "data that were fitted, and work in float64."
+    )
+
+
+@partial(jax.jit, static_argnames=("program", "spec", "options", "thorough"))
+def _run(
+    sample: Sample,
+    extra: Any,
+    program: Callable[..., Any],
+    spec: Spec,
+    options: tuple[tuple[str, Any], ...],
+    thorough: bool,
+) -> tuple[Any, Checks]:
+    def one(arguments: tuple[Sample, Any]) -> tuple[Any, Checks]:
+        sample, extra = arguments
+        information = measure(sample, spec, thorough)
+        applies = _applies(sample.fit, information)
+        checks = jax.tree.map(jnp.all, information.checks)
+        return program(sample, information, applies, extra, spec, **dict(options)), checks
+
+    n, p = sample.inputs.X.shape
+    elements = n * (p + 1) * int(np.prod(spec.outputs))
+    return in_chunks(one, lambda _: _ELEMENTS_PER_CHUNK // elements)((sample, extra))
+
+
+def _applies(fit: Fit, information: Information) -> Bool[Array, ""]:
+    return (fit.status == Status.OK) & ~fit.penalised & jnp.stack(information.checks).all()
+
+
+def _refuse_fit(fit: Fit) -> None:
+    if (status := Status(int(fit.status))) != Status.OK:
+        raise InputError(f"The fit failed with status {status.name}, so there is no estimate.")
+    if fit.penalised:
+        raise InputError(
+            "The fit is penalised, so its estimates are biased and the usual formulas do not "
+            "apply. Fit without a penalty, or for separated data with firth=True."
+        )
+
+
+def _check_values(given: Given) -> None:
+    weights = {name: np.asarray(w) for name, w in given.weights.items()}
+    dropped = np.any([w == 0 for w in weights.values()], axis=0)
+    for name, w in weights.items():
+        good = dropped | (np.isfinite(w) & (w > 0))
+        diagnosis.require(name, w, good, "weights must be finite and not negative.")
+    diagnosis.check_values(given.sample.inputs, given.spec)
