@@ -20,10 +20,13 @@ einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 _staged_under_jit = jax.jit(lambda: False)
 
 
+def holds_tracer(values: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
 def is_traced(*values: Any) -> bool:
     """Whether a computation on these pytrees would be traced, and so cannot be inspected."""
-    holds_tracer = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
-    return holds_tracer or isinstance(_staged_under_jit(), jax.core.Tracer)
+    return holds_tracer(values) or holds_tracer(_staged_under_jit())
 
 
 def epsilon(x: Array) -> float:

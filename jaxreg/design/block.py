@@ -59,6 +59,11 @@ class Block(NamedTuple):
     def in_basis(self, basis: Float[Array, "d d"]) -> "Block":
         return self._replace(Z=self.times(basis))
 
+    def by_columns(self) -> "Columns":
+        # Only a flat array pins the order in memory. Otherwise the compiler keeps both orders.
+        flat = lax.optimization_barrier(self.Z.T.ravel())
+        return Columns(flat.reshape(self.Z.shape[::-1]))
+
     def absolute(self) -> "Block":
         return self._replace(Z=jnp.abs(self.Z))
 

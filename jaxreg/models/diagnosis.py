@@ -1,11 +1,12 @@
 """Turning a failed status into an error that says what is wrong, where, and what to do."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from jaxreg.errors import ConvergenceError, InputError, SeparationError, Status
+from jaxreg.errors import CollinearityWarning, ConvergenceError, InputError, SeparationError, Status
 from jaxreg.models.inputs import DEFAULT_TOL, Inputs
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
@@ -14,14 +15,40 @@ from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 _MAX_LISTED = 10
 
 
-def explain(fit: Fit, runaway: Any, inputs: Inputs, spec: Spec) -> Exception:
-    """The exception for a concrete fit whose status is not OK."""
-    if fit.status == Status.INVALID_INPUT:
+def refuse_hopeless(inputs: Inputs, spec: Spec) -> None:
+    """Fail at once where a long fit could only end in failure."""
+    n, p = inputs.X.shape
+    if p >= MAX_HESSIAN_SIZE:
+        l2 = np.broadcast_to(0 if inputs.l2 is None else inputs.l2, p)
+        if np.count_nonzero(l2 == 0) > n:
+            raise InputError(
+                f"X has more unpenalised columns than its {n:,} rows. {_too_wide(p)} Use l2 > 0."
+            )
+    if spec.model != "linear" and spec.outputs and spec.outputs[0] > 100:
         check_values(inputs, spec)
-        return InputError(f"y - offset overflows {spec.dtype}. Rescale both.")
-    if fit.status == Status.SEPARATED:
-        return absent_classes(inputs, spec) or _separation(np.asarray(runaway), spec)
-    return _non_convergence(fit, inputs, spec)
+        if error := absent_classes(inputs, spec):
+            raise error
+
+
+def raise_for_status(fit: Fit, runaway: Any, inputs: Inputs, spec: Spec) -> None:
+    """Raise the error for a concrete fit's status, unless it is OK."""
+    status = int(fit.status)
+    if status == Status.INVALID_INPUT:
+        check_values(inputs, spec)
+        raise InputError(f"Some input, or y - offset, overflows {spec.dtype}. Rescale it.")
+    if status == Status.SEPARATED:
+        raise absent_classes(inputs, spec) or _separation(np.asarray(runaway), spec)
+    if status == Status.NOT_CONVERGED:
+        raise _non_convergence(fit, inputs, spec)
+
+
+def warn_of_aliasing(fit: Fit) -> None:
+    if aliased := np.flatnonzero(np.asarray(fit.aliased)).tolist():
+        message = (
+            f"X is collinear: {listed('column', aliased)} added nothing to the columns before, "
+            "and got a coefficient of 0. See fit.aliased; drop such columns, or use l2 > 0."
+        )
+        warnings.warn(message, CollinearityWarning, stacklevel=4)
 
 
 def check_values(inputs: Inputs, spec: Spec) -> None:
@@ -47,7 +74,7 @@ def check_values(inputs: Inputs, spec: Spec) -> None:
     if spec.model != "linear":
         check_labels(np.asarray(inputs.y), counts, *spec.outputs)
 
-    l2 = np.asarray(inputs.l2)
+    l2 = np.asarray(0 if inputs.l2 is None else inputs.l2)
     require("l2", l2, _is_amount(l2), "a penalty must be finite and not negative.")
     for name, part in zip(("init.coef", "init.intercept"), inputs.init or (), strict=False):
         require(name, np.asarray(part), np.isfinite(part), "values must be finite.")
@@ -137,14 +164,14 @@ def _non_convergence(fit: Fit, inputs: Inputs, spec: Spec) -> ConvergenceError:
     remedies.append(
         "a larger l2, in case the columns are nearly collinear or nearly separate the rows"
     )
-    note = f" {too_wide(p)}" if p >= MAX_HESSIAN_SIZE else ""
+    note = f" {_too_wide(p)}" if p >= MAX_HESSIAN_SIZE else ""
     return ConvergenceError(
         f"The fit did not converge in {steps} step{'s' * (steps != 1)}. "
         f"Try {'; or '.join(remedies)}.{note}"
     )
 
 
-def too_wide(p: int) -> str:
+def _too_wide(p: int) -> str:
     return (
         f"Finding the collinear columns among {p:,} would take matrices of {8e-9 * p * p:.2g} GB "
         f"each, and is done only for fewer than {MAX_HESSIAN_SIZE:,}."

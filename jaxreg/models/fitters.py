@@ -1,7 +1,8 @@
 """The three fitters."""
 
 import operator
-import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypedDict, Unpack, get_args
 
 import jax
@@ -9,11 +10,10 @@ import numpy as np
 import optax
 from jaxtyping import ArrayLike
 
-from jaxreg.errors import CollinearityWarning, InputError, Status
+from jaxreg.errors import InputError, Status
 from jaxreg.maths.losses import Params
 from jaxreg.models import diagnosis
 from jaxreg.models.inputs import (
-    Inputs,
     Numbers,
     as_numbers,
     read_features,
@@ -21,9 +21,9 @@ from jaxreg.models.inputs import (
     read_per_row,
     working_dtype,
 )
-from jaxreg.models.program import Spec, run
+from jaxreg.models.program import Spec, run, run_quickly
 from jaxreg.models.result import Fit, Model, Scheme
-from jaxreg.precision import in_float64, is_traced
+from jaxreg.precision import holds_tracer, in_float64, is_traced
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 from jaxreg.solvers.optimizers import check_optimizer
 from jaxreg.solvers.solve import has_quick_route
@@ -68,7 +68,7 @@ class Options(TypedDict, total=False):
 
     weights: ArrayLike | None
     offset: ArrayLike | None
-    l2: ArrayLike
+    l2: ArrayLike | None
     intercept: bool
     optimizer: optax.GradientTransformation | None
     init: Params | Fit | None
@@ -77,7 +77,7 @@ class Options(TypedDict, total=False):
     check: bool
 
 
-_DEFAULTS = dict.fromkeys(Options.__annotations__) | {"l2": 0.0, "intercept": True, "check": True}
+_DEFAULTS = dict.fromkeys(Options.__annotations__) | {"intercept": True, "check": True}
 
 
 def fit_linear(X: ArrayLike, y: ArrayLike, **options: Unpack[Options]) -> Fit:
@@ -201,41 +201,33 @@ def _fit(
 ) -> Fit:
     options: dict[str, Any] = _DEFAULTS | given
     _check_structure(options, firth, X.shape)
-    traced = is_traced(X, y, [v for v in given.values() if not isinstance(v, list)])
-    dtype = working_dtype(traced, X, *([y] if model == "linear" else []))
+    precise = (X, y) if model == "linear" else (X,)
+    dtype = working_dtype(not jax.enable_x64.value and is_traced(X, y, given), *precise)
     inputs = read_options(X, y, outputs, dtype, **options)
     spec = Spec(
         model, outputs, dtype, bool(options["intercept"]), bool(firth), options["optimizer"]
     )
-    keep_failed = np.bool_(not options["check"])
-    if traced or is_traced(inputs):
-        fit: Fit = run(inputs, keep_failed, spec, thorough=True)[0]
-        return fit
+    is_concrete = not holds_tracer(inputs)
+    check = options["check"] and is_concrete
+    if check:
+        diagnosis.refuse_hopeless(inputs, spec)
 
-    def attempt(thorough: bool) -> tuple[Fit, Any]:
-        def compute() -> tuple[Fit, Any]:
-            result: tuple[Fit, Any] = run(inputs, keep_failed, spec, thorough=thorough)
-            return result
+    def compute(program: Callable[..., Any], *arguments: Any) -> Any:
+        call = partial(program, inputs, *arguments, spec)
+        return in_float64(call) if dtype == np.float64 else call()
 
-        return in_float64(compute) if dtype == np.float64 else compute()
-
-    if options["check"]:
-        _refuse_hopeless(inputs, spec)
-    if has_quick_route(spec.firth, spec.optimizer):
-        fit, _ = attempt(thorough=False)
-        if int(fit.status) == Status.OK:
-            return fit
-        if options["check"]:
-            diagnosis.check_values(inputs, spec)
-    fit, runaway = attempt(thorough=True)
-    if options["check"] and int(fit.status) != Status.OK:
-        raise diagnosis.explain(fit, runaway, inputs, spec)
-    if options["check"] and (aliased := np.flatnonzero(fit.aliased).tolist()):
-        message = (
-            f"X is collinear: {diagnosis.listed('column', aliased)} added nothing to the columns "
-            "before, and got a coefficient of 0. See fit.aliased; drop them, or use l2 > 0."
-        )
-        warnings.warn(message, CollinearityWarning, stacklevel=3)
+    if has_quick_route(spec.firth, spec.optimizer) and is_concrete:
+        # Most concrete fits end here, and never compile the careful route.
+        fit: Fit = compute(run_quickly)
+        if not isinstance(fit.status, jax.core.Tracer):
+            if np.asarray(fit.status).item() == Status.OK:
+                return fit
+            if check:
+                diagnosis.check_values(inputs, spec)
+    fit, runaway = compute(run, np.bool_(not options["check"]))
+    if check and not isinstance(fit.status, jax.core.Tracer):
+        diagnosis.raise_for_status(fit, runaway, inputs, spec)
+        diagnosis.warn_of_aliasing(fit)
     return fit
 
 
@@ -257,17 +249,3 @@ def _check_structure(options: dict[str, Any], firth: bool, shape: tuple[int, ...
             f"firth needs the whole Hessian, {8e-9 * shape[1] ** 2:.2g} GB for {shape[1]:,} "
             f"columns, and is limited to fewer than {MAX_HESSIAN_SIZE:,}. Use l2 > 0 instead."
         )
-
-
-def _refuse_hopeless(inputs: Inputs, spec: Spec) -> None:
-    """Fail at once where a long fit could only end in failure."""
-    n, p = inputs.X.shape
-    if p >= MAX_HESSIAN_SIZE and np.count_nonzero(np.broadcast_to(inputs.l2, p) == 0) > n:
-        raise InputError(
-            f"X has more unpenalised columns than its {n:,} rows. {diagnosis.too_wide(p)} "
-            "Use l2 > 0."
-        )
-    if spec.model != "linear" and spec.outputs and spec.outputs[0] > 100:
-        diagnosis.check_values(inputs, spec)
-        if error := diagnosis.absent_classes(inputs, spec):
-            raise error

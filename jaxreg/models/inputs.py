@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from jaxreg.errors import InputError
 from jaxreg.maths.losses import Params
+from jaxreg.precision import holds_tracer
 
 Numbers = Array | np.ndarray
 
@@ -36,7 +37,7 @@ def as_numbers(name: str, value: Any) -> Numbers:
         array = np.ma.filled(value.astype(np.result_type(value, np.float32)), np.nan)
     elif hasattr(value, "tocsr") or hasattr(value, "todense"):
         raise InputError(f"{name} is sparse, but must be a dense array.")
-    elif isinstance(value, list | tuple) and _holds_tracer(value):
+    elif isinstance(value, list | tuple) and holds_tracer(value):
         array = jnp.asarray(value)
     else:
         array = _as_numpy(name, value)
@@ -46,10 +47,6 @@ def as_numbers(name: str, value: Any) -> Numbers:
             "and dates as numbers, or let jaxreg.formula do it."
         )
     return array
-
-
-def _holds_tracer(values: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
 
 
 def _as_numpy(name: str, value: Any) -> np.ndarray:
@@ -122,8 +119,8 @@ def read_options(
         value = options[name]
         return None if value is None else cast(name, read_per_row(name, value, shape), dtype)
 
-    l2 = as_numbers("l2", options["l2"])
-    if l2.shape not in ((), (p,)):
+    l2 = None if options["l2"] is None else cast("l2", as_numbers("l2", options["l2"]), dtype)
+    if l2 is not None and l2.shape not in ((), (p,)):
         raise InputError(
             f"l2 must be one number, or one for each of the {p} columns, but has shape {l2.shape}. "
             "To try several penalties, use jax.vmap."
@@ -133,7 +130,7 @@ def read_options(
         y=cast("y", y, dtype),
         weights=per_row("weights", (n,)),
         offset=per_row("offset", (n, *outputs)),
-        l2=cast("l2", l2, dtype),
+        l2=l2,
         init=None if init is None else _read_init(init, (p, *outputs), dtype),
         tol=None if tol is None else cast("tol", read_scalar("tol", tol), dtype),
         max_steps=None if options["max_steps"] is None else _read_steps(options["max_steps"]),

@@ -1,8 +1,9 @@
 """The compiled part of a fit: each model as one solver problem, or as a `vmap` of several."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +21,7 @@ from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.solvers.solve import solve
 
 
-@dataclass(frozen=True)
-class Spec:
+class Spec(NamedTuple):
     """The structural choices of a fit. Each new one compiles a new program."""
 
     model: Model
@@ -39,41 +39,53 @@ class Spec:
         return Gaussian() if self.model == "linear" else Bernoulli()
 
 
-@partial(jax.jit, static_argnames=("spec", "thorough"))
+@partial(jax.jit, static_argnums=2)
 def run(
-    inputs: Inputs, keep_failed: Bool[Array, ""], spec: Spec, thorough: bool
-) -> tuple[Fit, Float[Array, "p K"] | None]:
-    """The fit and, if `thorough`, the direction in which separated coefficients run away."""
-    problem = _as_problem(inputs, spec)
-    solver = solve_differentiably if thorough else partial(solve, thorough=False)
+    inputs: Inputs, keep_failed: Bool[Array, ""], spec: Spec
+) -> tuple[Fit, Float[Array, "p K"]]:
+    """The fit, and the direction in which its coefficients run away if it is separated."""
+    fit, runaway = _fit_with(solve_differentiably, inputs, spec)
+    ok = fit.status == Status.OK
+    params, loss = jax.tree.map(lambda x: spoil(x, ok, keep_failed), (fit.params, fit.loss))
+    return replace(fit, params=params, loss=loss), runaway
+
+
+@partial(jax.jit, static_argnums=1)
+def run_quickly(inputs: Inputs, spec: Spec) -> Fit:
+    """The fit by the quick route alone, which means nothing unless its status is OK."""
+    return _fit_with(partial(solve, thorough=False), inputs, spec)[0]
+
+
+def _fit_with(
+    solver: Callable[[Problem], Solution], inputs: Inputs, spec: Spec
+) -> tuple[Fit, Array]:
+    problem = as_problem(inputs, spec)
     if spec.model == "softmax" or not spec.outputs:
         solution = solver(problem)
         theta, runaway = spec.family.expand(solution.theta), solution.runaway
     else:
-        solution = _one_fit_per_output(solver, problem, spec)
+        solution = one_fit_per_output(solver, problem, spec)
         theta, runaway = solution.theta[..., 0].T, solution.runaway[..., 0].T
     if spec.model == "baseline":
         theta, runaway = (jnp.pad(x, ((0, 0), (1, 0))) for x in (theta, runaway))
 
     first = int(spec.intercept)
-    status = _worst(solution.status)
-    theta, loss = (spoil(x, status == Status.OK, keep_failed) for x in (theta, solution.loss.sum()))
     theta = theta.reshape(len(theta), *spec.outputs)
     fit = Fit(
         params=Params(theta[first:], theta[0] if first else jnp.zeros(spec.outputs, spec.dtype)),
-        status=status,
+        status=_worst(solution.status),
         aliased=jnp.atleast_2d(solution.aliased).any(0)[first:],
         steps=solution.steps.max(),
-        loss=loss,
+        loss=solution.loss.sum(),
         penalised=(problem.l2 > 0).any(),
         model=spec.model,
         has_intercept=spec.intercept,
         firth=spec.firth,
     )
-    return fit, runaway[first:] if thorough else None
+    return fit, runaway[first:]
 
 
-def _as_problem(inputs: Inputs, spec: Spec) -> Problem:
+def as_problem(inputs: Inputs, spec: Spec) -> Problem:
     """A problem whose offset and init have a column for each output."""
     floats = jax.tree.map(lambda x: x.astype(spec.dtype), inputs._replace(max_steps=None))
     X, y, weights, offset, l2, init, tol, _ = floats
@@ -88,7 +100,7 @@ def _as_problem(inputs: Inputs, spec: Spec) -> Problem:
         y=y,
         weights=weights,
         offset=None if offset is None else offset.reshape(n, width),
-        l2=jnp.broadcast_to(l2, (p,)),
+        l2=jnp.zeros(p, spec.dtype) if l2 is None else jnp.broadcast_to(l2, (p,)),
         init=init,
         tol=jnp.asarray(DEFAULT_TOL[spec.dtype], spec.dtype) if tol is None else tol,
         max_steps=None if inputs.max_steps is None else inputs.max_steps.astype(jnp.int32),
@@ -99,7 +111,7 @@ def _as_problem(inputs: Inputs, spec: Spec) -> Problem:
     )
 
 
-def _one_fit_per_output(solver: Any, problem: Problem, spec: Spec) -> Solution:
+def one_fit_per_output(solver: Any, problem: Problem, spec: Spec) -> Solution:
     """Fit each response, each class against the rest, or each class against class 0."""
     y, is_baseline = problem.y, spec.model == "baseline"
 

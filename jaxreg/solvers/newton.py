@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxreg.design.block import Block, Columns
+from jaxreg.design.block import Block
 from jaxreg.maths.families import Family
 from jaxreg.precision import epsilon, matmul
 from jaxreg.solvers.accuracy import MAX_MOVE, estimate_error
@@ -44,7 +44,7 @@ def bare_newton(
     from_null: bool,
 ) -> Outcome:
     """Full Newton steps from `start`, which is the fit with no features if `from_null`."""
-    Z = Columns(block.Z.T) if len(block.Z) <= _MAX_ROWS_BY_COLUMNS else block
+    Z = block.by_columns() if len(block.Z) <= _MAX_ROWS_BY_COLUMNS else block
     y, weights = block.y, block.weights
 
     def logits(theta: Array) -> Array:
