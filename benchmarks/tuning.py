@@ -46,8 +46,9 @@ class Cache:
 
     def __init__(self, root: Path, name: str, problem: Problem, environment: str) -> None:
         key = hashlib.sha256(f"{problem.model} {problem.l2} {environment}".encode())
-        for array in (problem.X, problem.y):
-            key.update(np.ascontiguousarray(array).data)
+        # Rounded, as the last bits of simulated data vary with the number of BLAS threads.
+        for array in (problem.X[..., 0, :], problem.X[..., 0], problem.y):
+            key.update(array.round(6).tobytes())
         self._problem = problem
         self._folder = root / f"{name}-{key.hexdigest()[:16]}"
         self._folder.mkdir(parents=True, exist_ok=True)

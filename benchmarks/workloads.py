@@ -47,8 +47,8 @@ class Workload:
 # Left out: liblinear and statsmodels' penalised fits, which have another objective or no
 # tolerance, and scikit-learn's stochastic solvers, which need far longer to reach this accuracy.
 _HESSIAN_FREE = [sklearn_logistic("lbfgs"), sklearn_logistic("newton-cg")]
-_PENALISED = [*_HESSIAN_FREE, sklearn_logistic("newton-cholesky"), glum("irls-ls"), glum("lbfgs")]
-_UNPENALISED = [*_PENALISED, statsmodels("newton"), statsmodels("lbfgs")]
+_PENALISED = [*_HESSIAN_FREE, sklearn_logistic("newton-cholesky"), glum("irls-ls")]
+_UNPENALISED = [*_PENALISED, glum("lbfgs"), statsmodels("newton"), statsmodels("lbfgs")]
 _LEAST_SQUARES = [
     *map(sklearn_linear, ["cholesky", "sparse_cg", "lstsq"]),
     glum("closed-form"),
@@ -66,7 +66,7 @@ WORKLOADS = {
         "Logistic",
         Simulation("logistic", 50_000, 500, l2=1e-4),
         goal=5,
-        peers=[*_PENALISED, optax_lbfgs()],
+        peers=[*_PENALISED, glum("lbfgs"), optax_lbfgs()],
     ),
     "softmax": Workload(
         "Softmax",

@@ -131,6 +131,8 @@ def test_the_cache_belongs_to_one_problem_and_environment(tmp_path):
     problem, tuned = tiny("wide"), Tuned(1e-4, 1e-9, 1e-5)
     Cache(tmp_path, "wide", problem, "v1").save("peer", tuned)
     assert Cache(tmp_path, "wide", tiny("wide"), "v1").load("peer") == tuned
+    last_bits = replace(problem, X=np.nextafter(problem.X, 0))
+    assert Cache(tmp_path, "wide", last_bits, "v1").load("peer") == tuned
     assert Cache(tmp_path, "wide", problem, "v2").load("peer") is None
     for change in ({"l2": 1.0}, {"X": -problem.X}, {"y": 1 - problem.y}):
         assert Cache(tmp_path, "wide", replace(problem, **change), "v1").load("peer") is None
