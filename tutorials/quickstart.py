@@ -97,8 +97,8 @@ def handwritten_digits() -> None:
         accuracy = np.mean(jaxreg.predict(fit, X_test) == y_test)
         print(f"  {scheme:<12}{accuracy:>9.1%}", *(f"{value:>5.2f}" for value in fit.coef[centre]))
     print(
-        f"\n  Accuracy is on {len(y_test)} held-out images. Baseline trails because it compares each"
-        "\n  digit with 0 alone, and never learns what tells a 3 from an 8."
+        f"\n  Accuracy is on {len(y_test)} held-out images. Baseline trails because it compares"
+        "\n  each digit with 0 alone, and never learns what tells a 3 from an 8."
     )
 
 
