@@ -1,0 +1,21 @@
+"""From a data frame to a report: formulas, for pandas and polars."""
+
+from jaxreg.extras import requiring
+
+with requiring("formula"):
+    from jaxreg.formula.fitting import linear, logistic
+    from jaxreg.formula.messages import IncompleteRowsWarning
+    from jaxreg.formula.model import Evaluation, Model, compare
+    from jaxreg.formula.scores import Outcomes
+    from jaxreg.formula.tables import Report
+
+__all__ = [
+    "Evaluation",
+    "IncompleteRowsWarning",
+    "Model",
+    "Outcomes",
+    "Report",
+    "compare",
+    "linear",
+    "logistic",
+]

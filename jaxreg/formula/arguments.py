@@ -1,0 +1,132 @@
+"""From a call's formula, frame and options to a specification and its training rows."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from jaxreg.errors import InputError
+from jaxreg.formula.columns import Categories, Level, as_categories, as_level
+from jaxreg.formula.encoding import learn_encoding, learn_levels, subject
+from jaxreg.formula.expressions import columns_of, evaluate, learn, numbers
+from jaxreg.formula.frames import DataFrame, Frame
+from jaxreg.formula.messages import listing, suggestion
+from jaxreg.formula.rows import Rows, account_for, select_rows
+from jaxreg.formula.screening import refuse_twins, screen_labels
+from jaxreg.formula.specification import Specification
+from jaxreg.formula.syntax import Factor, parse_formula, parse_offset
+from jaxreg.models.result import Model as Kind
+
+Offset: TypeAlias = str | Mapping[Level, str] | None
+Reference: TypeAlias = Level | Mapping[str, Level] | None
+
+
+def specify(
+    text: str,
+    data: DataFrame,
+    kind: Kind,
+    offset: Offset,
+    reference: Reference,
+    **roles: str | None,
+) -> tuple[Specification, Rows]:
+    """``roles`` names the weights and clusters. Two classes make any scheme ``"logistic"``."""
+    if not isinstance(text, str):
+        raise InputError("The formula comes first, as text such as 'y ~ x'; then the frame.")
+    frame = Frame(data)
+    named = {role: frame.resolve(_text(role, n)) for role, n in roles.items() if n is not None}
+    given = offset if isinstance(offset, Mapping) else {} if offset is None else {None: offset}
+    offsets = [(k, parse_offset(_text("offset", code), frame)) for k, code in given.items()]
+    formula = parse_formula(text, frame, [*named.values(), *_columns([f for _, f in offsets])])
+    offsets += [(None, factor) for factor in formula.offsets]
+    predictors = _columns([*formula.factors, *(factor for _, factor in offsets)])
+    weights = [named[role] for role in ("freq_weights", "var_weights") if role in named]
+    names = [*_columns([formula.response]), *predictors, *named.values()]
+    rows = _training_rows(select_rows(frame, names, weights), named.get("clusters"))
+    counts = rows.weights(named.get("freq_weights"))
+
+    references = _references(reference, formula.response)
+    response = _learn_response(formula.response, kind, rows, counts, references)
+    encoding = learn_encoding(formula, rows.columns, counts, references)
+    factors = [subject(factor) for factor in (response, *encoding.factors) if factor.levels]
+    if strays := [name for name in references if name not in factors]:
+        raise InputError(
+            f"reference names {strays[0]!r}, which is not a factor of the model. Give a mapping "
+            "such as {'gender': 'male'}, and mark a numeric column as a factor with C(). "
+            + (suggestion(strays[0], factors) if factors else "")
+        )
+    classes = response.levels or ()
+    specification = Specification(
+        " ".join(text.split()),
+        "logistic" if len(classes) == 2 else kind,
+        response,
+        encoding,
+        tuple((_offset_class(k, classes), _learn_numbers(f, rows, counts)) for k, f in offsets),
+        {name: getattr(rows.columns[name], "levels", None) for name in predictors},
+        *map(named.get, ("freq_weights", "var_weights", "clusters")),
+    )
+    return specification, rows
+
+
+def _text(option: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise InputError(
+            f"{option} must name a column, but its type is {type(value).__name__}. Add the values "
+            "to the frame, so that they stay with their rows."
+        )
+    return value
+
+
+def _columns(factors: list[Factor]) -> list[str]:
+    return list(dict.fromkeys(name for f in factors for name in columns_of(f.expression)))
+
+
+def _training_rows(rows: Rows, clusters: str | None) -> Rows:
+    account_for(rows)
+    columns = {
+        name: as_categories(values) if isinstance(values, Categories) else values
+        for name, values in rows.columns.items()
+    }
+    if clusters is not None and isinstance(labels := columns[clusters], Categories):
+        refuse_twins(labels, clusters, cure="number the clusters")
+    return replace(rows, columns=columns)
+
+
+def _references(reference: Reference, response: Factor) -> dict[str, Level]:
+    if reference is None:
+        return {}
+    levels = reference if isinstance(reference, Mapping) else {subject(response): reference}
+    return {name: as_level(level) for name, level in levels.items()}
+
+
+def _learn_numbers(factor: Factor, rows: Rows, counts: np.ndarray) -> Factor:
+    factor = replace(factor, expression=learn(factor.expression, rows.columns, counts, factor.name))
+    if factor.contrast or numbers(factor.expression, rows.columns, factor.name).ndim > 1:
+        raise InputError(f"{factor.name} must be one column of numbers, as a response or offset.")
+    return factor
+
+
+def _learn_response(
+    response: Factor, kind: Kind, rows: Rows, counts: np.ndarray, references: Mapping[str, Level]
+) -> Factor:
+    if kind == "linear":
+        return _learn_numbers(response, rows, counts)
+    expression = learn(response.expression, rows.columns, counts, response.name)
+    labels = as_categories(evaluate(expression, rows.columns, response.name))
+    if response.contrast is None:
+        screen_labels(labels, response.name)
+    reference = references.get(subject(response))
+    learnt = learn_levels(replace(response, expression=expression), labels, reference)
+    classes = sorted(learnt.levels or (), key=lambda level: level != learnt.reference)
+    return replace(learnt, levels=tuple(classes))
+
+
+def _offset_class(label: Level | None, classes: tuple[Level, ...]) -> int:
+    if (label is None) != (len(classes) <= 2):
+        raise InputError(
+            "With three or more classes, offset maps classes to their own offsets, as in "
+            "{'car': 'log(cost)'}. Otherwise it is one column or expression."
+        )
+    if label is not None and label not in classes:
+        raise InputError(f"offset names {label!r}, but the classes are {listing(classes, 30)}.")
+    return 0 if label is None else classes.index(label)

@@ -1,0 +1,205 @@
+"""What a model says in the units of the response: marginal effects and intervals."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Inexact
+
+from jaxreg import contrast_se, distributions, prediction_se
+from jaxreg.errors import InputError
+from jaxreg.formula import links
+from jaxreg.formula.aliasing import undetermined
+from jaxreg.formula.columns import Categories, Columns, Level, Values, recode, take
+from jaxreg.formula.expressions import Column, columns_of
+from jaxreg.formula.fitted import Fitted
+from jaxreg.formula.messages import suggestion, warn
+from jaxreg.formula.rows import Rows
+from jaxreg.formula.specification import Specification
+from jaxreg.formula.transforms import NoSlopeError
+
+_BLOCK_ENTRIES = 1 << 20
+
+
+def variables_of(specification: Specification) -> list[str]:
+    factors = specification.encoding.factors
+    return list(dict.fromkeys(name for f in factors for name in columns_of(f.expression)))
+
+
+def require_variable(specification: Specification, name: str) -> None:
+    if name not in specification.levels:
+        advice = suggestion(name, specification.levels)
+        raise InputError(f"The model has no variable {name!r}. {advice}")
+
+
+def levels_of(specification: Specification, name: str) -> tuple[Level, ...]:
+    """A variable's levels, with the reference first. Empty if it is continuous."""
+    require_variable(specification, name)
+    for factor in specification.encoding.factors:
+        if factor.expression == Column(name) and factor.levels:
+            return tuple(sorted(factor.levels, key=lambda level: level != factor.reference))
+    return specification.levels[name] or ()
+
+
+def _blocks(model: Fitted, rows: int) -> Iterator[slice]:
+    """Slices of rows, short enough that their derivatives take little memory."""
+    width = (len(model.specification.classes) ** 2 + 1) * (len(model.fit.aliased) + 1)
+    step = max(64, _BLOCK_ENTRIES // width)
+    return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def average_prediction(
+    model: Fitted, columns: Columns, shares: Float[np.ndarray, " n"]
+) -> Inexact[np.ndarray, "K q"]:
+    """For each class, the mean prediction, followed by its gradient in the parameters."""
+    specification, kind, total = model.specification, model.fit.model, np.zeros(1)
+    for block in _blocks(model, len(shares)):
+        some, share = take(columns, block), shares[block]
+        X = specification.encoding.matrix(some, len(share))
+        z = links.logits(model.fit, X, specification.offset(some, len(share)))
+        if kind == "linear":
+            prediction, slopes = z, np.ones_like(z)[None]
+        else:
+            prediction = np.exp(links.log_probabilities(kind, z))
+            slopes = prediction[:, None] * links.log_probability_slopes(kind, z)
+        gradient = (slopes * share) @ np.column_stack([np.ones(len(X)), X])
+        total = total + np.column_stack([prediction @ share, gradient.reshape(len(gradient), -1)])
+        _require_determined(model, X)
+    return total
+
+
+def _require_determined(model: Fitted, X: np.ndarray) -> None:
+    if model.dependences.size and (
+        undetermined(X.real, model.dependences).any()
+        or undetermined(X.imag, model.dependences, constant=0).any()
+    ):
+        raise NoSlopeError("an aliased coefficient, which the data do not determine")
+
+
+def average_slope(
+    model: Fitted, columns: Columns, shares: Float[np.ndarray, " n"], name: str
+) -> Float[np.ndarray, "K q"]:
+    """The derivative of :func:`average_prediction` with respect to one variable."""
+    x = np.asarray(columns[name], dtype=float)
+    step = 1e-40 * (np.abs(x).max() or 1)
+    return np.asarray(
+        average_prediction(model, columns | {name: x + step * 1j}, shares).imag / step
+    )
+
+
+def _effects_of(
+    model: Fitted, columns: Columns, shares: np.ndarray, name: str
+) -> dict[str, np.ndarray]:
+    def everyone_at(level: Level) -> np.ndarray:
+        values: Values = np.full(len(shares), level)
+        if known := model.specification.levels[name]:
+            values = Categories(np.full(len(shares), known.index(level)), known)
+        return average_prediction(model, columns | {name: values}, shares)
+
+    def effect(label: str, level: Level | None = None) -> np.ndarray:
+        try:
+            if level is None:
+                return average_slope(model, columns, shares, name)
+            return np.asarray(everyone_at(level) - everyone_at(levels[0]))
+        except NoSlopeError as reason:
+            warn(
+                f"The effect of {name!r} ({label}) is left missing, as it depends on {reason}. "
+                "Recode the variable as a column of its own, or drop that term."
+            )
+            shape = (len(model.specification.classes) or 1, 1 + links.estimates(model.fit).size)
+            return np.full(shape, np.nan)
+
+    levels = levels_of(model.specification, name)
+    contrasts = {f"{level} vs {levels[0]}": level for level in levels[1:]} or {"slope": None}
+    return {label: effect(label, level) for label, level in contrasts.items()}
+
+
+def marginal_effects(model: Fitted, rows: Rows, variables: Sequence[str]) -> dict[str, Any]:
+    specification = model.specification
+    counts = rows.weights(specification.freq_weights)
+    effects = {
+        (name, label): effect
+        for name in variables
+        for label, effect in _effects_of(model, rows.columns, counts / counts.sum(), name).items()
+    }
+    by_class = np.stack(list(effects.values()), axis=1)
+    shown = by_class if specification.is_multiclass else by_class[-1:]
+    estimate, gradient = shown[..., 0].ravel(), shown[..., 1:].reshape(-1, shown.shape[-1] - 1)
+    se, df, level = np.full_like(estimate, np.nan), np.inf, 0.95
+    if model.inference is not None:
+        inference = model.joint_inference("errors of marginal effects")
+        df, level, known = inference.df_test, inference.level, ~np.isnan(estimate)
+        se[known] = contrast_se(inference, gradient[known])
+    with np.errstate(all="ignore"):
+        statistic = estimate / se
+    margin = distributions.t_isf((1 - level) / 2, df) * se
+    outcomes = [label for label in specification.classes for _ in effects]
+    return ({"outcome": outcomes} if specification.is_multiclass else {}) | {
+        "term": [name for name, _ in effects] * len(shown),
+        "contrast": [label for _, label in effects] * len(shown),
+        "estimate": estimate,
+        "std_error": se,
+        "statistic": statistic,
+        "p_value": 2 * distributions.t_sf(np.abs(statistic), df),
+        "conf_low": estimate - margin,
+        "conf_high": estimate + margin,
+    }
+
+
+def intervals(
+    model: Fitted, rows: Rows, level: float | None, for_new_row: bool = False
+) -> dict[str, np.ndarray]:
+    """Each row's prediction and the ends of its interval, with a column for each outcome."""
+    inference = model.joint_inference("intervals")
+    level = float(inference.level) if level is None else level
+    if not 0 < level < 1:
+        raise InputError(f"level must be between 0 and 1, such as 0.95, but is {level}.")
+    quantile = distributions.t_isf((1 - level) / 2, inference.df_test)
+    X, z = model.design(rows)
+    if model.fit.model == "linear":
+        variance = np.asarray(prediction_se(inference, X)) ** 2
+        if for_new_row:
+            variance = variance + inference.dispersion / rows.weights(
+                model.specification.var_weights
+            )
+        margin = quantile * np.sqrt(variance)
+        return {"estimate": z.T, "conf_low": (z - margin).T, "conf_high": (z + margin).T}
+    # The interval is symmetric in each class's log-odds, which keeps it between 0 and 1.
+    p = np.exp(links.log_probabilities(model.fit.model, z)).T
+    rest, se = p @ (1 - np.eye(p.shape[1])), np.empty_like(p)
+    for block in _blocks(model, len(X)):
+        slopes = links.log_probability_slopes(model.fit.model, z[:, block])
+        gradient = np.einsum("kmn,np->nkmp", slopes, np.insert(X[block], 0, 1, axis=1))
+        se[block] = contrast_se(inference, gradient.reshape(*gradient.shape[:2], -1))
+    with np.errstate(all="ignore"):
+        ratio = np.exp(np.minimum(quantile * se / np.maximum(rest, np.finfo(float).tiny), 700))
+    ends = {"estimate": p, "conf_low": p / (p + rest * ratio), "conf_high": p / (p + rest / ratio)}
+    first = 0 if model.specification.is_multiclass else 1
+    return {name: values[:, first:] for name, values in ends.items()}
+
+
+def typical_rows(
+    model: Fitted, varying: Mapping[str, Sequence[Any]], at: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Columns in which some variables vary, and the others are given or else typical."""
+    specification, length = model.specification, len(next(iter(varying.values())))
+    for name in (*varying, *at):
+        require_variable(specification, name)
+
+    def typical(name: str) -> Any:
+        rows = model.training_rows(f"a typical value of {name!r}")
+        counts, values = rows.weights(specification.freq_weights), rows.columns[name]
+        if levels := levels_of(specification, name):
+            return levels[np.bincount(recode(values, levels, name).codes, counts).argmax()]
+        return np.average(np.asarray(values), weights=counts)
+
+    fixed = (name for name in specification.levels if name not in varying)
+    return {**varying, **{n: [at[n] if n in at else typical(n)] * length for n in fixed}}
+
+
+def grid_of(model: Fitted, name: str, points: int) -> Sequence[Any]:
+    """A variable's levels, or evenly spaced values across its training range."""
+    if levels := levels_of(model.specification, name):
+        return list(levels)
+    values = np.asarray(model.training_rows(f"the range of {name!r}").columns[name])
+    return list(np.linspace(values.min(), values.max(), points))

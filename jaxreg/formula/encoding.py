@@ -1,0 +1,253 @@
+"""How columns become a design matrix: learnt once from the training rows, and kept as data."""
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import formulaic
+import numpy as np
+import pandas as pd
+from formulaic.transforms import ContrastsRegistry
+from jaxtyping import Float, Inexact
+
+from jaxreg.errors import InputError
+from jaxreg.formula.columns import Categories, Columns, Level, Values, as_categories, recode
+from jaxreg.formula.expressions import Call, Column, evaluate, learn, numbers
+from jaxreg.formula.messages import listing, suggestion
+from jaxreg.formula.screening import refuse_twins, screen_factor
+from jaxreg.formula.syntax import Factor, Formula
+from jaxreg.formula.transforms import TRANSFORMS, NoSlopeError, Numbers
+
+MAX_COLUMNS = 2_000
+"""The most columns in a design matrix, which is dense."""
+MAX_ENTRIES = 2_000_000_000
+"""The most rows times columns."""
+_BLOCK_ENTRIES = 1 << 15  # Rows are filled in blocks that stay in the cache.
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One factor's columns within a term."""
+
+    factor: Factor
+    names: tuple[str, ...]
+    coding: Float[np.ndarray, "levels columns"] | None
+    """A row for each level of a categorical factor."""
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """A term's columns: for each product, all ways of multiplying one column from each part."""
+
+    factors: tuple[str, ...]
+    products: tuple[tuple[Part, ...], ...]
+
+    @property
+    def name(self) -> str:
+        return ":".join(self.factors)
+
+    @property
+    def names(self) -> list[str]:
+        return [
+            ":".join(reversed(names))
+            for parts in self.products
+            for names in itertools.product(*(part.names for part in reversed(parts)))
+        ]
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """The right-hand side of a formula, with its levels and the state of its transforms."""
+
+    factors: tuple[Factor, ...]
+    terms: tuple[Term, ...]
+    intercept: bool
+
+    @property
+    def names(self) -> list[str]:
+        """The columns of the design matrix, which has none for the intercept."""
+        return [name for term in self.terms for name in term.names]
+
+    @property
+    def term_of_column(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.terms)), [len(term.names) for term in self.terms])
+
+    def matrix(self, columns: Columns, rows: int, length: int = 0) -> Inexact[np.ndarray, "n p"]:
+        """The design matrix of complete rows, followed by zeros up to ``length`` rows."""
+        values = {factor.name: _values(factor, columns) for factor in self.factors}
+        shape = (max(rows, length), len(self.names))
+        if rows * shape[1] > MAX_ENTRIES:
+            raise InputError(
+                f"A design matrix of {rows:,} rows by {shape[1]:,} columns is over the limit of "
+                f"{MAX_ENTRIES:,} entries. Use fewer rows or levels."
+            )
+        X = aligned_zeros(shape, np.result_type(float, *{v.dtype for v in values.values()}))
+        step = max(256, _BLOCK_ENTRIES // max(1, shape[1]))
+        for start in range(0, rows, step):
+            block, first = slice(start, min(start + step, rows)), 0
+            for parts in (parts for term in self.terms for parts in term.products):
+                blocks = [_part_columns(part, values[part.factor.name][block]) for part in parts]
+                product = functools.reduce(_row_products, blocks)
+                X[block, first : first + product.shape[1]] = product
+                first += product.shape[1]
+        return X
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any = float) -> Numbers:
+    """Zeros at a multiple of 64 bytes, which JAX takes without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + 64, dtype=np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def _values(factor: Factor, columns: Columns) -> Numbers:
+    """Codes of a categorical factor; one or more columns of a numeric one."""
+    if factor.levels is None:
+        values = numbers(factor.expression, columns, factor.name)
+        return values[:, None] if values.ndim == 1 else values
+    labels = evaluate(factor.expression, columns, factor.name)
+    if isinstance(labels, np.ndarray) and np.iscomplexobj(labels):
+        raise NoSlopeError(f"{factor.name}, which jumps")
+    return recode(labels, factor.levels, subject(factor)).codes
+
+
+def _part_columns(part: Part, values: Numbers) -> Numbers:
+    if part.coding is not None:
+        return part.coding.take(values, axis=0)
+    return values[:, -len(part.names) :]  # A basis that spans the intercept loses its first column.
+
+
+def _row_products(first: Numbers, second: Numbers) -> Numbers:
+    return np.asarray(second[:, :, None] * first[:, None, :]).reshape(len(first), -1)
+
+
+def subject(factor: Factor) -> str:
+    """What to call a factor: ``g`` for both ``g`` and ``C(g)``."""
+    return factor.expression.name if isinstance(factor.expression, Column) else factor.name
+
+
+def learn_levels(factor: Factor, values: Values, reference: Level | None) -> Factor:
+    """Fix a categorical factor's levels, and its reference level if it has one."""
+    name = subject(factor)
+    found = as_categories(values if factor.levels is None else recode(values, factor.levels, name))
+    if len(found.levels) > MAX_COLUMNS:
+        raise InputError(
+            f"{name!r} has {len(found.levels):,} levels ({listing(found.levels, 3)}), over the "
+            f"limit of {MAX_COLUMNS:,}. Leave it out or group its values."
+        )
+    if factor.levels is None:
+        refuse_twins(found, name)
+    if len(found.levels) < 2:
+        raise InputError(
+            f"{name!r} is {found.levels[0]!r} in every row that is used, so there is nothing to "
+            "compare. Leave it out of the formula, or add rows with another value."
+        )
+    contrast = factor.contrast or "treatment"
+    chosen = [level for level in (reference, factor.reference) if level is not None]
+    if chosen and contrast != "treatment":
+        raise InputError(f"{factor.name} has no reference level: only treatment coding has one.")
+    if chosen and chosen[0] not in found.levels:
+        advice = suggestion(chosen[0], found.levels)
+        raise InputError(f"The reference {chosen[0]!r} is not a level of {name!r}. {advice}")
+    base = found.levels[found.levels.index(chosen[0]) if chosen else 0]
+    return replace(factor, contrast=contrast, levels=found.levels, reference=base)
+
+
+def learn_encoding(
+    formula: Formula, columns: Columns, counts: Numbers, reference: Mapping[str, Level]
+) -> Encoding:
+    factors = {f.name: _learn_factor(f, columns, counts, reference) for f in formula.factors}
+    position = {name: index for index, name in enumerate(factors)}
+    structure = _full_rank_structure(
+        tuple(tuple(position[factor.name] for factor in term) for term in formula.terms),
+        tuple(_spans_intercept(factor) for factor in factors.values()),
+        formula.intercept,
+    )
+    learnt = tuple(factors.values())
+    part = functools.cache(lambda index, reduced: _part(learnt[index], reduced, columns))
+    terms = tuple(
+        Term(
+            tuple(factor.name for factor in term),
+            tuple(tuple(part(*choice) for choice in product) for product in products),
+        )
+        for term, products in zip(formula.terms, structure, strict=True)
+    )
+    _require_few_columns(terms)
+    return Encoding(learnt, terms, formula.intercept)
+
+
+def _learn_factor(
+    factor: Factor, columns: Columns, counts: Numbers, reference: Mapping[str, Level]
+) -> Factor:
+    factor = replace(factor, expression=learn(factor.expression, columns, counts, factor.name))
+    if factor.contrast is None:
+        values = columns[subject(factor)] if isinstance(factor.expression, Column) else None
+        if not isinstance(values, Categories) or values.is_boolean:
+            return factor
+        screen_factor(values, factor.name)
+    values = evaluate(factor.expression, columns, factor.name)
+    return learn_levels(factor, values, reference.get(subject(factor)))
+
+
+def _spans_intercept(factor: Factor) -> bool:
+    call = factor.expression
+    transform = TRANSFORMS.get(call.function) if isinstance(call, Call) else None
+    return factor.levels is not None or (transform is not None and transform.spans_intercept)
+
+
+def _part(factor: Factor, reduced: bool, columns: Columns) -> Part:
+    if factor.levels is not None:
+        options = {"base": factor.reference} if factor.contrast == "treatment" else {}
+        contrast = getattr(ContrastsRegistry, str(factor.contrast))(**options)
+        coding = contrast.get_coding_matrix(list(factor.levels), reduced_rank=reduced)
+        template = contrast.get_factor_format(factor.levels, reduced_rank=reduced)
+        fields = contrast.get_coding_column_names(list(factor.levels), reduced_rank=reduced)
+        names = tuple(template.format(name=factor.name, field=field) for field in fields)
+        return Part(factor, names, np.array(coding.to_numpy(), dtype=float, order="C"))
+    first_row = {name: values[:1] for name, values in columns.items()}
+    shape = numbers(factor.expression, first_row, factor.name).shape
+    if len(shape) == 1:
+        return Part(factor, (factor.name,), None)
+    return Part(factor, tuple(f"{factor.name}[{k + 1}]" for k in range(reduced, shape[1])), None)
+
+
+@functools.lru_cache(maxsize=256)
+def _full_rank_structure(
+    terms: tuple[tuple[int, ...], ...], spans_intercept: tuple[bool, ...], intercept: bool
+) -> list[list[list[tuple[int, bool]]]]:
+    """For each term's products, which factors they hold and whether each gives up a column.
+
+    That depends only on which factors span the intercept, so formulaic is asked about two
+    stand-in rows.
+    """
+    if not any(spans_intercept):
+        return [[[(index, False) for index in term]] for term in terms]
+    stand_in = pd.DataFrame(
+        {
+            f"f{index}": pd.Categorical([0, 1]) if spans else [0.0, 1.0]
+            for index, spans in enumerate(spans_intercept)
+        }
+    )
+    codes = ["1"] * intercept + [":".join(f"f{index}" for index in term) for term in terms]
+    matrix: Any = formulaic.model_matrix(codes, stand_in, context={}, output="numpy")
+    return [
+        [[(int(f.factor.expr[1:]), f.reduced) for f in product.factors] for product in products]
+        for _, products, _ in matrix.model_spec.structure[intercept:]
+    ]
+
+
+def _require_few_columns(terms: Sequence[Term]) -> None:
+    widths = {
+        term.name: sum(math.prod(len(part.names) for part in parts) for parts in term.products)
+        for term in terms
+    }
+    if sum(widths.values()) > MAX_COLUMNS:
+        widest = max(widths, key=widths.__getitem__)
+        raise InputError(
+            f"The formula makes {sum(widths.values()):,} columns, over the limit of "
+            f"{MAX_COLUMNS:,}; {widest!r} alone makes {widths[widest]:,}. Drop terms or group levels."
+        )

@@ -1,0 +1,99 @@
+"""The state of a fitted formula, and the steps that its methods share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from jaxreg import infer
+from jaxreg.analysis.result import Inference
+from jaxreg.errors import CollinearityWarning, InputError
+from jaxreg.formula import links
+from jaxreg.formula.aliasing import undetermined
+from jaxreg.formula.columns import Categories, as_categories
+from jaxreg.formula.frames import DataFrame, cells, new_frame
+from jaxreg.formula.messages import warn
+from jaxreg.formula.rows import Dropped, Rows
+from jaxreg.formula.scores import Scores
+from jaxreg.formula.specification import Arrays, Specification, pad
+from jaxreg.models.result import Fit
+
+NO_ERRORS = (
+    "A penalty biases the estimates towards zero by an unknown amount, so the usual standard "
+    "errors, tests and intervals do not apply."
+)
+
+
+def infer_rows(
+    specification: Specification, fit: Fit, rows: Rows, arrays: Arrays, **options: Any
+) -> Inference:
+    if specification.clusters:
+        options["clusters"] = pad(as_categories(rows.columns[specification.clusters]).codes)
+    inference = infer(fit, **arrays._asdict(), **options)
+    return jax.tree.map(np.asarray, inference)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fitted:
+    """Everything here is plain data, and only ``training`` holds rows."""
+
+    specification: Specification
+    fit: Fit
+    inference: Inference | None
+    """None for a penalised fit."""
+    penalty: str
+    dependences: Float[np.ndarray, "p1 a"]
+    figures: dict[str, float]
+    scores: Scores | None
+    dropped: Dropped
+    backend: str
+    training: Rows | None
+
+    def training_rows(self, purpose: str) -> Rows:
+        if self.training is None:
+            raise InputError(f"This model has no training rows, which are needed for {purpose}.")
+        return self.training
+
+    def joint_inference(self, purpose: str) -> Inference:
+        """The covariance of all outcomes together. Separate fits get it from a sandwich."""
+        if self.inference is None:
+            raise InputError(f"A penalised model has no {purpose}. {NO_ERRORS}")
+        if self.fit.model not in ("one_vs_rest", "baseline"):
+            return self.inference
+        rows, cov = self.training_rows(purpose), self.inference.cov
+        options = {"cov": "HC0" if cov == "classical" else cov, "level": self.inference.level}
+        arrays = self.specification.arrays(rows)
+        return infer_rows(self.specification, self.fit, rows, arrays, joint=True, **options)
+
+    def design(self, rows: Rows) -> tuple[Float[np.ndarray, "n p"], Float[np.ndarray, "m n"]]:
+        """The design matrix of these rows, and their logits."""
+        X = self.specification.encoding.matrix(rows.columns, len(rows))
+        if rows is not self.training and (lost := undetermined(X, self.dependences)).any():
+            warn(
+                f"The training data cannot determine the prediction for {lost.sum()} of these rows "
+                f"(the first is row {rows.positions[lost][0]}, counting from 0): they break a "
+                "dependence among the columns that held in every training row. The aliased "
+                "coefficients were taken as 0.",
+                CollinearityWarning,
+            )
+        return X, links.logits(self.fit, X, self.specification.offset(rows.columns, len(rows)))
+
+    def predictions(self, rows: Rows) -> Float[np.ndarray, "n ..."]:
+        """Values, or a probability for each class."""
+        _, z = self.design(rows)
+        is_linear = self.fit.model == "linear"
+        return np.asarray(
+            z[0] if is_linear else np.exp(links.log_probabilities(self.fit.model, z)).T
+        )
+
+    def per_row(self, rows: Rows, figures: dict[str, Any], outcomes: tuple[Any, ...]) -> DataFrame:
+        """Figures ``(n, outcomes)`` as a frame that follows the rows of the caller's own."""
+        columns = {name: rows.spread(values).ravel() for name, values in figures.items()}
+        if len(outcomes) < 2:
+            return new_frame(columns, rows.backend, rows.index)
+        codes = np.tile(np.arange(len(outcomes)), rows.frame_length)
+        labels = cells(Categories(codes, outcomes), rows.backend)
+        index = None if rows.index is None else rows.index.repeat(len(outcomes))
+        return new_frame({"outcome": labels, **columns}, rows.backend, index)

@@ -1,0 +1,271 @@
+"""Fitting a formula to a data frame."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypedDict, Unpack
+
+import jax
+import numpy as np
+import optax
+from jaxtyping import ArrayLike
+
+import jaxreg
+from jaxreg.errors import CollinearityWarning, InputError, SeparationError, Status
+from jaxreg.formula import links
+from jaxreg.formula.aliasing import dependences
+from jaxreg.formula.arguments import Offset, Reference, specify
+from jaxreg.formula.encoding import subject
+from jaxreg.formula.fitted import infer_rows
+from jaxreg.formula.frames import DataFrame
+from jaxreg.formula.messages import listing, suggestion, warn
+from jaxreg.formula.model import Model
+from jaxreg.formula.rows import Rows
+from jaxreg.formula.scores import Outcomes, linear_statistics, logistic_statistics, score
+from jaxreg.formula.specification import Arrays, Specification
+from jaxreg.models.result import Fit, Scheme
+
+_COVARIANCES = ("classical", "HC0", "HC1", "HC2", "HC3", "cluster")
+_SCHEMES = ("softmax", "one_vs_rest", "baseline")
+
+
+class SolverOptions(TypedDict, total=False):
+    """Passed to the array fitters as they are."""
+
+    l1: ArrayLike
+    l2: ArrayLike
+    tol: float
+    max_steps: int
+    optimizer: "optax.GradientTransformation"
+
+
+def linear(
+    formula: str,
+    frame: DataFrame,
+    *,
+    freq_weights: str | None = None,
+    var_weights: str | None = None,
+    offset: str | None = None,
+    reference: Reference = None,
+    cov: str | None = None,
+    clusters: str | None = None,
+    level: float = 0.95,
+    **solver: Unpack[SolverOptions],
+) -> Model:
+    """Fit a linear regression to the columns of a data frame, in float64.
+
+    Parameters
+    ----------
+    formula
+        Such as ``"log(income) ~ poly(age, 2) + gender * region"``. See :doc:`/guides/formulas`.
+    frame
+        A pandas or polars frame, or a dictionary of columns. Incomplete rows are left out, with
+        an :class:`IncompleteRowsWarning`.
+    freq_weights
+        The column that says how many observations each row stands for.
+    var_weights
+        The column to which each row's variance is inversely proportional.
+    offset
+        A column or expression that is added to the prediction with a coefficient of 1.
+    reference
+        Reference levels other than the first, as in ``{"gender": "male"}``.
+    cov
+        ``"classical"`` (the default), or ``"HC0"`` to ``"HC3"`` for robust standard errors.
+    clusters
+        The column whose groups of rows are not independent, for cluster-robust errors.
+    level
+        The coverage of intervals.
+    **solver
+        The penalty ``l2``, on the design's columns as they are, and ``tol``, ``max_steps`` and
+        ``optimizer``, as in :func:`jaxreg.fit_linear`.
+
+    Examples
+    --------
+    >>> from jaxreg import formula
+    >>> frame = {"x": [1, 2, 3, 4, 5, 6, 7], "y": [3, 5, 7, 8, 11, 14, 14]}
+    >>> formula.linear("y ~ x", frame).coefficients()[["term", "estimate", "std_error"]].round(4)
+            term  estimate  std_error
+    0  Intercept    1.0000     0.6389
+    1          x    1.9643     0.1428
+    """
+    cov = _covariance(cov, clusters, level, solver)
+    roles = {"freq_weights": freq_weights, "var_weights": var_weights, "clusters": clusters}
+    return _model(
+        *specify(formula, frame, "linear", offset, reference, **roles), cov, level, solver
+    )
+
+
+def logistic(
+    formula: str,
+    frame: DataFrame,
+    *,
+    freq_weights: str | None = None,
+    offset: Offset = None,
+    reference: Reference = None,
+    scheme: Scheme = "softmax",
+    firth: bool = False,
+    cov: str | None = None,
+    clusters: str | None = None,
+    level: float = 0.95,
+    **solver: Unpack[SolverOptions],
+) -> Model:
+    """Fit a logistic regression to a response with two or more classes, in float64.
+
+    The labels may be text, Booleans or whole numbers. The first in order is the reference, and
+    coefficients are the log-odds of each other class against it. Parameters that are not
+    described here are those of :func:`linear`.
+
+    Parameters
+    ----------
+    offset
+        Added to the log-odds. With three or more classes, a mapping from classes to offsets.
+    reference
+        The reference class, or a mapping from any factors, the response included, to theirs.
+    scheme
+        For three or more classes: ``"softmax"``, ``"one_vs_rest"`` or ``"baseline"``.
+    firth
+        Whether to apply Firth's bias reduction, which copes with separation. Two classes only.
+
+    Examples
+    --------
+    >>> from jaxreg import formula
+    >>> trial = {
+    ...     "arm": ["control", "control", "drug", "drug"],
+    ...     "cured": [False, True, False, True],
+    ...     "patients": [30, 10, 20, 20],
+    ... }
+    >>> formula.logistic("cured ~ arm", trial, freq_weights="patients").odds_ratios().round(3)
+              term  odds_ratio  conf_low  conf_high  p_value
+    0  arm[T.drug]         3.0     1.164      7.732    0.023
+    """
+    cov = _covariance(cov, clusters, level, solver)
+    if scheme not in _SCHEMES:
+        raise InputError(f"There is no scheme {scheme!r}. {suggestion(scheme, _SCHEMES)}")
+    roles = {"freq_weights": freq_weights, "clusters": clusters}
+    specification, rows = specify(formula, frame, scheme, offset, reference, **roles)
+    if firth and specification.is_multiclass:
+        raise InputError(
+            f"firth needs two classes, but {specification.response.name!r} has "
+            f"{listing(specification.classes)}. Use a penalty, such as l2=0.01."
+        )
+    return _model(specification, rows, cov, level, {**solver, **({"firth": True} if firth else {})})
+
+
+def _covariance(cov: str | None, clusters: str | None, level: float, solver: SolverOptions) -> str:
+    """Check the options that need no data, and name the covariance."""
+    if unknown := [name for name in solver if name not in SolverOptions.__annotations__]:
+        known = ["freq_weights", "offset", "reference", "cov", "clusters", "level"]
+        advice = suggestion(unknown[0], [*known, *SolverOptions.__annotations__])
+        if "weight" in unknown[0]:
+            advice = (
+                "Use freq_weights for counts, or, in a linear model, var_weights for precisions."
+            )
+        raise InputError(f"This model has no option {unknown[0]!r}. {advice}")
+    cov = cov or ("classical" if clusters is None else "cluster")
+    if cov not in _COVARIANCES:
+        raise InputError(f"There is no cov {cov!r}. {suggestion(cov, _COVARIANCES)}")
+    if (cov == "cluster") != (clusters is not None):
+        raise InputError(
+            "cov='cluster' goes with clusters, the column that names each row's group."
+        )
+    if not 0 < level < 1:
+        raise InputError(f"level must be between 0 and 1, such as 0.95, but is {level}.")
+    return cov
+
+
+def _fitter(specification: Specification, arrays: Arrays) -> Callable[..., Fit]:
+    X, y, weights, var_weights, offset = arrays
+    fitter: Callable[..., Fit] = jaxreg.fit_logistic if specification.classes else jaxreg.fit_linear
+    options: dict[str, Any] = {"offset": offset, "intercept": specification.encoding.intercept}
+    if specification.is_multiclass:
+        fitter = jaxreg.fit_multiclass
+        options |= {"num_classes": len(specification.classes), "scheme": specification.kind}
+    total = weights if var_weights is None else weights * var_weights
+    return functools.partial(fitter, X, y, weights=total, **options)
+
+
+def _fit(specification: Specification, arrays: Arrays, options: Any) -> Fit:
+    """Fit, and speak of any failure in terms of the frame."""
+    fitter = functools.partial(_fitter(specification, arrays), **options)
+    fit: Fit = jax.tree.map(np.asarray, fitter(check=False))
+    if fit.status != Status.OK:
+        try:
+            fitter(check=True)  # Only a checked call says what went wrong.
+        except SeparationError as error:
+            message = _separation(specification, error)
+            raise SeparationError(message, error.columns, error.classes) from None
+    names = specification.encoding.names
+    if aliased := [names[column] for column in np.flatnonzero(fit.aliased)]:
+        warn(
+            f"These columns are constant or repeat earlier ones, so they get a coefficient of 0 "
+            f"and no standard error: {listing(aliased, 12)}. Drop a term, or merge levels whose "
+            "combinations never occur.",
+            CollinearityWarning,
+        )
+    return fit
+
+
+def _separation(specification: Specification, error: SeparationError) -> str:
+    names = specification.encoding.names
+    culprits = listing(names[column] for column in error.columns) or "The predictors"
+    classes = listing(specification.classes[k] for k in error.classes)
+    return (
+        f"{culprits} can tell {classes or 'the classes'} of {subject(specification.response)!r} "
+        "from the others without error in some or all rows, so no finite estimate exists. Use "
+        f"{'' if specification.is_multiclass else 'firth=True or '}a penalty such as l2=0.01, or "
+        "merge rare levels, or drop the term."
+    )
+
+
+def _null_loglik(specification: Specification, arrays: Arrays) -> float:
+    """The log-likelihood of the model with no predictors."""
+    _, y, weights, _, offset = arrays
+    if offset is None:
+        totals = np.bincount(y, weights)
+        shares = totals / totals.sum() if specification.encoding.intercept else 1 / len(totals)
+        return float(np.sum(totals * np.log(shares)))
+    # A column of zeros stands for no predictors, as a fit needs a column or an intercept.
+    empty = arrays._replace(X=np.zeros((len(y), 1)))
+    fit = _fitter(specification, empty)(check=False)
+    log_p = links.log_probabilities(fit.model, links.logits(fit, empty.X, offset))
+    return float(weights @ log_p[y, np.arange(len(y))]) if fit.status == Status.OK else np.nan
+
+
+def _penalty(options: Any) -> str:
+    given = {name: np.asarray(options[name]) for name in ("l1", "l2") if name in options}
+    return ", ".join(f"{name} = {value.tolist()}" for name, value in given.items() if value.any())
+
+
+def _model(specification: Specification, rows: Rows, cov: str, level: float, options: Any) -> Model:
+    arrays, n = specification.arrays(rows), len(rows)
+    fit, inference, scores = _fit(specification, arrays, options), None, None
+    if not fit.penalised:
+        inference = infer_rows(specification, fit, rows, arrays, cov=cov, level=level)
+    X, y, counts = arrays.X[:n], arrays.y[:n], arrays.weights[:n]
+    offset = None if arrays.offset is None else arrays.offset[:n]
+    z = links.logits(fit, X, offset)
+    if specification.kind == "linear":
+        target, precision = (
+            y if offset is None else y - offset,
+            rows.weights(specification.var_weights),
+        )
+        figures = linear_statistics(
+            specification, fit, inference, target, y - z[0], counts, precision
+        )
+    else:
+        log_p = links.log_probabilities(fit.model, z)
+        logliks = float(counts @ log_p[y, np.arange(n)]), _null_loglik(specification, arrays)
+        figures = logistic_statistics(specification, fit, inference, float(counts.sum()), *logliks)
+        outcomes = Outcomes(y, np.exp(log_p).T, counts, specification.classes)
+        scores = score(outcomes, threshold=None, in_sample=True, dropped=rows.dropped)
+    return Model(
+        specification=specification,
+        fit=fit,
+        inference=inference,
+        penalty=_penalty(options),
+        dependences=dependences(X, np.asarray(fit.aliased), fit.has_intercept),
+        figures=figures,
+        scores=scores,
+        dropped=rows.dropped,
+        backend=rows.backend,
+        training=rows,
+    )

@@ -1,0 +1,144 @@
+"""Reading columns from the caller's data frame, and answering in the same kind of frame."""
+
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from jaxreg.errors import InputError
+from jaxreg.formula.columns import Categories, Level, Values, as_level, is_missing
+from jaxreg.formula.messages import suggestion
+
+DataFrame: TypeAlias = Any
+"""A pandas or polars data frame. As input, a dictionary of columns counts as pandas."""
+Series: TypeAlias = Any
+"""A pandas or polars series."""
+
+_NUMERIC_OBJECTS = ("integer", "floating", "mixed-integer-float", "decimal", "empty")
+
+
+def _key(name: object) -> str:
+    """Spreadsheets leave spaces around headers, and macOS stores accents apart."""
+    return unicodedata.normalize("NFC", str(name)).strip("\ufeff").strip()
+
+
+class Frame:
+    """A view of the caller's frame that yields NumPy columns by name."""
+
+    def __init__(self, data: DataFrame) -> None:
+        if isinstance(data, Mapping):
+            try:
+                data = pd.DataFrame(dict(data))
+            except ValueError as error:
+                raise InputError(f"Give each column as a list of one length: {error}") from None
+        if not isinstance(data, pd.DataFrame):
+            data = nw.from_native(data, eager_only=True, pass_through=True)
+        if not isinstance(data, pd.DataFrame | nw.DataFrame):
+            raise InputError(
+                f"The data must be a pandas or polars DataFrame, not {type(data).__name__}. "
+                "Collect a lazy frame first; for arrays, use jaxreg.fit_linear and its siblings."
+            )
+        self._data = data
+        self.index = data.index if isinstance(data, pd.DataFrame) else None
+        self.backend = "pandas" if self.index is not None else str(data.implementation)
+        self.names = [_key(name) for name in data.columns]
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def resolve(self, name: str) -> str:
+        """The name under which a column is known, given a spelling of it."""
+        count = self.names.count(_key(name))
+        if count > 1:
+            raise InputError(f"The frame has {count} columns named {name!r}. Rename all but one.")
+        if not count:
+            raise InputError(f"The frame has no column {name!r}. {self._advice(name)}")
+        return _key(name)
+
+    def _advice(self, name: str) -> str:
+        if any(name in header and set(header) & set(",;\t|") for header in self.names):
+            return f"Its header is {self.names[0]!r}: was the file read with the right separator?"
+        if sum(header.startswith("Unnamed: ") for header in self.names) > len(self.names) / 2:
+            return "Most of its columns have no name: is there a title above the file's header?"
+        advice = suggestion(name, self.names)
+        if any(name in header and not header.isidentifier() for header in self.names):
+            advice += " In a formula, put a name with spaces or symbols in `backticks`."
+        return advice
+
+    def read(self, name: str) -> Values:
+        """A copy of a column. Blank text counts as missing."""
+        return _from_pandas(self._series(self.names.index(self.resolve(name))), name)
+
+    def is_empty(self, rows: NDArray[np.intp]) -> NDArray[np.bool_]:
+        """Which of these rows hold nothing in any column."""
+        empty = np.ones(len(rows), dtype=bool)
+        for position in range(len(self.names)):
+            if not empty.any():
+                break
+            cells = self._series(position).iloc[rows[empty]]
+            blank = [isinstance(cell, str) and not cell.strip() for cell in cells]
+            empty[empty] = cells.isna().to_numpy() | blank
+        return empty
+
+    def _series(self, position: int) -> pd.Series:
+        if isinstance(self._data, pd.DataFrame):
+            return self._data.iloc[:, position]
+        column = self._data.get_column(self._data.columns[position])
+        cells = column.to_numpy()
+        if isinstance(column.dtype, nw.Enum):
+            return pd.Series(pd.Categorical(cells, categories=column.dtype.categories))
+        if column.dtype == nw.Categorical:
+            return pd.Series(pd.Categorical(cells))
+        return pd.Series(cells, dtype=cells.dtype, copy=False)
+
+
+def _from_pandas(series: pd.Series, name: str) -> Values:
+    if isinstance(series.dtype, pd.CategoricalDtype):
+        codes = series.array.codes.astype(np.intp)
+        return _categories(codes, series.dtype.categories.tolist(), declared=True)
+    kind = series.dtype.kind
+    if kind == "c":
+        raise InputError(f"Column {name!r} holds complex numbers. Use their real part or size.")
+    if kind in "iu" and not series.hasnans:
+        return np.array(series.to_numpy())  # Not as floats, which would merge long identifiers.
+    if kind in "iuf" or pd.api.types.infer_dtype(series) in _NUMERIC_OBJECTS:
+        return np.array(series.to_numpy(dtype=float, na_value=np.nan))
+    try:
+        codes, uniques = series.factorize()
+    except (TypeError, NotImplementedError):
+        raise InputError(f"Column {name!r} holds lists or records, not single values.") from None
+    return _categories(codes, uniques.tolist(), declared=False)
+
+
+def _categories(codes: NDArray[np.intp], uniques: Sequence[Any], declared: bool) -> Categories:
+    """Make the labels plain and of one type, drop blank ones, and sort them unless declared."""
+    labels = [as_level(value) for value in uniques]
+    if any(isinstance(label, str) and label.strip() for label in labels):
+        labels = [str(label) for label in labels]
+    present: list[Any] = [label for label in dict.fromkeys(labels) if str(label).strip()]
+    levels: list[Level] = present if declared else sorted(present)
+    position = {level: code for code, level in enumerate(levels)}
+    renumbered = np.array([*(position.get(label, -1) for label in labels), -1], dtype=np.intp)
+    return Categories(renumbered[codes], tuple(levels), declared)
+
+
+def new_frame(columns: Mapping[Any, Any], backend: str, index: Any = None) -> DataFrame:
+    if backend == "pandas":
+        return pd.DataFrame(dict(columns), index=index)
+    named = {str(name): values for name, values in columns.items()}
+    frame = nw.from_dict(named, backend=nw.Implementation.from_backend(backend))
+    floats = [name for name, dtype in frame.schema.items() if dtype.is_float()]
+    return frame.with_columns(nw.col(name).fill_nan(None) for name in floats).to_native()
+
+
+def cells(values: Values, backend: str) -> Any:
+    """A column as ``new_frame`` takes it, with labels in their own type."""
+    if not isinstance(values, Categories):
+        return values
+    if backend == "pandas" and not is_missing(values).any():
+        return pd.Index(values.levels).take(values.codes).array
+    return np.array([*values.levels, None], dtype=object)[values.codes].tolist()

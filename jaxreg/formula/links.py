@@ -1,0 +1,52 @@
+"""From a design matrix to predictions, in the parameters that the tables show.
+
+This is NumPy, unlike :func:`jaxreg.predict`, so that no frame's length compiles anything and a
+complex step can pass through. Logits have a column for each outcome: a class against the
+reference, or, for one-vs-rest, against all the others.
+"""
+
+import numpy as np
+from jaxtyping import Float, Inexact
+
+from jaxreg.analysis.result import stacked
+from jaxreg.models.result import Fit
+
+
+def _by_outcome(fit: Fit, by_class: np.ndarray) -> np.ndarray:
+    is_contrast = fit.model in ("softmax", "baseline")
+    return by_class[1:] - by_class[0] if is_contrast else by_class
+
+
+def estimates(fit: Fit) -> Float[np.ndarray, "m p1"]:
+    """A row for each outcome: its intercept, then its coefficients."""
+    return _by_outcome(fit, stacked(fit.params))
+
+
+def logits(
+    fit: Fit, X: Inexact[np.ndarray, "n p"], offset: Inexact[np.ndarray, "n ..."] | None
+) -> Inexact[np.ndarray, "m n"]:
+    """The linear predictors. Rows come last, which makes sums over classes fast."""
+    theta = estimates(fit)
+    z = np.ascontiguousarray(theta[:, 1:]) @ X.T + theta[:, :1]
+    return np.asarray(z if offset is None else z + _by_outcome(fit, np.atleast_2d(offset.T)))
+
+
+def log_probabilities(kind: str, z: Inexact[np.ndarray, "m n"]) -> Inexact[np.ndarray, "K n"]:
+    scores = _log_sigmoid(z) if kind == "one_vs_rest" else np.vstack([np.zeros_like(z[0]), z])
+    gap = scores - scores.real.max(axis=0)
+    return np.asarray(gap - np.log(np.exp(gap).sum(axis=0)))
+
+
+def _log_sigmoid(z: np.ndarray) -> np.ndarray:
+    low = np.minimum(z.real, 0)
+    return np.asarray(low - np.log(np.exp(low) + np.exp(low - z)))
+
+
+def log_probability_slopes(
+    kind: str, z: Inexact[np.ndarray, "m n"]
+) -> Inexact[np.ndarray, "K m n"]:
+    """The derivative of each class's log-probability with respect to each logit."""
+    p = np.exp(log_probabilities(kind, z))
+    same = np.eye(len(p))
+    slopes = np.where(same[:, :, None], ((1 - same) @ p)[None], -p[None])
+    return slopes * np.exp(_log_sigmoid(-z)) if kind == "one_vs_rest" else slopes[:, 1:]

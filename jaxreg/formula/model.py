@@ -1,0 +1,302 @@
+"""A fitted formula, and what can be asked of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from jaxreg.errors import InputError
+from jaxreg.formula import diagnostics, effects, report
+from jaxreg.formula.columns import Categories, Level
+from jaxreg.formula.fitted import Fitted
+from jaxreg.formula.frames import DataFrame, Series, cells, new_frame
+from jaxreg.formula.rows import Rows, account_for
+from jaxreg.formula.scores import Outcomes, Scores, likeliest, score
+from jaxreg.formula.tables import Report
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Evaluation:
+    """How well a model predicts some rows. It prints as a report.
+
+    Examples
+    --------
+    >>> from jaxreg import formula
+    >>> model = formula.logistic("y ~ x", {"x": [1, 2, 3, 4], "y": ["no", "yes", "no", "yes"]})
+    >>> model.evaluate({"x": [0, 1, 5, 6], "y": ["no", "yes", "yes", "yes"]}).statistics()["accuracy"]
+    0.75
+    """
+
+    formula: str
+    scores: Scores
+    backend: str
+
+    def statistics(self) -> dict[str, float]:
+        """``nobs``, with ``r2`` and ``rmse`` or the scores of a classifier.
+
+        Those are ``accuracy``, ``majority_accuracy``, ``auc`` (the mean over classes),
+        ``log_loss`` and ``brier_score``.
+        """
+        return dict(self.scores.overall)
+
+    def by_class(self) -> DataFrame:
+        """Each ``outcome`` with its ``precision``, ``recall``, ``f1`` and ``auc``."""
+        return new_frame(
+            {"outcome": list(self.scores.classes), **self.scores.by_class}, self.backend
+        )
+
+    @property
+    def confusion(self) -> np.ndarray | None:
+        """Counts, with a row for each observed class and a column for each predicted one."""
+        return self.scores.confusion
+
+    def summary(self) -> Report:
+        """The report, which can be exported."""
+        return report.evaluation(self.formula, self.scores)
+
+    def __repr__(self) -> str:
+        return repr(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary().to_html()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model(Fitted):
+    """A fitted formula, as :func:`linear` and :func:`logistic` return it. It prints as a report.
+
+    Tables come in the kind of frame that was given. Wherever ``frame`` is optional, it defaults
+    to the training rows.
+
+    Attributes
+    ----------
+    fit
+        The :class:`~jaxreg.Fit` on the design matrix.
+    inference
+        The :class:`~jaxreg.Inference`, with the covariance and log p-values. None if penalised.
+
+    Examples
+    --------
+    >>> from jaxreg import formula
+    >>> model = formula.linear("y ~ x", {"x": [1, 2, 3, 4, 5, 6, 7], "y": [3, 5, 7, 8, 11, 14, 14]})
+    >>> model.predict({"x": [8, None]}).round(2).tolist()
+    [16.71, nan]
+    """
+
+    @property
+    def classes(self) -> tuple[Level, ...]:
+        """The class labels, with the reference first. Empty for a linear model."""
+        return self.specification.classes
+
+    def levels(self, variable: str) -> tuple[Level, ...]:
+        """A variable's levels, with the reference first. Empty if it is continuous."""
+        return effects.levels_of(self.specification, variable)
+
+    def summary(self) -> Report:
+        """The coefficients, the fit statistics, the in-sample classification and notes."""
+        return report.summary(self)
+
+    def coefficients(self) -> DataFrame:
+        """A row for each coefficient.
+
+        The columns are ``outcome`` (if multiclass), ``term``, ``estimate``, ``std_error``,
+        ``statistic``, ``p_value``, ``conf_low`` and ``conf_high``.
+        """
+        columns = report.coefficient_columns(self)
+        del columns["log_p_value"]
+        return new_frame(columns, self.backend)
+
+    def odds_ratios(self) -> DataFrame:
+        """Each coefficient but the intercept as an ``odds_ratio``, with its interval."""
+        self._require_classifier("odds ratios")
+        columns = report.coefficient_columns(self)
+        per_outcome = np.arange(len(self.fit.aliased) + self.fit.has_intercept)
+        slopes = np.tile(per_outcome >= self.fit.has_intercept, len(self.specification.outcomes))
+        labels = [name for name in ("outcome", "term") if name in columns]
+        table: dict[str, Any] = {n: np.array(columns[n], object)[slopes].tolist() for n in labels}
+        columns["odds_ratio"] = columns["estimate"]
+        with np.errstate(over="ignore"):
+            table |= {
+                n: np.exp(columns[n][slopes]) for n in ("odds_ratio", "conf_low", "conf_high")
+            }
+        return new_frame(table | {"p_value": columns["p_value"][slopes]}, self.backend)
+
+    def statistics(self) -> dict[str, float]:
+        """The fit statistics that apply to this model. :doc:`/guides/formulas` lists them."""
+        return dict(self.figures)
+
+    def predict(self, frame: DataFrame = None, *, threshold: float | None = None) -> Series:
+        """The value or the likeliest class for each row, or a missing value if it is incomplete.
+
+        With two classes, ``threshold`` is the probability above which the second is predicted.
+        """
+        rows = self._rows(frame)
+        predicted = self.predictions(rows)
+        if threshold is not None:
+            self._require_classifier("threshold")
+        values: Any = rows.spread(predicted)
+        if self.classes:
+            values = Categories(rows.spread(likeliest(predicted, threshold), -1), self.classes)
+        name = self.specification.response.name
+        return new_frame({name: cells(values, rows.backend)}, rows.backend, rows.index)[name]
+
+    def predict_proba(self, frame: DataFrame = None) -> DataFrame:
+        """A row for each row of the frame, and a column of probabilities for each class."""
+        self._require_classifier("probabilities")
+        rows = self._rows(frame)
+        columns = zip(self.classes, rows.spread(self.predictions(rows)).T, strict=True)
+        return new_frame(dict(columns), rows.backend, rows.index)
+
+    def intervals(
+        self,
+        frame: DataFrame = None,
+        *,
+        kind: Literal["confidence", "prediction"] = "confidence",
+        level: float | None = None,
+    ) -> DataFrame:
+        """Each row's predicted value or probability: ``estimate``, ``conf_low``, ``conf_high``.
+
+        A ``"confidence"`` interval is for the mean, and a linear model's ``"prediction"`` interval
+        is for one new response. A multiclass model gives each row once for each ``outcome``.
+        """
+        if kind not in ("confidence", "prediction"):
+            raise InputError(f"kind must be 'confidence' or 'prediction', not {kind!r}.")
+        is_new = kind == "prediction"
+        if is_new and (self.classes or (self.inference and self.inference.cov != "classical")):
+            raise InputError("A prediction interval needs a linear model with classical errors.")
+        rows = self._rows(frame, weights=self.specification.var_weights if is_new else None)
+        outcomes = self.classes if self.specification.is_multiclass else ()
+        return self.per_row(rows, effects.intervals(self, rows, level, is_new), outcomes)
+
+    def typical(
+        self, varying: Mapping[str, Any], *, at: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """Columns to predict for: ``varying``, and each other variable held at one value.
+
+        That value is as ``at`` says, or else the mean or the commonest level in training.
+        """
+        return effects.typical_rows(self, varying, at or {})
+
+    def profile(
+        self, variable: str, *, at: Mapping[str, Any] | None = None, points: int = 100
+    ) -> DataFrame:
+        """The prediction and its confidence interval as one variable takes each ``value``.
+
+        The other variables are held as in :meth:`typical`.
+        """
+        grid = effects.grid_of(self, variable, points)
+        rows = self.specification.read(self.typical({variable: grid}, at=at))
+        rows = replace(rows, backend=self.backend, index=None)
+        outcomes = self.classes if self.specification.is_multiclass else ()
+        if self.inference is not None:
+            figures = effects.intervals(self, rows, None)
+        else:
+            estimate = self.predictions(rows).reshape(len(rows), -1)[:, -(len(outcomes) or 1) :]
+            figures = {"estimate": estimate} | dict.fromkeys(
+                ("conf_low", "conf_high"), estimate * np.nan
+            )
+        values = np.repeat(np.array(grid)[rows.positions, None], len(outcomes) or 1, axis=1)
+        return self.per_row(rows, {"value": values, **figures}, outcomes)
+
+    def outcomes(self, frame: DataFrame = None) -> Outcomes:
+        """The observed and predicted response of the complete rows, as arrays."""
+        return self._outcomes(self._counted_rows(frame, response=True))
+
+    def evaluate(self, frame: DataFrame = None, *, threshold: float | None = None) -> Evaluation:
+        """Score the predictions for a frame that has the response, such as held-out rows."""
+        if threshold is not None:
+            self._require_classifier("threshold")
+        rows = self._counted_rows(frame, response=True)
+        scores = score(self._outcomes(rows), threshold, frame is None, rows.dropped)
+        return Evaluation(self.specification.formula, scores, rows.backend)
+
+    def marginal_effects(
+        self, frame: DataFrame = None, *, variables: str | Sequence[str] | None = None
+    ) -> DataFrame:
+        """The average effect of each variable on the response or on a probability.
+
+        A number has one slope, through all the terms that use it. A factor or a Boolean has the
+        change from its reference to each other level. The columns are those of
+        :meth:`coefficients`, with ``contrast`` to say which.
+        """
+        if variables is None:
+            variables = effects.variables_of(self.specification)
+        variables = [variables] if isinstance(variables, str) else variables
+        if not variables:
+            raise InputError("There is no variable to take the effect of.")
+        for name in variables:
+            effects.require_variable(self.specification, name)
+        rows = self._counted_rows(frame, response=False)
+        return new_frame(effects.marginal_effects(self, rows, variables), rows.backend)
+
+    def term_tests(self) -> DataFrame:
+        """A Wald test of each term, over all its columns and outcomes: F if linear, else chi².
+
+        Each term is tested after all the terms that do not contain it (type II).
+        """
+        return new_frame(diagnostics.term_tests(self), self.backend)
+
+    def vif(self) -> DataFrame:
+        """Each term's variance inflation factor, generalised where it has several columns.
+
+        ``se_inflation`` is ``vif ** (1 / (2 * df))``, which is comparable between terms.
+        """
+        return new_frame(diagnostics.variance_inflation(self), self.backend)
+
+    def influence(self) -> DataFrame:
+        """Each training row's ``standardised_residual``, ``leverage`` and ``cooks_distance``.
+
+        Linear and binary models add ``fitted`` and ``residual``. Separate multiclass fits give
+        each row once for each ``outcome``.
+        """
+        is_separate = self.fit.model in ("one_vs_rest", "baseline")
+        outcomes = self.specification.outcomes if is_separate else ()
+        return self.per_row(self.training_rows("influence"), diagnostics.influence(self), outcomes)
+
+    def without_data(self) -> Self:
+        """A copy without the training rows. It still predicts, evaluates and reports."""
+        return replace(self, training=None)
+
+    def __repr__(self) -> str:
+        return repr(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary().to_html()
+
+    def _rows(self, frame: DataFrame, response: bool = False, weights: str | None = None) -> Rows:
+        if frame is None:
+            return self.training_rows("a call without a frame")
+        return self.specification.read(frame, response, weights)
+
+    def _counted_rows(self, frame: DataFrame, response: bool) -> Rows:
+        rows = self._rows(frame, response, self.specification.freq_weights)
+        if frame is not None:
+            account_for(rows)
+        return rows
+
+    def _outcomes(self, rows: Rows) -> Outcomes:
+        observed = self.specification.observed(rows.columns).copy()
+        counts = rows.weights(self.specification.freq_weights).copy()
+        return Outcomes(observed, self.predictions(rows), counts, self.classes)
+
+    def _require_classifier(self, what: str) -> None:
+        if not self.classes:
+            raise InputError(f"A linear model has no {what}. For classes, use formula.logistic.")
+
+
+def compare(*models: Model) -> DataFrame:
+    """Test nested models against each other: by F if linear, else by the likelihood ratio.
+
+    Each row of the result tests a model against the next smaller one. Models that are not nested,
+    or that were fitted to different rows, are refused.
+
+    Examples
+    --------
+    >>> from jaxreg import formula
+    >>> frame = {"x": [1, 2, 3, 4, 5, 6, 7], "y": [3, 5, 7, 8, 11, 14, 14]}
+    >>> line, curve = formula.linear("y ~ x", frame), formula.linear("y ~ poly(x, 2)", frame)
+    >>> formula.compare(line, curve)["p_value"].round(2).tolist()
+    [nan, 0.9]
+    """
+    return new_frame(diagnostics.compare_nested(models), models[0].backend)

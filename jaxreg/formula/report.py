@@ -1,0 +1,218 @@
+"""What a report says, and how its numbers are rounded."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxreg.analysis.result import stacked
+from jaxreg.formula import links
+from jaxreg.formula.encoding import subject
+from jaxreg.formula.fitted import NO_ERRORS, Fitted
+from jaxreg.formula.scores import Scores
+from jaxreg.formula.tables import Report, Row, Table
+
+_TITLES = {
+    "linear": "Linear regression",
+    "logistic": "Logistic regression",
+    "softmax": "Multinomial logistic regression",
+    "one_vs_rest": "Logistic regression of each class against the rest",
+    "baseline": "Logistic regression of each class against a baseline",
+}
+_FIGURES = {
+    "r2": "R²",
+    "adj_r2": "Adjusted R²",
+    "residual_sd": "Residual standard deviation",
+    "rmse": "Root mean squared error",
+    "loglik": "Log-likelihood",
+    "deviance": "Deviance",
+    "null_deviance": "Null deviance",
+    "pseudo_r2": "Pseudo-R² (McFadden)",
+    "aic": "AIC",
+    "bic": "BIC",
+    "accuracy": "Accuracy",
+    "majority_accuracy": "Accuracy of always guessing the commonest class",
+    "log_loss": "Log loss",
+    "brier_score": "Brier score",
+}
+_TESTS = {"f": "F", "lr": "Likelihood-ratio chi-squared", "wald": "Wald chi-squared"}
+_COLUMNS = {
+    "std_error": "se",
+    **{name: name for name in ("statistic", "p_value", "log_p_value", "conf_low", "conf_high")},
+}
+
+
+def number(value: float, scale: float | None = None, least: int = 3) -> str:
+    """At least ``least`` decimals, and enough to show two digits of ``scale``."""
+    if not math.isfinite(value):
+        return "n/a" if math.isnan(value) else str(value)
+    scale = abs(value) if scale is None or not 0 < scale < math.inf else scale
+    decimals = max(least, 1 - math.floor(math.log10(scale or 1)))
+    if decimals > 7 or abs(value) >= 1e8:
+        digits = math.floor(math.log10(abs(value) / scale)) + 1 if value else 0
+        return f"{value:.{min(max(digits, 2), 8)}e}"
+    return f"{value:z.{decimals}f}"
+
+
+def p_value(log_p: float) -> str:
+    """From its logarithm, as a p-value may be too small for a float."""
+    if not math.isfinite(log_p):
+        return "n/a" if math.isnan(log_p) else "0"
+    if log_p >= math.log(0.001):
+        return f"{math.exp(log_p):.3f}"
+    exponent, fraction = divmod(log_p / math.log(10), 1)
+    mantissa, carry = f"{10**fraction:.1e}".split("e")
+    return f"{mantissa}e{int(exponent) + int(carry):03d}"
+
+
+def _count(value: float) -> str:
+    return f"{value:,.0f}" if abs(value - round(value)) < 1e-9 else f"{value:,.2f}"
+
+
+def coefficient_columns(model: Fitted) -> dict[str, Any]:
+    """The table of coefficients, outcome by outcome."""
+    specification, first = model.specification, int(not model.fit.has_intercept)
+    terms = ["Intercept", *specification.encoding.names][first:]
+    estimate = links.estimates(model.fit)[:, first:]
+    columns: dict[str, Any] = {"term": terms * len(estimate), "estimate": estimate.ravel()}
+    for name, field in _COLUMNS.items():
+        if model.inference is None:
+            columns[name] = np.full(estimate.size, np.nan)
+        else:
+            columns[name] = stacked(getattr(model.inference, field))[:, first:].ravel()
+    outcomes = [label for label in specification.outcomes for _ in terms]
+    return {"outcome": outcomes, **columns} if specification.is_multiclass else columns
+
+
+def _coefficient_row(model: Fitted, row: Mapping[str, Any], is_intercept: bool) -> Row:
+    estimate, se, ends = row["estimate"], row["std_error"], (row["conf_low"], row["conf_high"])
+    has_errors = model.inference is not None
+    cells = [number(estimate, se)]
+    if has_errors:
+        cells += [number(se), number(row["statistic"], 1, 2), p_value(row["log_p_value"])]
+    if model.fit.model == "linear":
+        return (*cells, *(number(end, se) for end in ends if has_errors))
+    with np.errstate(over="ignore"):
+        ratios = np.exp([estimate, *ends] if has_errors else [estimate])
+    scale = min(1, se if has_errors else abs(estimate))
+    return (*cells, *("" if is_intercept else number(r, scale * min(r, 1e5)) for r in ratios))
+
+
+def _coefficients(model: Fitted) -> Table:
+    specification, inference = model.specification, model.inference
+    is_linear, header = model.fit.model == "linear", ["Term", "Estimate"]
+    if inference is not None:
+        header += ["Std. error", "t" if is_linear else "z", "p"]
+    header += [] if is_linear else ["Odds ratio"]
+    if inference is not None:
+        tail = 50 * (1 - float(inference.level))
+        header += [f"{tail:.6g}%", f"{100 - tail:.6g}%"]
+    columns = coefficient_columns(model)
+    records = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+    aliased = [False] * model.fit.has_intercept + np.asarray(model.fit.aliased).tolist()
+    rows: list[Row] = []
+    for outcome in specification.outcomes or [None]:
+        if not is_linear:
+            other = "the rest" if model.fit.model == "one_vs_rest" else specification.classes[0]
+            rows.append((f"{subject(specification.response)} = {outcome} against {other}",))
+        for index, (is_aliased, record) in enumerate(zip(aliased, records, strict=False)):
+            if is_aliased and record["estimate"] == 0:
+                rows.append((record["term"], "aliased", *[""] * (len(header) - 2)))
+            else:
+                is_intercept = model.fit.has_intercept and index == 0
+                rows.append((record["term"], *_coefficient_row(model, record, is_intercept)))
+    return Table("Coefficients", tuple(header), tuple(rows))
+
+
+def _figure_rows(figures: Mapping[str, float], omit: tuple[str, ...] = ()) -> Iterator[Row]:
+    for name, label in _FIGURES.items():
+        if name in figures and name not in omit:
+            is_total = name in ("loglik", "deviance", "null_deviance", "aic", "bic")
+            in_units = name in ("residual_sd", "rmse")
+            yield label, number(figures[name], None if in_units else 1, 2 if is_total else 3)
+
+
+def _fit(model: Fitted) -> Table:
+    figures = model.figures
+    omit = ("deviance", "null_deviance") if model.fit.model == "linear" else ()
+    rows = [("Observations", _count(figures["nobs"])), *_figure_rows(figures, omit)]
+    for name, label in _TESTS.items():
+        if name in figures and model.inference is not None:
+            df = _count(figures["df_model"])
+            if name == "f":
+                df += f" and {_count(float(np.nan_to_num(model.inference.df_test)))}"
+            rows.append((f"{label} on {df} df", number(figures[name], 1, 2)))
+            rows.append(("p, against no predictors", p_value(figures[f"{name}_log_p_value"])))
+    return Table("Fit", (), tuple(rows))
+
+
+def _score_tables(scores: Scores) -> Iterator[Table]:
+    where = "in-sample" if scores.in_sample else "on the rows given"
+    if scores.confusion is not None:
+        header = ("Observed / predicted", *map(str, scores.classes))
+        by_class = np.column_stack(list(scores.by_class.values()))
+        rows = (
+            (str(label), *map(_count, counts), *(number(figure, 1) for figure in figures))
+            for label, counts, figures in zip(
+                scores.classes, scores.confusion, by_class, strict=True
+            )
+        )
+        header += ("Precision", "Recall", "F1", "AUC")
+        yield Table(f"Classification ({where})", header, tuple(rows))
+    size = [] if scores.in_sample else [("Observations", _count(scores.overall["nobs"]))]
+    yield Table(f"Prediction ({where})", (), (*size, *_figure_rows(scores.overall)))
+
+
+def _score_notes(scores: Scores) -> Iterator[str]:
+    if scores.threshold is not None:
+        yield f"{scores.classes[1]} is predicted above a probability of {scores.threshold:g}."
+    if scores.in_sample:
+        yield "In-sample scores flatter a model. For a fair test, evaluate it on held-out rows."
+
+
+def _notes(model: Fitted) -> Iterator[str]:
+    specification, inference = model.specification, model.inference
+    treated = [f for f in specification.encoding.factors if f.contrast == "treatment"]
+    if references := [f"{subject(f)} = {f.reference}" for f in treated]:
+        yield f"Reference levels: {'; '.join(dict.fromkeys(references))}."
+    if inference is None:
+        yield f"Penalty: {model.penalty}. {NO_ERRORS}"
+    elif inference.cov == "cluster":
+        count = _count(float(inference.num_clusters))
+        yield f"Standard errors are clustered by {specification.clusters} ({count} clusters)."
+    elif inference.cov != "classical":
+        yield f"Standard errors are robust to unequal variances ({inference.cov})."
+    if inference is not None and specification.classes:
+        yield "Estimates are log-odds. The interval is the Wald interval of the odds ratio."
+    if model.fit.firth:
+        yield "Estimates have Firth's bias reduction."
+    if model.fit.model in ("one_vs_rest", "baseline"):
+        yield "These separate fits maximise no joint likelihood, so there is no AIC, BIC or test."
+    if not model.fit.has_intercept:
+        yield "With no intercept, the fit is measured against a linear predictor of zero."
+    if np.any(model.fit.aliased):
+        yield "An aliased column repeats earlier ones, and its coefficient is fixed at 0."
+    roles = {
+        "Frequency weights": specification.freq_weights,
+        "Variance weights": specification.var_weights,
+        "Offset": ", ".join(factor.name for _, factor in specification.offsets),
+    }
+    yield from (f"{role}: {name}." for role, name in roles.items() if name)
+    if model.dropped.rows:
+        yield str(model.dropped)
+
+
+def summary(model: Fitted) -> Report:
+    tables, notes = [_coefficients(model), _fit(model)], list(_notes(model))
+    if model.scores is not None:
+        tables += _score_tables(model.scores)
+        notes += _score_notes(model.scores)
+    return Report(
+        _TITLES[model.fit.model], model.specification.formula, tuple(tables), tuple(notes)
+    )
+
+
+def evaluation(formula: str, scores: Scores) -> Report:
+    notes = [*_score_notes(scores), *([str(scores.dropped)] if scores.dropped.rows else [])]
+    return Report("Evaluation", formula, tuple(_score_tables(scores)), tuple(notes))

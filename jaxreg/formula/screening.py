@@ -1,0 +1,166 @@
+"""Refusing columns that would fit without complaint, but not mean what their owner intends."""
+
+import re
+import unicodedata
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxreg.errors import InputError
+from jaxreg.formula.columns import Categories, Values, as_categories
+from jaxreg.formula.messages import listing
+
+MAX_LEVELS = 100
+"""The most levels that a factor may have without ``C()``, and the most classes."""
+FEW_LEVELS = 20
+"""Above this, a factor needs ``C()`` if it has fewer than two rows for each level."""
+
+_DIGITS = r"[-+\u2212]?\s*[$€£¥]?\s*[-\u2212]?[.,]?\d[\d.,'\u2019\s]*(e[-+]?\d+)?"
+_NUMBER = re.compile(rf"['(]?{_DIGITS}\s*[-%$€£¥)]?|[-+]?inf(inity)?")
+_MEASUREMENT = re.compile(rf"([a-z]{{3}} )?{_DIGITS}\s*[^\d\s]{{0,8}}")
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = re.compile(
+    r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3(\d{4}|\d\d)|\d{4}年\d\d?月\d\d?日"
+    rf"|([a-z]+,? )?(\d\d?[a-z.]*[- ]{_MONTH}|{_MONTH} \d\d?[a-z]*),?[- ](\d{{4}}|\d\d))([ t,].*)?"
+    r"|(\d+ days?,? )?\d\d?:\d\d(:[\d.]+)?( ?[ap]m)?"
+)
+_NO_VALUE = {"na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "\\n", "-", "--", "—", "?", "."}
+
+
+def _plain(level: object) -> str:
+    """A spelling that ignores case, spacing, invisible marks and how accents are encoded."""
+    text = unicodedata.normalize("NFKC", str(level)).casefold()
+    return " ".join(re.sub("[\u200b\ufeff]", "", text).split())
+
+
+def _quoted(name: str) -> str:
+    return name if name.isidentifier() else f"`{name}`"
+
+
+def as_numbers(values: Values, name: str) -> NDArray[Any]:
+    """The values as floating-point numbers. Booleans count as 0 and 1, and text is refused."""
+    if not isinstance(values, Categories):
+        return values if values.dtype.kind == "c" else values.astype(float, copy=False)
+    found = as_categories(values)
+    if not any(isinstance(level, str) for level in found.levels):
+        return np.array([*found.levels, np.nan], dtype=float)[found.codes]
+    _refuse_dates(found, name, cure="")
+    _refuse_numbers_as_text(found, name, cure="")
+    raise InputError(
+        f"{name!r} is used as a number, but holds text: {listing(found.levels)}. "
+        "Convert it to numbers, or choose another column."
+    )
+
+
+def require_finite(values: NDArray[Any], name: str, rows: NDArray[np.intp]) -> None:
+    infinite = np.flatnonzero(np.isinf(values))
+    if infinite.size:
+        raise InputError(
+            f"Column {name!r} holds {values[infinite[0]]} in row {rows[infinite[0]]} (counting "
+            f"from 0), and is infinite in {infinite.size} of {len(values)} rows. Correct these "
+            "values, or make them missing to leave their rows out."
+        )
+
+
+def screen_factor(column: Categories, name: str) -> None:
+    """Check that text which was not marked with ``C()`` looks like a factor."""
+    cure = f" If each value is meant as a level, write C({_quoted(name)})."
+    _refuse_dates(column, name, cure)
+    if not column.declared:
+        _refuse_numbers_as_text(column, name, cure)
+    _refuse_identifier(column, name, cure)
+    _refuse_placeholders(column, name, cure)
+
+
+def screen_labels(column: Categories, name: str) -> None:
+    """Check that a response which was not marked with ``C()`` looks like class labels."""
+    cure = f" If each value is meant as a class, write C({_quoted(name)})."
+    if fractions := [level for level in column.levels if isinstance(level, float)]:
+        raise InputError(
+            f"The response {name!r} holds {listing(fractions)}, which are not class labels. Use "
+            "formula.linear for a measurement; for proportions, give each outcome its own row "
+            f"and count it with freq_weights.{cure}"
+        )
+    _refuse_identifier(column, name, f" For a measurement, use formula.linear.{cure}")
+    _refuse_placeholders(column, name, cure)
+
+
+def refuse_twins(column: Categories, name: str, cure: str = "") -> None:
+    """Refuse levels that a reader would take for the same."""
+    spellings: dict[str, list[object]] = {}
+    for level in column.levels:
+        spellings.setdefault(_plain(level), []).append(level)
+    if twins := [level for same in spellings.values() if len(same) > 1 for level in same]:
+        cure = cure or f"list all the levels: C({_quoted(name)}, levels=[...])"
+        raise InputError(
+            f"{name!r} has levels that differ only in case, spaces or encoding: {listing(twins)}. "
+            f"Give each one spelling, as with frame[{name!r}].str.strip().str.lower() in pandas. "
+            f"If they do differ, {cure}."
+        )
+
+
+def _matching(column: Categories, pattern: re.Pattern[str]) -> list[object]:
+    """The levels that match, if they cover half of the rows that hold a value; else none."""
+    # A sample of the levels settles the question for an identifier with a million of them.
+    step = max(1, len(column.levels) // 2000)
+    counts = np.bincount(column.codes + 1, minlength=len(column.levels) + 1)[1::step]
+    matches, balance = [], 0
+    for level, count in zip(column.levels[::step], counts, strict=True):
+        text = _plain(level)
+        if isinstance(level, str) and len(text) < 60 and pattern.fullmatch(text):
+            matches.append(level)
+            balance += count
+        elif text not in _NO_VALUE:
+            balance -= count
+    # Many distinct matches are no accident, even where "unknown" fills most rows.
+    return list(matches) if balance >= 0 or len(matches) > max(5, len(counts) / 2) else []
+
+
+def _refuse_dates(column: Categories, name: str, cure: str) -> None:
+    if dates := _matching(column, _DATE):
+        raise InputError(
+            f"Column {name!r} holds dates or times ({listing(dates, 3)}). Make a column of what "
+            f"matters about them, such as the days since a start, the month or the weekday.{cure}"
+        )
+
+
+def _refuse_numbers_as_text(column: Categories, name: str, cure: str) -> None:
+    pattern = _NUMBER
+    if not (numbers := _matching(column, pattern)) and len(column.levels) > FEW_LEVELS // 2:
+        numbers = _matching(column, pattern := _MEASUREMENT)
+    if not numbers:
+        return
+    odd = [level for level in column.levels if not re.fullmatch(r"-?\d*\.?\d+", str(level))]
+    odd.sort(key=lambda level: bool(pattern.fullmatch(_plain(level))))
+    raise InputError(
+        f"Column {name!r} holds numbers stored as text, such as {listing(odd or numbers)}. Read "
+        "the file with its decimal mark, thousands separator and missing-value markers (in "
+        f"pandas: decimal=, thousands=, na_values=), or convert the column to numbers.{cure}"
+    )
+
+
+def _refuse_identifier(column: Categories, name: str, cure: str) -> None:
+    count = len(column.levels)
+    if count > MAX_LEVELS or count > max(FEW_LEVELS, len(column) / 2):
+        raise InputError(
+            f"Column {name!r} has {count:,} different values in {len(column):,} rows "
+            f"({listing(column.levels, 3)}), like an identifier. A factor may have {MAX_LEVELS} "
+            f"levels, or {FEW_LEVELS} with fewer than two rows for each. Leave the column out or "
+            f"group its values.{cure}"
+        )
+
+
+def _refuse_placeholders(column: Categories, name: str, cure: str) -> None:
+    spellings = {_plain(level) for level in column.levels}
+    markers = _NO_VALUE - {"-", "--"} if "+" in spellings else _NO_VALUE
+    if found := [level for level in column.levels if _plain(level) in markers]:
+        raise InputError(
+            f"Column {name!r} holds {listing(found)}, which may stand for a missing value. If so, "
+            f"say so when reading the file (pandas: na_values=; polars: null_values=).{cure}"
+        )
+    if name in column.levels and (column.codes == column.levels.index(name)).mean() < 0.02:
+        raise InputError(
+            f"Column {name!r} holds its own name, as if the header were repeated among the rows. "
+            f"Leave those rows out.{cure}"
+        )

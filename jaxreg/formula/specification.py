@@ -1,0 +1,108 @@
+"""What a model needs from a frame, and how those columns become the fitters' arrays."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Inexact
+
+from jaxreg.formula.columns import Columns, Level, recode
+from jaxreg.formula.encoding import Encoding, aligned_zeros, subject
+from jaxreg.formula.expressions import columns_of, evaluate, numbers
+from jaxreg.formula.frames import DataFrame, Frame
+from jaxreg.formula.rows import Rows, select_rows
+from jaxreg.formula.syntax import Factor
+from jaxreg.models.result import Model as Kind
+
+
+class Arrays(NamedTuple):
+    """The rows as the array functions take them, followed by rows of zero weight."""
+
+    X: Float[np.ndarray, "n p"]
+    y: np.ndarray
+    weights: Float[np.ndarray, " n"]
+    var_weights: Float[np.ndarray, " n"] | None
+    offset: Float[np.ndarray, "n ..."] | None
+
+
+def padded_length(rows: int) -> int:
+    """One of a few lengths, so that most frames reuse a program that is already compiled.
+
+    The steps are coarse while a fit costs far less than compiling it, and a quarter after that.
+    """
+    for length in (1 << 10, 1 << 12, 1 << 14, 1 << 15, 1 << 16, 1 << 17):
+        if rows <= length:
+            return length
+    step = 1 << ((rows - 1).bit_length() - 3)
+    return -(-rows // step) * step
+
+
+def pad(values: np.ndarray) -> np.ndarray:
+    padded = aligned_zeros((padded_length(len(values)), *values.shape[1:]), values.dtype)
+    padded[: len(values)] = values
+    return padded
+
+
+@dataclass(frozen=True, eq=False)
+class Specification:
+    """A formula and its options, with all that was learnt about its columns. It holds no rows."""
+
+    formula: str
+    kind: Kind
+    response: Factor
+    encoding: Encoding
+    offsets: tuple[tuple[int, Factor], ...]
+    """Each offset, with the class whose logit it adds to."""
+    levels: dict[str, tuple[Level, ...] | None]
+    """For each column that a prediction needs, its levels, or None if it holds numbers."""
+    freq_weights: str | None
+    var_weights: str | None
+    clusters: str | None
+
+    @property
+    def classes(self) -> tuple[Level, ...]:
+        """The reference class first. Empty for a linear model."""
+        return self.response.levels or ()
+
+    @property
+    def is_multiclass(self) -> bool:
+        return self.kind not in ("linear", "logistic")
+
+    @property
+    def outcomes(self) -> tuple[Level, ...]:
+        """The classes that have coefficients of their own."""
+        return self.classes if self.kind == "one_vs_rest" else self.classes[1:]
+
+    def read(self, data: DataFrame, response: bool = False, weights: str | None = None) -> Rows:
+        """The complete rows of another frame, checked against the training levels."""
+        names = [*(columns_of(self.response.expression) if response else ()), *self.levels]
+        return select_rows(Frame(data), names, [weights] if weights else [], self.levels)
+
+    def observed(self, columns: Columns) -> np.ndarray:
+        """The response: numbers, or the number of each row's class."""
+        expression, name = self.response.expression, self.response.name
+        if self.kind == "linear":
+            return numbers(expression, columns, name)
+        return recode(
+            evaluate(expression, columns, name), self.classes, subject(self.response)
+        ).codes
+
+    def offset(self, columns: Columns, rows: int) -> Inexact[np.ndarray, "n ..."] | None:
+        if not self.offsets:
+            return None
+        parts = [(k, numbers(f.expression, columns, f.name)) for k, f in self.offsets]
+        dtype = np.result_type(*(values for _, values in parts))
+        total = np.zeros((rows, len(self.classes) if self.is_multiclass else 1), dtype)
+        for k, values in parts:
+            total[:, k] += values
+        return total if self.is_multiclass else total[:, 0]
+
+    def arrays(self, rows: Rows) -> Arrays:
+        offset = self.offset(rows.columns, len(rows))
+        return Arrays(
+            self.encoding.matrix(rows.columns, len(rows), padded_length(len(rows))),
+            pad(self.observed(rows.columns)),
+            pad(rows.weights(self.freq_weights)),
+            pad(rows.weights(self.var_weights)) if self.var_weights else None,
+            None if offset is None else pad(offset),
+        )

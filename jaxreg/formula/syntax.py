@@ -1,0 +1,247 @@
+"""From the text of a formula to plain data. No part of the text is run as Python.
+
+formulaic expands the operators. It sees only placeholders for column names, which may hold
+anything, and each factor that it finds is read into an expression from a fixed grammar.
+"""
+
+import ast
+import inspect
+import math
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+import formulaic
+from formulaic.errors import FormulaicError
+from formulaic.parser import DefaultFormulaParser
+from formulaic.parser.types import ASTNode, Token
+
+from jaxreg.errors import InputError
+from jaxreg.formula.columns import Level
+from jaxreg.formula.expressions import Call, Column, Expression, columns_of
+from jaxreg.formula.frames import Frame
+from jaxreg.formula.messages import suggestion
+from jaxreg.formula.transforms import SMOOTH, STEPS, TRANSFORMS
+
+MAX_EXPANSION = 100_000
+"""The most products that expanding a formula's operators may take."""
+CONTRASTS = ("treatment", "sum", "helmert", "diff", "poly")
+
+_STRING = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
+_WORD = r"""[^\s~+\-*/:^()\[\]{},=<>!&|%'"`]"""
+_CONTRAST = "|".join(name.title() for name in CONTRASTS)
+_PIECE = re.compile(
+    rf"""`(?P<quoted>[^`]+)`|Q\((?P<q>'[^']+'|"[^"]+")\)|(?P<caret>\^)|{_STRING}|%in%"""
+    rf"|(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|\.|True|False|None|np\.pi|contr\.\w+)(?!{_WORD})"
+    rf"|(?<=,)\s*(?:{_CONTRAST})(?=\s*[,)])|{_WORD}++(?=\(|\s*=(?!=))|(?P<bare>{_WORD}+)"
+)
+_OPERATORS: dict[type, str] = {
+    **{ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"},
+    **{ast.FloorDiv: "//", ast.Mod: "%", ast.BitAnd: "&", ast.BitOr: "|"},
+    **{ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="},
+}
+_PARSER = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.TWOSIDED)
+
+
+@dataclass(frozen=True)
+class Factor:
+    """What a formula's operators combine: a column or an expression, perhaps inside ``C()``."""
+
+    name: str
+    expression: Expression
+    contrast: str | None = None
+    """How it is coded, if it is categorical."""
+    levels: tuple[Level, ...] | None = None
+    reference: Level | None = None
+
+
+@dataclass(frozen=True)
+class Formula:
+    response: Factor
+    terms: tuple[tuple[Factor, ...], ...]
+    intercept: bool
+    offsets: tuple[Factor, ...]
+
+    @property
+    def factors(self) -> list[Factor]:
+        return list({factor.name: factor for term in self.terms for factor in term}.values())
+
+
+def parse_formula(text: str, frame: Frame, reserved: Collection[str] = ()) -> Formula:
+    """Read a formula. Its ``.`` stands for every column but the response and the reserved."""
+    reader = _Reader(text, frame)
+    response, terms = reader.expand(reserved)
+    intercept = ["1"] in terms
+    terms = [term for term in terms if term != ["1"]]
+    offsets = [term[0] for term in terms if len(term) == 1 and term[0].startswith("offset(")]
+    formula = Formula(
+        reader.factor(response),
+        tuple(tuple(map(reader.factor, term)) for term in terms if term[0] not in offsets),
+        intercept,
+        tuple(reader.factor(code.removeprefix("offset(")[:-1]) for code in offsets),
+    )
+    if formula.response.expression in [factor.expression for factor in formula.factors]:
+        raise InputError(f"The response {formula.response.name!r} is also a predictor.")
+    if not formula.terms and not intercept:
+        raise InputError(f"The formula {text!r} leaves nothing to estimate.")
+    return formula
+
+
+def parse_offset(text: str, frame: Frame) -> Factor:
+    """Read a column's name, or an expression such as ``log(exposure)``."""
+    reader = _Reader(f"`{text}`" if text in frame.names else text, frame)
+    return reader.factor(reader.code.strip())
+
+
+class _Reader:
+    """Holds the text with placeholders for its column names, and reads parts of it."""
+
+    def __init__(self, text: str, frame: Frame) -> None:
+        self.text, self.frame = text, frame
+        self.names: dict[str, str] = {}
+        self.code = _PIECE.sub(self._substitute, text)
+
+    def _substitute(self, piece: re.Match[str]) -> str:
+        if name := piece["quoted"] or piece["bare"] or (piece["q"] or "")[1:-1]:
+            if piece["bare"] and "\uff5e" in name:
+                raise InputError("The formula has a full-width tilde. Type its operators in ASCII.")
+            return f" {self._placeholder(self.frame.resolve(name))} "
+        return "**" if piece["caret"] else piece[0]
+
+    def _placeholder(self, name: str) -> str:
+        placeholder = f"v{self.frame.names.index(name)}_"
+        self.names[placeholder] = name
+        return placeholder
+
+    def _restore(self, code: str) -> str:
+        def spell(piece: re.Match[str]) -> str:
+            name = self.names.get(piece[0])
+            return piece[0] if name is None else name if name.isidentifier() else f"`{name}`"
+
+        return self.names.get(code) or re.sub(rf"{_STRING}|\w+", spell, code)
+
+    def expand(self, reserved: Collection[str]) -> tuple[str, list[list[str]]]:
+        """The response's code, and the codes of each term's factors."""
+        left, tilde, _ = self.code.partition("~")
+        if not tilde or not left.strip():
+            raise InputError(f"The formula {self.text!r} needs a response, as in 'y ~ x'.")
+        taken = {*reserved, *(self.names[word] for word in re.findall(r"\bv\d+_\b", left))}
+        others = [self._placeholder(name) for name in self.frame.names if name not in taken]
+        context = {"__formulaic_variables_available__": others}
+        try:
+            if self._size(_PARSER.get_ast(self.code, context=context), len(others)) > MAX_EXPANSION:
+                raise InputError(f"The formula expands to over {MAX_EXPANSION:,} products.")
+            parsed: Any = formulaic.Formula(self.code, _parser=_PARSER, _context=context)
+        except (FormulaicError, SyntaxError) as error:
+            raise InputError(
+                f"Cannot read the formula {self.text!r}. {self._restore(str(error).splitlines()[0])}"
+            ) from None
+        if len(parsed.lhs) != 1 or len(parsed.lhs[0].factors) != 1:
+            raise InputError("A formula has one response. For arithmetic on it, write I(a - b).")
+        terms = [[factor.expr for factor in term.factors] for term in parsed.rhs]
+        return parsed.lhs[0].factors[0].expr, terms
+
+    def _size(self, node: Any, others: int) -> float:
+        """A bound on the products in an expansion, which would otherwise run for hours."""
+        size = 0.0
+        while isinstance(node, ASTNode) and node.operator.symbol in "~+-":
+            node, *rest = node.args  # A loop, as a sum of a thousand columns is as deep.
+            size += sum(self._size(argument, others) for argument in rest)
+        if not isinstance(node, ASTNode):
+            return size + 1
+        sizes = [self._size(argument, others) for argument in node.args]
+        if node.operator.symbol != "**":
+            return size + (math.prod(sizes) + sum(sizes) if sizes else others)
+        base, exponent = node.args
+        if isinstance(base, Token):
+            name = self._restore(base.token)
+            raise InputError(
+                f"In a formula, ** and ^ cross terms, so a power of {name!r} is only itself. "
+                f"Write I({name}**2) or poly({name}, 2)."
+            )
+        if not isinstance(exponent, Token) or not re.fullmatch("[1-9]", exponent.token):
+            raise InputError("In a formula, ** and ^ must be followed by a digit from 1 to 9.")
+        return size + math.pow(min(sizes[0], MAX_EXPANSION + 1), int(exponent.token))
+
+    def factor(self, code: str) -> Factor:
+        name = self._restore(code)
+        try:
+            tree = ast.parse(code, mode="eval").body
+            name = self._restore(ast.unparse(tree))
+            if isinstance(tree, ast.Call) and ast.unparse(tree.func) == "C":
+                factor = self._categorical(name, *tree.args, **_keywords(tree))
+            else:
+                factor = Factor(name, self._expression(tree))
+        except (SyntaxError, TypeError, ValueError) as error:
+            reason = re.sub(r"^\S+\(\) ", "it ", str(error))
+            raise InputError(f"Cannot read {name} in the formula: {reason}") from None
+        if not columns_of(factor.expression):
+            raise InputError(f"{name} in the formula uses no column.")
+        return factor
+
+    def _categorical(
+        self, name: str, data: ast.expr, contrasts: Any = None, *, levels: Any = None
+    ) -> Factor:
+        factor = Factor(name, self._expression(data), "treatment")
+        if levels is not None:
+            factor = replace(factor, levels=tuple(dict.fromkeys(_literal(levels))))
+        if contrasts is None:
+            return factor
+        call = contrasts if isinstance(contrasts, ast.Call) else ast.Call(contrasts, [], [])
+        contrast = ast.unparse(call.func).removeprefix("contr.").lower()
+        if contrast not in CONTRASTS:
+            raise ValueError(f"the contrasts are contr.{', contr.'.join(CONTRASTS)}.")
+        bases = [_literal(node) for node in (*call.args, *_keywords(call).values())]
+        if len(bases) > (contrast == "treatment"):
+            raise ValueError("only contr.treatment takes an argument, the reference level.")
+        return replace(factor, contrast=contrast, reference=bases[0] if bases else None)
+
+    def _expression(self, node: ast.expr) -> Expression:
+        match node:
+            case ast.Name(id=placeholder) if placeholder in self.names:
+                return Column(self.names[placeholder])
+            case ast.Constant(value=str() | int() | float() as value):
+                return value
+            case ast.Attribute(value=ast.Name(id="np"), attr="pi"):
+                return math.pi
+            case ast.UnaryOp(op=ast.USub(), operand=operand):
+                return Call("-", (0, self._expression(operand)))
+            case ast.BinOp(a, op, b) | ast.Compare(a, [op], [b]) if type(op) in _OPERATORS:
+                return Call(_OPERATORS[type(op)], (self._expression(a), self._expression(b)))
+            case ast.Call():
+                return self._call(node)
+        raise ValueError("only columns, numbers, arithmetic and the listed functions are allowed.")
+
+    def _call(self, node: ast.Call) -> Call:
+        function = ast.unparse(node.func).removeprefix("np.")
+        if function in TRANSFORMS and node.args:
+            first, *rest = node.args
+            keywords = {key: _literal(value) for key, value in _keywords(node).items()}
+            signature = inspect.signature(TRANSFORMS[function].learn)
+            bound = signature.bind(None, None, *map(_literal, rest), **keywords)
+            data = self._expression(first)
+            if not columns_of(data):
+                raise ValueError(f"{function} needs a column.")
+            return Call(function, (data,), dict(list(bound.arguments.items())[2:]))
+        functions = SMOOTH | STEPS
+        if function not in functions:
+            known = [name for name in (*functions, *TRANSFORMS) if name.isidentifier()]
+            raise ValueError(
+                f"{self._restore(function)} is not a function that may be used there. "
+                f"{suggestion(function, known)} Compute anything else as a column of the frame."
+            )
+        if len(node.args) != functions[function][0] or node.keywords:
+            raise ValueError(f"{function} takes {functions[function][0]} unnamed argument(s).")
+        return Call(function, tuple(map(self._expression, node.args)))
+
+
+def _keywords(call: ast.Call) -> dict[str, ast.expr]:
+    return {str(keyword.arg): keyword.value for keyword in call.keywords}
+
+
+def _literal(node: ast.expr) -> Any:
+    try:
+        return ast.literal_eval(node)
+    except ValueError:
+        raise ValueError("its options must be written out as numbers, text or lists.") from None

@@ -1,0 +1,196 @@
+"""A report as tables of text, and its four renderings. Cells are escaped here and only here."""
+
+import html
+import re
+import textwrap
+import unicodedata
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+Row = tuple[str, ...]
+
+_DECIMAL = re.compile(r"-?[\d,]+(\.\d+)")
+_LATEX = {
+    **{character: "\\" + character for character in "#$%&_{}"},
+    # Bare, these would be read as an argument of the line break before them.
+    **{character: "{" + character + "}" for character in "[]*"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}"},
+    **{"²": r"\textsuperscript{2}", '"': r"\texttt{\char34}"},
+}
+_STYLE = """<style>
+.jaxreg { max-width: 100%; overflow-x: auto; }
+.jaxreg table { border-collapse: collapse; margin: 1em 0; width: auto; table-layout: auto;
+  font-variant-numeric: tabular-nums; border-top: 2px solid; border-bottom: 2px solid; }
+.jaxreg caption { caption-side: top; text-align: left; font-weight: bold; padding: 0.3em 0;
+  color: inherit; white-space: nowrap; }
+.jaxreg table th, .jaxreg table td { padding: 0.15em 0.7em; text-align: right;
+  white-space: pre; }
+.jaxreg thead th { border-bottom: 1px solid; }
+.jaxreg table tr > :first-child { text-align: left; }
+.jaxreg tbody th { font-weight: normal; }
+.jaxreg tbody th[colspan] { font-style: italic; padding-top: 0.6em; }
+.jaxreg p { margin: 0.3em 0; }
+</style>"""
+
+
+@dataclass(frozen=True)
+class Table:
+    """A label and figures in each row. A row of one cell heads the rows below it."""
+
+    title: str
+    header: Row
+    rows: tuple[Row, ...]
+
+    @property
+    def width(self) -> int:
+        return max(map(len, (self.header, *self.rows)))
+
+    def aligned(self, escape: Callable[[str], str], digit_space: str) -> Iterator[Row]:
+        """The rows, escaped, with figures padded so that their decimal points line up."""
+        decimals = [[_decimals(cell) for cell in row] for row in self.rows]
+        most = [max(row[k] for row in decimals if len(row) > k) for k in range(self.width)]
+        for row, counts in zip(self.rows, decimals, strict=True):
+            padding = [most[k] - n if k and n and self.header else 0 for k, n in enumerate(counts)]
+            yield tuple(escape(c) + digit_space * n for c, n in zip(row, padding, strict=True))
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """A report. It prints as aligned text, and shows as HTML in a notebook.
+
+    Examples
+    --------
+    >>> from jaxreg import formula
+    >>> frame = {"x": [1, 2, 3, 4, 5, 6, 7], "y": [3, 5, 7, 8, 11, 14, 14]}
+    >>> report = formula.linear("y ~ x", frame).summary()
+    >>> print(report.to_markdown().splitlines()[0])
+    **Linear regression**
+    """
+
+    title: str
+    subtitle: str
+    tables: tuple[Table, ...]
+    notes: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        notes = [textwrap.fill(_visible(note), 88, subsequent_indent="  ") for note in self.notes]
+        heading = f"{self.title}\n{_visible(self.subtitle)}"
+        return "\n\n".join([heading, *map(_text_table, self.tables), "\n".join(notes)]).rstrip()
+
+    def to_html(self) -> str:
+        """An HTML fragment, which takes its colours from the page."""
+        heading = f"<p><strong>{_html(self.title)}</strong><br>{_html(self.subtitle)}</p>"
+        notes = [f"<p><small>{_html(note)}</small></p>" for note in self.notes]
+        # These classes keep MathJax from reading dollar signs in a label as mathematics.
+        opening = '<div class="jaxreg tex2jax_ignore mathjax_ignore">'
+        return "\n".join(
+            [opening, _STYLE, heading, *map(_html_table, self.tables), *notes, "</div>"]
+        )
+
+    def _repr_html_(self) -> str:
+        return self.to_html()
+
+    def to_markdown(self) -> str:
+        """Markdown with pipe tables."""
+        heading = [f"**{_markdown(self.title)}**", _markdown(self.subtitle)]
+        body = [*map(_markdown_table, self.tables), *map(_markdown, self.notes)]
+        return "\n\n".join(heading + body) + "\n"
+
+    def to_latex(self) -> str:
+        """A LaTeX fragment, for a document that loads the ``booktabs`` package."""
+        heading = rf"\noindent\textbf{{{_latex(self.title)}}}\\ {_latex(self.subtitle)}"
+        notes = [rf"\noindent{{\footnotesize {_latex(note)}\par}}" for note in self.notes]
+        return "\n\n".join([heading, *map(_latex_table, self.tables), *notes]) + "\n"
+
+
+def _decimals(cell: str) -> int:
+    figure = _DECIMAL.fullmatch(cell)
+    return len(figure[1]) if figure else 0
+
+
+def _visible(text: str) -> str:
+    """Spell out line breaks, terminal escapes and direction overrides."""
+    return re.sub(
+        "[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]", lambda m: ascii(m[0])[1:-1], text
+    )
+
+
+def _width(text: str) -> int:
+    """Terminal cells: two for a Chinese character, none for a combining accent."""
+    if text.isascii():
+        return len(text)
+    spacing = (c for c in text if unicodedata.category(c) not in ("Mn", "Me", "Cf"))
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
+
+
+def _text_table(table: Table) -> str:
+    header = [tuple(map(_visible, table.header))] if table.header else []
+    rows = header + list(table.aligned(_visible, " "))
+    widths = [max(_width(row[k]) for row in rows if len(row) > 1) for k in range(table.width)]
+
+    def line(row: Row) -> str:
+        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=False)]
+        figures = [gap + cell for gap, cell in zip(gaps[1:], row[1:], strict=True)]
+        return "  ".join([row[0] + gaps[0], *figures]).rstrip()
+
+    lines = [line(row) if len(row) > 1 else f"{row[0]}:" for row in rows]
+    rule = "-" * (sum(widths) + 2 * len(widths) - 2)
+    return "\n".join([_visible(table.title), *lines[: len(header)], rule, *lines[len(header) :]])
+
+
+def _html(text: str) -> str:
+    # A dollar sign in an element of its own cannot pair with another to delimit mathematics.
+    return html.escape(_visible(text)).replace("$", "<span>$</span>")
+
+
+def _html_table(table: Table) -> str:
+    lines = [f"<table><caption>{_html(table.title)}</caption>"]
+    if table.header:
+        cells = "".join(f'<th scope="col">{_html(cell)}</th>' for cell in table.header)
+        lines.append(f"<thead><tr>{cells}</tr></thead>")
+    lines.append("<tbody>")
+    for label, *figures in table.aligned(_html, "&#8199;"):
+        scope = 'scope="row"' if figures else f'colspan="{table.width}"'
+        cells = "".join(f"<td>{figure}</td>" for figure in figures)
+        lines.append(f"<tr><th {scope}>{label}</th>{cells}</tr>")
+    return "\n".join([*lines, "</tbody></table>"])
+
+
+def _markdown(text: str) -> str:
+    special = r"[\\`*_\[\]<>|~$&#!{}@^]|^[-+](?=\s)|(?<=\d)[.)](?=\s)|:(?=//)|(?<=www)\."
+    return re.sub(special, r"\\\g<0>", _visible(text))
+
+
+def _markdown_table(table: Table) -> str:
+    blanks = ("",) * table.width
+    rows = [
+        tuple(map(_markdown, table.header)) or blanks,
+        (":--", *["--:"] * (table.width - 1)),
+        *(r if len(r) > 1 else (f"*{r[0]}*", *blanks[1:]) for r in table.aligned(_markdown, "")),
+    ]
+    return f"**{_markdown(table.title)}**\n\n" + "\n".join(f"| {' | '.join(r)} |" for r in rows)
+
+
+def _latex(text: str) -> str:
+    escaped = "".join(_LATEX.get(c, c) for c in unicodedata.normalize("NFC", _visible(text)))
+    return re.sub(r"^-(?=\d)", "$-$", re.sub("-(?=-)", "-{}", escaped))
+
+
+def _latex_table(table: Table) -> str:
+    def line(row: Row) -> str:
+        heading = rf"\multicolumn{{{table.width}}}{{l}}{{\emph{{{row[0]}}}}}"
+        return (" & ".join(row) if len(row) > 1 else heading) + r" \\"
+
+    header = [line(tuple(map(_latex, table.header))), r"\midrule"] if table.header else []
+    return "\n".join(
+        [
+            rf"\medskip\noindent\textbf{{{_latex(table.title)}}}\par\nopagebreak\smallskip",
+            rf"\noindent{{\small\begin{{tabular}}{{@{{}}l{'r' * (table.width - 1)}@{{}}}}",
+            r"\toprule",
+            *header,
+            *map(line, table.aligned(_latex, r"\phantom{0}")),
+            r"\bottomrule",
+            r"\end{tabular}}\par\medskip",
+        ]
+    )

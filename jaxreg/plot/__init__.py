@@ -1,0 +1,19 @@
+"""Plots of fitted models. Each draws on matplotlib axes, new unless given, and returns them."""
+
+from jaxreg.extras import requiring
+
+with requiring("plot"):
+    from jaxreg.plot.classification import calibration, confusion_matrix, roc
+    from jaxreg.plot.estimates import coefficients, prediction
+    from jaxreg.plot.regions import decision_regions
+    from jaxreg.plot.residuals import residuals
+
+__all__ = [
+    "calibration",
+    "coefficients",
+    "confusion_matrix",
+    "decision_regions",
+    "prediction",
+    "residuals",
+    "roc",
+]

@@ -1,0 +1,80 @@
+"""Axes, colours and labels, as all the plots use them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib as mpl
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.font_manager import fontManager
+
+from jaxreg.errors import InputError
+
+GUIDE: dict[str, Any] = {"color": "0.55", "linewidth": 0.8, "linestyle": "--", "zorder": 1}
+"""The style of a line that marks no effect, chance or perfect agreement."""
+
+# matplotlib's own font has no Chinese. These ship with Linux, macOS and Windows.
+_CHINESE_FONTS = (
+    *("Noto Sans CJK SC", "Noto Sans CJK JP", "WenQuanYi Micro Hei", "WenQuanYi Zen Hei"),
+    *("PingFang SC", "Hiragino Sans GB", "Microsoft YaHei", "SimHei", "Arial Unicode MS"),
+)
+
+
+def axes(ax: Axes | None, size: tuple[float, float] = (5.6, 3.8)) -> Axes:
+    return plt.subplots(figsize=size, layout="constrained")[1] if ax is None else ax
+
+
+def verbatim() -> dict[str, Any]:
+    """Text properties for the user's own words: no mathematics, and glyphs for Chinese."""
+    installed = {font.name for font in fontManager.ttflist}
+    fonts = [*mpl.rcParams["font.family"], *(name for name in _CHINESE_FONTS if name in installed)]
+    return {"parse_math": False, "usetex": False, "fontfamily": fonts}
+
+
+def name_axes(ax: Axes, x: str, y: str) -> None:
+    ax.set_xlabel(x, **verbatim())
+    ax.set_ylabel(y, **verbatim())
+
+
+def name_ticks(axis: Axis, labels: Sequence[object]) -> None:
+    axis.set_ticks(range(len(labels)), [str(label) for label in labels], **verbatim())
+
+
+def legend(
+    ax: Axes, handles: Sequence[Artist], labels: Sequence[object], title: str = "", **options: Any
+) -> None:
+    # The words go in afterwards, since matplotlib hides labels that start with an underscore.
+    box = ax.legend(handles, ["label"] * len(labels), title=title or None, **options)
+    for text, label in zip(box.get_texts(), labels, strict=True):
+        text.set(text=str(label), **verbatim())
+    box.get_title().set(**verbatim())
+
+
+def column(table: Any, name: str) -> np.ndarray:
+    """A column of a pandas or polars frame."""
+    return np.asarray(table[name].to_numpy())
+
+
+def by_outcome(table: Any) -> dict[Any, np.ndarray]:
+    """The rows of each outcome, or all rows under None if the table has no such column."""
+    if "outcome" not in table.columns:
+        return {None: np.arange(len(table))}
+    outcomes = table["outcome"].to_list()
+    return {
+        label: np.flatnonzero([o == label for o in outcomes]) for label in dict.fromkeys(outcomes)
+    }
+
+
+def colour(classes: Sequence[object], label: object) -> str:
+    """A class has the same colour in every plot."""
+    return f"C{classes.index(label)}" if label is not None else "C0"
+
+
+def require_model(model: object) -> None:
+    if not hasattr(model, "specification"):
+        raise InputError(
+            f"This plot needs a model from jaxreg.formula, not {type(model).__name__}."
+        )
