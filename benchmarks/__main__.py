@@ -44,6 +44,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add = parser.add_argument_group("who runs").add_argument
     add("--peer", action="append", choices=LIBRARIES, help="only this library; may be repeated")
     add("--only-jaxreg", action="store_true", help="skip the peers")
+    add("--retime", action="store_true", help="forget the peers' earlier times and thread settings")
     add("--only-search", action="store_true", help="find the peers' tolerances, and time nothing")
 
     add = parser.add_argument_group("data").add_argument
@@ -79,7 +80,7 @@ def main(argv: Sequence[str]) -> None:
         comparison = Comparison(problem, peers, Cache(args.cache, name, problem, machine))
         # The search tries tolerances at which the peers warn. Their accuracy is measured instead.
         with jax.enable_x64(True), warnings.catch_warnings(action="ignore"):
-            comparison.tune()
+            comparison.tune(args.retime)
             if not args.only_search:
                 result = comparison.run(workload.fitter(problem), args.rounds)
                 rows.append(report.Row(label, workload.goal, result))

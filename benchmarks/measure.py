@@ -60,11 +60,13 @@ class Comparison:
         self.problem, self.peers, self.store = problem, peers, store
         self._solver: Callable[[Peer], Solve] = cache(lambda peer: peer.prepare(problem))
 
-    def tune(self) -> dict[Peer, Tuned]:
+    def tune(self, forget_times: bool = False) -> dict[Peer, Tuned]:
         """Find each peer's tolerance. This needs no quiet machine."""
         tuned = {}
         for peer in self.peers:
             tuned[peer] = self.store.load(peer.name) or self._search(peer)
+            if forget_times:
+                tuned[peer] = replace(tuned[peer], seconds=None, threads=None)
             self.store.save(peer.name, tuned[peer])
         return tuned
 

@@ -19,7 +19,8 @@ BLAS_OVERRIDES = ["OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"]
 
 LEGEND = f"""\
 The data are simulated and float64. Ratio is the fastest peer's time divided by jaxreg's.
-Each peer has the loosest tolerance that leaves a gap of at most {REQUIRED_GAP:.0e}.
+Each peer has the loosest tolerance that leaves a gap of at most {REQUIRED_GAP:.0e}, and the
+faster ones their best thread setting. A far slower peer shows one run, perhaps an earlier one.
 Gap is the objective's relative distance from the optimum. Error is the largest error of a
 standardised coefficient, relative to the largest coefficient. A batch shows its worst fit.
 The first call includes compilation. Peak memory is the growth of the resident set during a call."""

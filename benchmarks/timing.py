@@ -58,6 +58,7 @@ def peak_memory(call: Call) -> int:
         return peak
 
     gc.collect()
+    psutil.heap_trim()  # Or the call would reuse, unseen, what earlier calls freed.
     before: int = process.memory_info().rss
     with ThreadPoolExecutor(1) as pool:
         peak = pool.submit(watch, before)

@@ -25,7 +25,7 @@ Fitter = Callable[[Any, Any], jaxreg.Fit]
 
 def public_fitter(problem: Problem) -> Fitter:
     """jaxreg as a user calls it: default options, input checks included."""
-    penalty = {"l2": problem.l2} if problem.l2 else {}
+    penalty: dict[str, Any] = {"l2": problem.l2} if problem.l2 else {}
     if problem.model in ("softmax", "one_vs_rest"):
         return partial(jaxreg.fit_multiclass, scheme=problem.model, **penalty)
     fit = partial(
@@ -46,9 +46,9 @@ class Workload:
 
 # Left out: liblinear and statsmodels' penalised fits, which have another objective or no
 # tolerance, and scikit-learn's stochastic solvers, which need far longer to reach this accuracy.
-_HESSIAN_FREE = [sklearn_logistic("lbfgs"), sklearn_logistic("newton-cg")]
-_PENALISED = [*_HESSIAN_FREE, sklearn_logistic("newton-cholesky"), glum("irls-ls")]
-_UNPENALISED = [*_PENALISED, glum("lbfgs"), statsmodels("newton"), statsmodels("lbfgs")]
+_NEWTON = [sklearn_logistic("newton-cholesky"), sklearn_logistic("newton-cg"), glum("irls-ls")]
+_PENALISED = [*_NEWTON, sklearn_logistic("lbfgs"), glum("lbfgs")]
+_UNPENALISED = [*_PENALISED, statsmodels("newton"), statsmodels("lbfgs")]
 _LEAST_SQUARES = [
     *map(sklearn_linear, ["cholesky", "sparse_cg", "lstsq"]),
     glum("closed-form"),
@@ -66,20 +66,21 @@ WORKLOADS = {
         "Logistic",
         Simulation("logistic", 50_000, 500, l2=1e-4),
         goal=5,
-        peers=[*_PENALISED, glum("lbfgs"), optax_lbfgs()],
+        peers=[*_PENALISED, optax_lbfgs()],
     ),
     "softmax": Workload(
         "Softmax",
         Simulation("softmax", 50_000, 256, l2=1e-4, classes=10),
         goal=5,
         # Each step of newton-cholesky would form a Hessian of 2,570 rows.
-        peers=[*_HESSIAN_FREE, optax_lbfgs()],
+        peers=[sklearn_logistic("newton-cg"), sklearn_logistic("lbfgs"), optax_lbfgs()],
     ),
     "one_vs_rest": Workload(
         "One-vs-rest",
         Simulation("one_vs_rest", 50_000, 256, l2=1e-4, classes=10),
         goal=10,
-        peers=[*map(looped, _PENALISED), optax_lbfgs()],
+        # The libraries' L-BFGS solvers trail on every large binary fit, and would add minutes here.
+        peers=[optax_lbfgs(), *map(looped, _NEWTON)],
     ),
     "ols": Workload(
         "OLS",
@@ -97,6 +98,7 @@ WORKLOADS = {
         "Logistic under `vmap`",
         Simulation("logistic", 200, 8, fits=10_000),
         goal=10,
+        # The "small" workload shows that a loop of scikit-learn or glum would be slower still.
         peers=[looped(statsmodels("newton")), optax_lbfgs()],
     ),
 }

@@ -164,9 +164,11 @@ def test_slow_and_inaccurate_peers_are_reported_but_not_raced(tmp_path, monkeypa
         call()
         return cost[ran[-1]]
 
-    def run():
+    def run(forget_times=False):
         peers = [peer(name) for name in cost if name != "jaxreg"]
-        return Comparison(problem, peers, Cache(tmp_path, "small", problem, "")).run(fitter, 1)
+        comparison = Comparison(problem, peers, Cache(tmp_path, "small", problem, ""))
+        comparison.tune(forget_times)
+        return comparison.run(fitter, 1)
 
     monkeypatch.setattr(timing, "sample", clock)
     first = run()
@@ -176,6 +178,8 @@ def test_slow_and_inaccurate_peers_are_reported_but_not_raced(tmp_path, monkeypa
     ran.clear()
     assert run().peers == first.peers
     assert "slow" not in ran
+    cost["slow"] = 2.0
+    assert run(forget_times=True).fastest_peer.name == "stand-in slow"
 
 
 def test_the_report_divides_the_fastest_peer_by_jaxreg():
