@@ -76,7 +76,8 @@ def refine(
         distance = jnp.where(state.steps == 0, jnp.maximum(distance, 1), distance)
         # Steps shrink geometrically, which foretells the next one.
         rate = distance / state.distance
-        finished = (state.steps > 0) & ((distance * rate < eps**1.3) | ~(rate < 0.7))
+        is_exact = (state.steps > 0) & (distance * rate < eps**1.3)
+        finished = is_exact | (distance == 0) | ((state.steps > 3) & ~(rate < 0.7))
         loss = jnp.maximum(point.loss + dot(point.gradient, step) / 2, 0)
         return _State(theta, loss, distance, state.steps + 1, finished)
 

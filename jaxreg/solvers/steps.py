@@ -52,8 +52,10 @@ def line_search(objective: Objective, progress: Progress, direction: Array) -> P
         # Near the optimum, rounding hides the change in the loss but not that in the slope.
         hidden = rise <= 1000 * epsilon(rise) * jnp.abs(start.loss)
         accepted = (rise <= 1e-4 * size * slope) | (hidden & (end_slope <= -0.8 * slope))
-        # Try where the slope would vanish on a parabola, or where the two tangents cross.
-        guess = jnp.minimum(-slope, end_slope - rise / size) / (end_slope - slope)
+        # Try where the tangents at the two ends cross, which finds a kink. On a parabola they
+        # cross half-way, and then the point where the slope would vanish is better.
+        crossing = (end_slope - rise / size) / (end_slope - slope)
+        guess = jnp.where(jnp.abs(crossing - 0.5) < 0.1, -slope / (end_slope - slope), crossing)
         shrink = jnp.where(guess > 1e-4, jnp.minimum(guess, 0.5), 1e-4)
         return trial, size * shrink, accepted, trials + 1
 

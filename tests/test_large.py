@@ -1,0 +1,170 @@
+"""Problems large enough to be sampled, built so that a sample misleads. The data is simulated."""
+
+from functools import cache
+
+import jax
+import numpy as np
+import pytest
+from data import fitter, reference, simulate, standardised_error
+from numpy.testing import assert_allclose
+
+import jaxreg
+
+pytestmark = pytest.mark.large
+both_precisions = pytest.mark.parametrize(
+    ("dtype", "tol"), [(np.float64, 1e-6), (np.float32, 1e-3)]
+)
+ROWS, COLUMNS = 1_000_000, 5
+RARE = np.array([17, 250_001, 250_002, 700_003, 999_998])
+
+
+def base(model):
+    return tuple(np.copy(a) for a in _base(model))
+
+
+@cache
+def _base(model):
+    return simulate(model, n=ROWS, p=COLUMNS)
+
+
+def ordinary(X, y, w):
+    return X, y, w
+
+
+def rare_dummy(X, y, w):
+    X[:, 2] = 0
+    X[RARE, 2], y[RARE] = 1, np.array([0, 1, 1, 0, 2]) % (2 + (y.max() > 1))
+    return X, y, w
+
+
+def sorted_by_label(X, y, w):
+    return X[np.argsort(y)], np.sort(y), w
+
+
+def sorted_by_feature(X, y, w):
+    order = np.argsort(X[:, 0])
+    return X[order], y[order], w
+
+
+def class_of_twenty(X, y, w):
+    top = y.max()
+    y[np.flatnonzero(y == top)[20:]] = 0
+    return X, y, w
+
+
+def collinear_but_for_five_rows(X, y, w):
+    X, y, w = rare_dummy(X, y, w)
+    X[:, 1] = (8 * X[:, 1]).round() / 8
+    X[:, 2] = X[:, 1] + 100 * X[:, 2]
+    return X, y, w
+
+
+def heavy_tails(X, y, w):
+    X[:, 3:] = np.random.default_rng(0).standard_cauchy((ROWS, 2))
+    return X, y, w
+
+
+def extreme_weights(X, y, w):
+    return X, y, np.exp(4 * np.random.default_rng(0).normal(size=ROWS))
+
+
+def raw_units(X, y, w):
+    return X * [10, 3e4, 1e-9, 1e6, 1] + [2000, 5e4, 0, 1.7e9, 0], y, w
+
+
+def no_signal(X, y, w):
+    return X, np.random.default_rng(0).permutation(y), w
+
+
+TWISTS = [
+    *(ordinary, rare_dummy, sorted_by_label, sorted_by_feature, collinear_but_for_five_rows),
+    *(heavy_tails, extreme_weights, raw_units, no_signal),
+]
+
+
+@pytest.mark.parametrize(
+    ("model", "twist"),
+    [(model, twist) for model in ("linear", "logistic") for twist in TWISTS]
+    + [("logistic", class_of_twenty)]
+    + [("softmax", twist) for twist in (sorted_by_label, rare_dummy, class_of_twenty)],
+)
+def test_a_million_awkward_rows(model, twist):
+    X, y, w = (a.astype(np.float32) for a in twist(*base(model), np.ones(ROWS)))
+    expected = reference(model, X, y, w)
+    for dtype, tol in [(np.float64, 1e-6), (np.float32, 1e-3)]:
+        fit = fitter(model)(X.astype(dtype), y.astype(dtype), weights=w)
+        assert standardised_error(fit, expected, X) <= tol, dtype
+        if twist is rare_dummy:
+            assert_allclose(fit.coef[2], expected[3], atol=10 * tol)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("kind", ["dummy", "reference level", "tie", "complete"])
+def test_separation_among_a_million_rows(kind, dtype):
+    X, y = base("logistic")
+    is_rare = np.isin(np.arange(ROWS), RARE)
+    if kind == "complete":
+        y = 1.0 * (X[:, 2].astype(np.float32) > 0.3)
+    elif kind == "tie":
+        X[:, 2] = np.random.default_rng(0).integers(0, 8, ROWS)
+        y = np.where(X[:, 2] == 3, y, X[:, 2] > 3)
+    else:
+        X[:, 2], y[RARE] = is_rare if kind == "dummy" else ~is_rare, 1
+    with pytest.raises(jaxreg.SeparationError) as caught:
+        jaxreg.fit_logistic(X.astype(dtype), y, weights=np.ones(ROWS))
+    assert caught.value.columns == (2,)
+
+
+@both_precisions
+@pytest.mark.parametrize("model", ["linear", "logistic"])
+def test_the_dummy_trap_among_a_million_rows(model, dtype, tol):
+    X, y = base(model)
+    X[:, 1:4] = np.eye(3)[np.digitize(X[:, 1], [-1, 0.5])]
+    with pytest.warns(jaxreg.CollinearityWarning, match="column 3 "):
+        fit = fitter(model)(X.astype(dtype), y.astype(dtype), weights=np.ones(ROWS))
+    expected = np.insert(reference(model, np.delete(X, 3, 1), y), 4, 0)
+    assert standardised_error(fit, expected, X) <= tol
+
+
+@both_precisions
+def test_one_separating_column_among_500(dtype, tol):
+    X, y = simulate("logistic", n=26_000, p=500)
+    assert (
+        standardised_error(jaxreg.fit_logistic(X.astype(dtype), y), reference("logistic", X, y), X)
+        <= tol
+    )
+    X[:, 321] = y * (np.arange(len(y)) % 100 == 0)
+    with pytest.raises(jaxreg.SeparationError, match="column 321 of X"):
+        jaxreg.fit_logistic(X.astype(dtype), y)
+
+
+@both_precisions
+def test_softmax_without_a_whole_hessian(dtype, tol):
+    X, y = simulate("softmax", n=8000, p=40, num_classes=6, signal=4)
+    fit = fitter("softmax", 6)
+    for l2 in (0.0, 1e-3):
+        expected = reference("softmax", X, y, l2=l2, num_classes=6)
+        assert standardised_error(fit(X.astype(dtype), y, l2=l2), expected, X) <= tol
+    X[:, 7] = (y != 4) & (np.arange(len(y)) % 20 == 0)
+    with pytest.raises(jaxreg.SeparationError, match=r"class 4\) are separated by column 7"):
+        fit(X.astype(dtype), y, l2=0.0)
+
+
+@pytest.mark.parametrize("scheme", ["one_vs_rest", "baseline"])
+def test_batched_binary_fits_on_sampled_rows(scheme):
+    X, y = simulate(scheme, n=60_000, p=12)
+    assert standardised_error(fitter(scheme)(X, y), reference(scheme, X, y), X) <= 1e-6
+
+
+def test_more_columns_than_a_hessian_allows():
+    X, y = simulate("linear", n=100, p=5000)
+    centred = X - X.mean(0)
+    coef = centred.T @ np.linalg.solve(centred @ centred.T + 100 * np.eye(100), y - y.mean())
+    fit = jaxreg.fit_linear(X, y, l2=1.0)
+    assert_allclose(fit.coef, coef, atol=1e-6 * np.abs(coef).max())
+
+
+def test_working_memory_is_less_than_a_copy_of_x():
+    X, y = jax.ShapeDtypeStruct((ROWS, 50), np.float32), jax.ShapeDtypeStruct((ROWS,), np.float32)
+    program = jax.jit(jaxreg.fit_logistic).lower(X, y).compile()
+    assert program.memory_analysis().temp_size_in_bytes < ROWS * 50 * 4 / 2

@@ -1,0 +1,67 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from data import MODELS, SCHEMES, K, N, fitter, simulate
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import expit, softmax
+
+import jaxreg
+
+
+def fitted(model):
+    X, y = simulate(model)
+    return fitter(model)(X, y, weights=np.ones(N)), X
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_predictions_follow_the_formulas(model):
+    fit, X = fitted(model)
+    offset = np.random.default_rng(0).normal(size=(N, K) if model in SCHEMES else N)
+    z = X @ fit.coef + fit.intercept + offset
+    if model == "linear":
+        assert_allclose(jaxreg.predict(fit, X, offset), z)
+        return
+    p = expit(z) if model in ("logistic", "one_vs_rest") else softmax(z, 1)
+    p = p / p.sum(1, keepdims=True) if model == "one_vs_rest" else p
+    assert_allclose(jaxreg.predict_proba(fit, X, offset), p)
+    assert_array_equal(jaxreg.predict(fit, X, offset), p > 0.5 if p.ndim == 1 else p.argmax(1))
+
+
+@pytest.mark.parametrize("threshold", [0.2, 0.9])
+def test_threshold(threshold):
+    fit, X = fitted("logistic")
+    expected = jaxreg.predict_proba(fit, X) > threshold
+    assert_array_equal(jaxreg.predict(fit, X, threshold=threshold), expected)
+
+
+def test_one_vs_rest_survives_probabilities_that_all_underflow():
+    fit, X = fitted("one_vs_rest")
+    p = jaxreg.predict_proba(fit, X, offset=np.full((N, K), -2000.0))
+    assert_allclose(p, softmax(X @ fit.coef + fit.intercept, 1))
+
+
+@pytest.mark.parametrize("model", ["logistic", "softmax"])
+def test_nan_never_becomes_a_class(model):
+    fit, X = fitted(model)
+    failed = dataclasses.replace(fit, params=jax.tree.map(lambda x: x * np.nan, fit.params))
+    assert (jaxreg.predict(failed, X) == -1).all()
+    X[3, 1], X[5, 0] = np.nan, np.inf
+    with pytest.raises(jaxreg.InputError, match=r"X\[3, 1\]"):
+        jaxreg.predict(fit, X)
+    assert np.flatnonzero(jax.jit(jaxreg.predict)(fit, X) == -1).tolist() == [3, 5]
+
+
+def test_misuse():
+    (linear, X), (binary, _) = fitted("linear"), fitted("logistic")
+    for call, message in [
+        (lambda: jaxreg.predict(binary, X[:, :2]), "X has 2 columns, but the fit was made with 3"),
+        (lambda: jaxreg.predict(binary, X, threshold=50), "threshold is 50"),
+        (lambda: jaxreg.predict(linear, X, threshold=0.5), "binary fits"),
+        (lambda: jaxreg.predict(linear, X, offset=1.0), "offset has shape"),
+        (lambda: jaxreg.predict_proba(linear, X), "no probabilities"),
+        (lambda: jaxreg.predict(X, linear), "fit must be a Fit"),
+    ]:
+        with pytest.raises(jaxreg.InputError, match=message):
+            call()
