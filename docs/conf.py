@@ -62,6 +62,8 @@ __import__("matplotlib.pyplot").pyplot.close("all")
 
 html_theme = "furo"
 html_title = "jaxreg"
+html_theme_options = {"light_css_variables": {"code-font-size": "0.75rem"}}
+pygments_dark_style = "github-dark"
 html_static_path = ["_static"]
 html_css_files = ["site.css"]
 html_show_copyright = False

@@ -44,7 +44,7 @@ PUBLIC = {
 
 @pytest.fixture(scope="module")
 def entries():
-    single = named_in("api", r"\.\. auto(?:function|class|exception):: (\S+)")
+    single = named_in("api", r"\.\. auto(?:function|class|exception):: ([\w.]+)")
     whole = named_in("api", r"\.\. automodule:: (\S+)\n +:members:\n")
     members = [m for name in whole for m in exports(importlib.import_module(name)).values()]
     return [*map(pkgutil.resolve_name, single), *members]
