@@ -116,7 +116,7 @@ def statsmodels(method: str) -> Peer:
 
 
 def optax_lbfgs() -> Peer:
-    """The loop that a JAX user would write, compiled, and batched by ``vmap``."""
+    """The loop that a JAX user would write, compiled. A batch goes through ``vmap``."""
 
     def prepare(problem: Problem) -> Solve:
         def fit(X: Array, y: Array, tol: Array) -> Any:
@@ -128,10 +128,14 @@ def optax_lbfgs() -> Peer:
             shape = (problem.columns,) if problem.model == "softmax" else ()
             return _lbfgs(objective, (jnp.zeros((X.shape[1], *shape)), jnp.zeros(shape)), tol)
 
-        X, y = jnp.asarray(problem.X), jnp.asarray(problem.y)
+        def each_class(X: Array, y: Array, tol: Array) -> Any:
+            # In turn: under vmap every class would wait for the longest line search.
+            coef, intercept = jax.lax.map(lambda k: fit(X, 1.0 * (y == k), tol), classes)
+            return coef.T, intercept
+
+        X, y, classes = jnp.asarray(problem.X), jnp.asarray(problem.y), jnp.arange(problem.columns)
         if problem.model == "one_vs_rest":
-            y = jnp.asarray(problem.targets)
-            batched = jax.vmap(fit, (None, 1, None), -1)
+            batched = each_class
         else:
             batched = jax.vmap(fit, (0, 0, None)) if X.ndim == 3 else fit
         compiled = jax.jit(batched).lower(X, y, 0.0).compile()

@@ -23,7 +23,8 @@ Each peer has the loosest tolerance that leaves a gap of at most {REQUIRED_GAP:.
 faster ones their best thread setting. A far slower peer shows one run, perhaps an earlier one.
 Gap is the objective's relative distance from the optimum. Error is the largest error of a
 standardised coefficient, relative to the largest coefficient. A batch shows its worst fit.
-The first call includes compilation. Peak memory is the growth of the resident set during a call."""
+The first call includes compilation. Peak memory is the growth of the resident set during a call,
+which can miss a few megabytes that the allocator already holds."""
 
 
 class Row(NamedTuple):

@@ -80,7 +80,7 @@ WORKLOADS = {
         Simulation("one_vs_rest", 50_000, 256, l2=1e-4, classes=10),
         goal=10,
         # The libraries' L-BFGS solvers trail on every large binary fit, and would add minutes here.
-        peers=[optax_lbfgs(), *map(looped, _NEWTON)],
+        peers=[*map(looped, _NEWTON), optax_lbfgs()],
     ),
     "ols": Workload(
         "OLS",
