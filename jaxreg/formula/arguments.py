@@ -13,7 +13,7 @@ from jaxreg.formula.expressions import columns_of, evaluate, learn, numbers
 from jaxreg.formula.frames import DataFrame, Frame
 from jaxreg.formula.messages import listing, suggestion
 from jaxreg.formula.rows import Rows, account_for, select_rows
-from jaxreg.formula.screening import refuse_twins, screen_labels
+from jaxreg.formula.screening import refuse_total_row, refuse_twins, screen_labels
 from jaxreg.formula.specification import Specification
 from jaxreg.formula.syntax import Factor, parse_formula, parse_offset
 from jaxreg.models.result import Model as Kind
@@ -87,6 +87,9 @@ def _training_rows(rows: Rows, clusters: str | None) -> Rows:
         name: as_categories(values) if isinstance(values, Categories) else values
         for name, values in rows.columns.items()
     }
+    for name, values in columns.items():
+        if not isinstance(values, Categories):
+            refuse_total_row(values, name, rows.positions)
     if clusters is not None and isinstance(labels := columns[clusters], Categories):
         refuse_twins(labels, clusters, cure="number the clusters")
     return replace(rows, columns=columns)

@@ -1,5 +1,6 @@
 """The two kinds of column, numbers and categories, and moving between them."""
 
+import datetime
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -47,7 +48,9 @@ def as_level(value: Any) -> Level:
     value = value.item() if isinstance(value, np.number | np.bool_) else value
     if isinstance(value, float):
         return int(value) if value.is_integer() else value
-    return value if isinstance(value, int) else str(value).removesuffix(" 00:00:00")
+    if isinstance(value, datetime.date):
+        return str(value).removesuffix(" 00:00:00")
+    return value if isinstance(value, int) else str(value)
 
 
 def as_categories(values: Values) -> Categories:

@@ -51,11 +51,11 @@ def variance_inflation(model: Fitted) -> dict[str, Any]:
     arrays = model.specification.arrays(model.training_rows("variance inflation factors"))
     weights, X = _total_weights(arrays), arrays.X[:, kept]
     centred = (X - np.average(X, axis=0, weights=weights)) * np.sqrt(weights)[:, None]
-    root = np.linalg.qr(centred, mode="r")
+    root = np.asarray(np.linalg.qr(centred, mode="r"))
 
     def log_volume(columns: np.ndarray) -> float:
-        with np.errstate(divide="ignore"):
-            return 2 * float(np.log(np.abs(np.linalg.qr(root[:, columns], "r").diagonal())).sum())
+        diagonal = np.diagonal(np.linalg.qr(root[:, columns], mode="r"))
+        return 2 * float(np.log(np.abs(diagonal)).sum())
 
     term_of_column = encoding.term_of_column
     owns = [term_of_column[kept] == index for index in range(len(encoding.terms))]
@@ -132,7 +132,10 @@ def _require_nested(smaller: Fitted, larger: Fitted) -> None:
             "Leave out the rows that are incomplete for either, and fit both again."
         )
     small, large = (m.specification.arrays(r) for m, r in zip(pair, rows, strict=True))
-    same = (np.array_equal(a, b) for a, b in zip(small[1:], large[1:], strict=True))
+    same = (
+        np.array_equal(np.asarray(a), np.asarray(b))
+        for a, b in zip(small[1:], large[1:], strict=True)
+    )
     if smaller.fit.model != larger.fit.model or not all(same):
         raise InputError(f"{names} differ in their response, weights, offset or kind of model.")
     inner, outer = (

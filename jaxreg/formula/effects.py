@@ -110,7 +110,9 @@ def _effects_of(
             return np.full(shape, np.nan)
 
     levels = levels_of(model.specification, name)
-    contrasts = {f"{level} vs {levels[0]}": level for level in levels[1:]} or {"slope": None}
+    contrasts = {f"{level} vs {levels[0]}": level for level in levels[1:]}
+    if not contrasts:
+        return {"slope": effect("slope")}
     return {label: effect(label, level) for label, level in contrasts.items()}
 
 
@@ -165,17 +167,15 @@ def intervals(
         margin = quantile * np.sqrt(variance)
         return {"estimate": z.T, "conf_low": (z - margin).T, "conf_high": (z + margin).T}
     # The interval is symmetric in each class's log-odds, which keeps it between 0 and 1.
-    p = np.exp(links.log_probabilities(model.fit.model, z)).T
-    rest, se = p @ (1 - np.eye(p.shape[1])), np.empty_like(p)
+    centre, margin = np.empty((2, len(X), len(model.specification.classes)))
     for block in _blocks(model, len(X)):
-        slopes = links.log_probability_slopes(model.fit.model, z[:, block])
+        log_odds, slopes = links.log_odds(model.fit.model, z[:, block])
         gradient = np.einsum("kmn,np->nkmp", slopes, np.insert(X[block], 0, 1, axis=1))
-        se[block] = contrast_se(inference, gradient.reshape(*gradient.shape[:2], -1))
-    with np.errstate(all="ignore"):
-        ratio = np.exp(np.minimum(quantile * se / np.maximum(rest, np.finfo(float).tiny), 700))
-    ends = {"estimate": p, "conf_low": p / (p + rest * ratio), "conf_high": p / (p + rest / ratio)}
+        se = contrast_se(inference, gradient.reshape(*gradient.shape[:2], -1))
+        centre[block], margin[block] = log_odds.T, quantile * se
+    ends = {"estimate": centre, "conf_low": centre - margin, "conf_high": centre + margin}
     first = 0 if model.specification.is_multiclass else 1
-    return {name: values[:, first:] for name, values in ends.items()}
+    return {name: np.exp(links.log_sigmoid(end[:, first:])) for name, end in ends.items()}
 
 
 def typical_rows(

@@ -117,7 +117,7 @@ def _values(factor: Factor, columns: Columns) -> Numbers:
 
 def _part_columns(part: Part, values: Numbers) -> Numbers:
     if part.coding is not None:
-        return part.coding.take(values, axis=0)
+        return np.asarray(part.coding.take(values, axis=0))
     return values[:, -len(part.names) :]  # A basis that spans the intercept loses its first column.
 
 
@@ -249,5 +249,6 @@ def _require_few_columns(terms: Sequence[Term]) -> None:
         widest = max(widths, key=widths.__getitem__)
         raise InputError(
             f"The formula makes {sum(widths.values()):,} columns, over the limit of "
-            f"{MAX_COLUMNS:,}; {widest!r} alone makes {widths[widest]:,}. Drop terms or group levels."
+            f"{MAX_COLUMNS:,}; {widest!r} alone makes {widths[widest]:,}. Drop terms or "
+            "group levels."
         )

@@ -8,7 +8,7 @@ import numpy as np
 from jaxreg.errors import InputError
 from jaxreg.formula.columns import Categories, Columns, Level, Values, as_categories
 from jaxreg.formula.messages import listing, suggestion, warn
-from jaxreg.formula.screening import as_numbers
+from jaxreg.formula.screening import as_numbers, refuse_twins
 from jaxreg.formula.transforms import SMOOTH, STEPS, TRANSFORMS, NoSlopeError, Numbers
 
 
@@ -43,6 +43,10 @@ def learn(expression: Expression, columns: Columns, counts: Numbers, name: str) 
     if not isinstance(expression, Call):
         return expression
     arguments = tuple(learn(argument, columns, counts, name) for argument in expression.arguments)
+    if any(isinstance(argument, str) for argument in arguments):
+        for column in columns_of(expression):
+            if isinstance(labels := columns[column], Categories):
+                refuse_twins(labels, column, cure="make the comparison a column of the frame")
     if expression.function not in TRANSFORMS:
         return replace(expression, arguments=arguments)
     x = numbers(arguments[0], columns, name)
@@ -107,7 +111,7 @@ def _compare_labels(call: Call, columns: Columns, name: str) -> Numbers:
 def _undefined(call: Call, columns: Columns, result: Numbers, name: str) -> str:
     if result.ndim == 0:
         return f"A constant in {name} is infinite or undefined."
-    bad = ~np.isfinite(result).reshape(len(result), -1).all(axis=1)
+    bad = np.asarray(~np.isfinite(result).reshape(len(result), -1).all(axis=1))
     culprits = " and ".join(
         f"{column!r} is {listing(as_categories(columns[column][bad]).levels, 3)}"
         for column in columns_of(call)

@@ -1,5 +1,6 @@
 """The state of a fitted formula, and the steps that its methods share."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +32,14 @@ def infer_rows(
 ) -> Inference:
     if specification.clusters:
         options["clusters"] = pad(as_categories(rows.columns[specification.clusters]).codes)
-    inference = infer(fit, **arrays._asdict(), **options)
+    try:
+        inference = infer(fit, **arrays._asdict(), **options)
+    except InputError as error:
+        # infer counts only the rows that were used.
+        def in_frame(row: re.Match[str]) -> str:
+            return f"Row {rows.positions[int(row[1])]} (counting from 0)"
+
+        raise InputError(re.sub(r"^Row (\d+)", in_frame, str(error))) from None
     return jax.tree.map(np.asarray, inference)  # type: ignore[no-any-return]
 
 

@@ -84,8 +84,8 @@ def linear(
     >>> frame = {"x": [1, 2, 3, 4, 5, 6, 7], "y": [3, 5, 7, 8, 11, 14, 14]}
     >>> formula.linear("y ~ x", frame).coefficients()[["term", "estimate", "std_error"]].round(4)
             term  estimate  std_error
-    0  Intercept    1.0000     0.6389
-    1          x    1.9643     0.1428
+    0  Intercept    1.0000     0.6349
+    1          x    1.9643     0.1420
     """
     cov = _covariance(cov, clusters, level, solver)
     roles = {"freq_weights": freq_weights, "var_weights": var_weights, "clusters": clusters}
@@ -206,11 +206,12 @@ def _fit(specification: Specification, arrays: Arrays, options: Any) -> Fit:
 
 def _separation(specification: Specification, error: SeparationError) -> str:
     names = specification.encoding.names
-    culprits = listing(names[column] for column in error.columns) or "The predictors"
+    culprits = listing(names[column] for column in error.columns) or "the predictors"
     classes = listing(specification.classes[k] for k in error.classes)
     return (
-        f"{culprits} can tell {classes or 'the classes'} of {subject(specification.response)!r} "
-        "from the others without error in some or all rows, so no finite estimate exists. Use "
+        f"The classes of {subject(specification.response)!r} "
+        f"{f'(most clearly {classes}) ' if classes else ''}are separated by {culprits}: some rows "
+        "can be predicted perfectly, so no finite estimate exists. Use "
         f"{'' if specification.is_multiclass else 'firth=True or '}a penalty such as l2=0.01, or "
         "merge rare levels, or drop the term."
     )

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -31,8 +31,9 @@ class Frame:
 
     def __init__(self, data: DataFrame) -> None:
         if isinstance(data, Mapping):
+            is_one_row = all(map(pd.api.types.is_scalar, data.values()))
             try:
-                data = pd.DataFrame(dict(data))
+                data = pd.DataFrame([data] if is_one_row else dict(data))
             except ValueError as error:
                 raise InputError(f"Give each column as a list of one length: {error}") from None
         if not isinstance(data, pd.DataFrame):
@@ -62,7 +63,10 @@ class Frame:
     def _advice(self, name: str) -> str:
         if any(name in header and set(header) & set(",;\t|") for header in self.names):
             return f"Its header is {self.names[0]!r}: was the file read with the right separator?"
-        if sum(header.startswith("Unnamed: ") for header in self.names) > len(self.names) / 2:
+        if (
+            sum(header.startswith(("Unnamed: ", "_duplicated_")) for header in self.names)
+            > len(self.names) / 2
+        ):
             return "Most of its columns have no name: is there a title above the file's header?"
         advice = suggestion(name, self.names)
         if any(name in header and not header.isidentifier() for header in self.names):
@@ -93,7 +97,7 @@ class Frame:
             return pd.Series(pd.Categorical(cells, categories=column.dtype.categories))
         if column.dtype == nw.Categorical:
             return pd.Series(pd.Categorical(cells))
-        return pd.Series(cells, dtype=cells.dtype, copy=False)
+        return pd.Series(cells, dtype=object if cells.dtype == object else None, copy=False)
 
 
 def _from_pandas(series: pd.Series, name: str) -> Values:
@@ -130,7 +134,7 @@ def new_frame(columns: Mapping[Any, Any], backend: str, index: Any = None) -> Da
     if backend == "pandas":
         return pd.DataFrame(dict(columns), index=index)
     named = {str(name): values for name, values in columns.items()}
-    frame = nw.from_dict(named, backend=nw.Implementation.from_backend(backend))
+    frame = nw.from_dict(named, backend=cast(Any, backend))
     floats = [name for name, dtype in frame.schema.items() if dtype.is_float()]
     return frame.with_columns(nw.col(name).fill_nan(None) for name in floats).to_native()
 

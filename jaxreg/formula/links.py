@@ -32,12 +32,12 @@ def logits(
 
 
 def log_probabilities(kind: str, z: Inexact[np.ndarray, "m n"]) -> Inexact[np.ndarray, "K n"]:
-    scores = _log_sigmoid(z) if kind == "one_vs_rest" else np.vstack([np.zeros_like(z[0]), z])
+    scores = log_sigmoid(z) if kind == "one_vs_rest" else np.vstack([np.zeros_like(z[0]), z])
     gap = scores - scores.real.max(axis=0)
     return np.asarray(gap - np.log(np.exp(gap).sum(axis=0)))
 
 
-def _log_sigmoid(z: np.ndarray) -> np.ndarray:
+def log_sigmoid(z: np.ndarray) -> np.ndarray:
     low = np.minimum(z.real, 0)
     return np.asarray(low - np.log(np.exp(low) + np.exp(low - z)))
 
@@ -48,5 +48,21 @@ def log_probability_slopes(
     """The derivative of each class's log-probability with respect to each logit."""
     p = np.exp(log_probabilities(kind, z))
     same = np.eye(len(p))
-    slopes = np.where(same[:, :, None], ((1 - same) @ p)[None], -p[None])
-    return slopes * np.exp(_log_sigmoid(-z)) if kind == "one_vs_rest" else slopes[:, 1:]
+    return _through_scores(kind, z, np.where(same[:, :, None], ((1 - same) @ p)[None], -p[None]))
+
+
+def log_odds(
+    kind: str, z: Float[np.ndarray, "m n"]
+) -> tuple[Float[np.ndarray, "K n"], Float[np.ndarray, "K m n"]]:
+    """Each class's log-odds against all the others, and its derivative in each logit."""
+    log_p = log_probabilities(kind, z)
+    same = np.eye(len(log_p))[:, :, None]
+    others = np.where(same, -np.inf, log_p[None])
+    rest = np.logaddexp.reduce(others, axis=1)
+    return log_p - rest, _through_scores(kind, z, same - np.exp(others - rest[:, None]))
+
+
+def _through_scores(kind: str, z: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+    """From derivatives in the scores that softmax takes to derivatives in the logits."""
+    is_squashed = kind == "one_vs_rest"
+    return np.asarray(slopes * np.exp(log_sigmoid(-z)) if is_squashed else slopes[:, 1:])

@@ -24,7 +24,8 @@ class Evaluation:
     --------
     >>> from jaxreg import formula
     >>> model = formula.logistic("y ~ x", {"x": [1, 2, 3, 4], "y": ["no", "yes", "no", "yes"]})
-    >>> model.evaluate({"x": [0, 1, 5, 6], "y": ["no", "yes", "yes", "yes"]}).statistics()["accuracy"]
+    >>> held_out = {"x": [0, 1, 5, 6], "y": ["no", "yes", "yes", "yes"]}
+    >>> model.evaluate(held_out).statistics()["accuracy"]
     0.75
     """
 

@@ -66,6 +66,10 @@ def p_value(log_p: float) -> str:
     return f"{mantissa}e{int(exponent) + int(carry):03d}"
 
 
+def _ratio(value: float, log_scale: float) -> str:
+    return number(value, value * log_scale) if 1e-3 <= value < 1e5 else f"{value:.1e}"
+
+
 def _count(value: float) -> str:
     return f"{value:,.0f}" if abs(value - round(value)) < 1e-9 else f"{value:,.2f}"
 
@@ -96,7 +100,7 @@ def _coefficient_row(model: Fitted, row: Mapping[str, Any], is_intercept: bool) 
     with np.errstate(over="ignore"):
         ratios = np.exp([estimate, *ends] if has_errors else [estimate])
     scale = min(1, se if has_errors else abs(estimate))
-    return (*cells, *("" if is_intercept else number(r, scale * min(r, 1e5)) for r in ratios))
+    return (*cells, *("" if is_intercept else _ratio(ratio, scale) for ratio in ratios))
 
 
 def _coefficients(model: Fitted) -> Table:
@@ -181,10 +185,14 @@ def _notes(model: Fitted) -> Iterator[str]:
     elif inference.cov == "cluster":
         count = _count(float(inference.num_clusters))
         yield f"Standard errors are clustered by {specification.clusters} ({count} clusters)."
+        if inference.num_clusters < 20:
+            yield "With fewer than 20 clusters, these errors tend to be too small."
     elif inference.cov != "classical":
         yield f"Standard errors are robust to unequal variances ({inference.cov})."
     if inference is not None and specification.classes:
         yield "Estimates are log-odds. The interval is the Wald interval of the odds ratio."
+    if inference is not None and model.figures.get("r2", 0) > 1 - 1e-15:
+        yield "The fit is exact, so any errors, tests and criteria here measure only rounding."
     if model.fit.firth:
         yield "Estimates have Firth's bias reduction."
     if model.fit.model in ("one_vs_rest", "baseline"):

@@ -1,5 +1,6 @@
 """Refusing columns that would fit without complaint, but not mean what their owner intends."""
 
+import math
 import re
 import unicodedata
 from typing import Any
@@ -31,7 +32,7 @@ _NO_VALUE = {"na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "\\n", "-", "--
 def _plain(level: object) -> str:
     """A spelling that ignores case, spacing, invisible marks and how accents are encoded."""
     text = unicodedata.normalize("NFKC", str(level)).casefold()
-    return " ".join(re.sub("[\u200b\ufeff]", "", text).split())
+    return " ".join(re.sub("[\x00\u200b\ufeff]", "", text).split())
 
 
 def _quoted(name: str) -> str:
@@ -60,6 +61,17 @@ def require_finite(values: NDArray[Any], name: str, rows: NDArray[np.intp]) -> N
             f"Column {name!r} holds {values[infinite[0]]} in row {rows[infinite[0]]} (counting "
             f"from 0), and is infinite in {infinite.size} of {len(values)} rows. Correct these "
             "values, or make them missing to leave their rows out."
+        )
+
+
+def refuse_total_row(values: NDArray[Any], name: str, rows: NDArray[np.intp]) -> None:
+    """Refuse a spreadsheet's closing row of totals, which would swamp the fit."""
+    others, last = values[:-1], float(values[-1])
+    is_sum = len(others) >= 5 and math.isclose(last, others.sum(dtype=float), rel_tol=1e-4)
+    if is_sum and abs(last) > 3 * float(np.abs(others).max()):
+        raise InputError(
+            f"In column {name!r}, row {rows[-1]} (counting from 0) holds {last:g}, the sum of the "
+            "rows above it. Leave out a row of totals. If it is an observation, move it up."
         )
 
 
@@ -133,10 +145,12 @@ def _refuse_numbers_as_text(column: Categories, name: str, cure: str) -> None:
         return
     odd = [level for level in column.levels if not re.fullmatch(r"-?\d*\.?\d+", str(level))]
     odd.sort(key=lambda level: bool(pattern.fullmatch(_plain(level))))
+    hint = "" if odd else " A row that is otherwise incomplete may hold text, such as units."
     raise InputError(
         f"Column {name!r} holds numbers stored as text, such as {listing(odd or numbers)}. Read "
         "the file with its decimal mark, thousands separator and missing-value markers (in "
-        f"pandas: decimal=, thousands=, na_values=), or convert the column to numbers.{cure}"
+        f"pandas: decimal=, thousands=, na_values=), or convert the column to numbers."
+        f"{hint}{cure}"
     )
 
 

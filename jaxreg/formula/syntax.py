@@ -12,7 +12,6 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
-import formulaic
 from formulaic.errors import FormulaicError
 from formulaic.parser import DefaultFormulaParser
 from formulaic.parser.types import ASTNode, Token
@@ -130,17 +129,19 @@ class _Reader:
         others = [self._placeholder(name) for name in self.frame.names if name not in taken]
         context = {"__formulaic_variables_available__": others}
         try:
-            if self._size(_PARSER.get_ast(self.code, context=context), len(others)) > MAX_EXPANSION:
+            tokens = _PARSER.get_tokens_from_formula(self.code, context=context)
+            tree = _PARSER.get_ast_from_tokens(tokens, context=context)
+            if self._size(tree, len(others)) > MAX_EXPANSION:
                 raise InputError(f"The formula expands to over {MAX_EXPANSION:,} products.")
-            parsed: Any = formulaic.Formula(self.code, _parser=_PARSER, _context=context)
-        except (FormulaicError, SyntaxError) as error:
-            raise InputError(
-                f"Cannot read the formula {self.text!r}. {self._restore(str(error).splitlines()[0])}"
-            ) from None
-        if len(parsed.lhs) != 1 or len(parsed.lhs[0].factors) != 1:
+            parsed = _PARSER.get_terms_from_ast(tree, context=context)
+        except (FormulaicError, RecursionError, SyntaxError, TypeError) as error:
+            reason = self._restore(str(error).splitlines()[0])
+            raise InputError(f"Cannot read the formula {self.text!r}. {reason}") from None
+        responses = [factor.expr for term in parsed.lhs for factor in term.factors]
+        if len(responses) != 1:
             raise InputError("A formula has one response. For arithmetic on it, write I(a - b).")
         terms = [[factor.expr for factor in term.factors] for term in parsed.rhs]
-        return parsed.lhs[0].factors[0].expr, terms
+        return responses[0], sorted(terms, key=len)
 
     def _size(self, node: Any, others: int) -> float:
         """A bound on the products in an expansion, which would otherwise run for hours."""
@@ -173,7 +174,7 @@ class _Reader:
                 factor = self._categorical(name, *tree.args, **_keywords(tree))
             else:
                 factor = Factor(name, self._expression(tree))
-        except (SyntaxError, TypeError, ValueError) as error:
+        except (RecursionError, SyntaxError, TypeError, ValueError) as error:
             reason = re.sub(r"^\S+\(\) ", "it ", str(error))
             raise InputError(f"Cannot read {name} in the formula: {reason}") from None
         if not columns_of(factor.expression):

@@ -29,7 +29,7 @@ def _read(source: Any, data: Any, weights: Any) -> _Rows:
     if hasattr(source, "outcomes"):
         if not source.classes or weights is not None:
             raise InputError("This plot needs a classifier, which takes weights from the frame.")
-        return _Rows(*source.outcomes(data), caption=" (in-sample)" if data is None else "")
+        return _Rows._make([*source.outcomes(data), " (in-sample)" if data is None else ""])
     if data is None or np.ndim(data) not in (1, 2):
         raise InputError("Pass a formula model, or the labels and then their probabilities.")
     predicted = np.asarray(data, dtype=float)

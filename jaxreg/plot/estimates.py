@@ -62,7 +62,8 @@ def _ratio_axis(ax: Axes) -> None:
     ax.set_xscale("log")
     decades = float(np.ptp(np.log10(ax.get_xlim())))
     steps = (1, 2, 5) if decades < 3 else (1,)
-    ax.xaxis.set_major_locator(MaxNLocator(5) if decades < 1 else LogLocator(subs=steps))
+    even = MaxNLocator(6, steps=[1, 2, 5, 10])
+    ax.xaxis.set_major_locator(even if decades < 0.7 else LogLocator(subs=steps))
     ax.xaxis.set_minor_locator(NullLocator())
     ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
 

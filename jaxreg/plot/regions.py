@@ -56,22 +56,25 @@ def decision_regions(
     across, up = np.meshgrid(*(np.linspace(v.min(), v.max(), _POINTS) for v in plane.points.T))
     probabilities = plane.probabilities(np.column_stack([across.ravel(), up.ravel()]))
     log_p = np.log(np.maximum(probabilities, np.finfo(probabilities.dtype).tiny))
-    ax = canvas.axes(ax)
+    ax, size = canvas.axes(ax), float(np.clip(6000 / len(plane.points), 1, 14))
     dots: list[Artist] = []
     for k in range(len(plane.classes)):
         # A contour of the lead over the runner-up is smooth, where a grid of labels is jagged.
         lead = (log_p[:, k] - np.delete(log_p, k, axis=1).max(axis=1)).reshape(across.shape)
         if lead.max() > 0:
             ax.contourf(across, up, lead, [0, lead.max() + 1], colors=f"C{k}", alpha=0.18)
-        own = plane.points[plane.labels == k]
-        marker = "o^sDv"[k % 5]
-        dots.append(
-            ax.scatter(
-                *own.T, s=14, color=f"C{k}", marker=marker, alpha=0.75, linewidths=0, clip_on=False
-            )
-        )
+            ax.contour(across, up, lead, [0], colors="0.3", linewidths=0.8, zorder=3)
+        own, marker = plane.points[plane.labels == k], "o^sDv"[k % 5]
+        dots.append(ax.scatter(own[:, 0], own[:, 1], size, f"C{k}", marker=marker, linewidths=0))
     canvas.name_axes(ax, *plane.names)
-    canvas.legend(ax, dots, plane.classes, loc="upper left", bbox_to_anchor=(1, 1))
+    canvas.legend(
+        ax,
+        dots,
+        plane.classes,
+        loc="upper left",
+        bbox_to_anchor=(1, 1),
+        markerscale=(30 / size) ** 0.5,
+    )
     return ax
 
 

@@ -1,0 +1,194 @@
+"""Design matrices and their names, against formulaic's own."""
+
+import formulaic
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from jaxreg import InputError, formula
+from jaxreg.formula.arguments import specify
+from jaxreg.formula.specification import padded_length
+
+
+def design(text, frame, new=None, **roles):
+    specification, rows = specify(text, frame, "linear", None, None, **roles)
+    rows = rows if new is None else specification.read(new)
+    encoding = specification.encoding
+    return pd.DataFrame(encoding.matrix(rows.columns, len(rows)), columns=encoding.names)
+
+
+def assert_as_formulaic(text, frame):
+    expected = formulaic.model_matrix(text, frame, context={"sqrt": np.sqrt}).rhs
+    new = frame.iloc[:9]
+    for wanted, got in [
+        (expected, design(text, frame)),
+        (
+            expected.model_spec.get_model_matrix(new, context={"sqrt": np.sqrt}),
+            design(text, frame, new),
+        ),
+    ]:
+        wanted = wanted.drop(columns="Intercept", errors="ignore")
+        assert list(got) == list(wanted)
+        np.testing.assert_allclose(got, wanted.to_numpy(float), rtol=1e-10, atol=1e-12)
+
+
+FACTORS = [
+    *("age", "gender", "region", "C(household)", "log(income)", "poly(age, 2)", "I(age > 40)"),
+    *("bs(income, df=5)", "scale(income)", "C(mode, contr.sum)", "{income ** 2 / 3}"),
+]
+
+
+@settings(
+    max_examples=60,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+@given(
+    factors=st.lists(st.sampled_from(FACTORS), min_size=1, max_size=4, unique=True),
+    operators=st.lists(st.sampled_from("+*:/"), min_size=3, max_size=3),
+    start=st.sampled_from(["", "0 + "]),
+)
+def test_random_formulas(survey, factors, operators, start):
+    rest = "".join(f" {o} {f}" for o, f in zip(operators, factors[1:], strict=False))
+    assert_as_formulaic(f"minutes ~ {start}{factors[0]}{rest}", survey)
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        "(age + gender + region)**2 - gender:region",
+        "region %in% gender",
+        "C(region, contr.treatment('west')) + C(mode, Treatment(reference='car'))",
+        "C(region, contr.helmert) + C(mode, contr.poly) + C(household, contr.diff)",
+        "C(gender, Sum)",
+        "C(region, levels=['west', 'east', 'north'])",
+        "np.log(income) + sqrt(age) + center(age) + np.maximum(age - 40, 0) + I(-income * 1e-3)",
+        "bs(age, knots=[30, 50], degree=2) + scale(log(income), ddof=0)",
+        "0 + cr(age, df=4)",
+        "0 + cc(age, df=4)",
+        "I(region == 'west') + I((age > 30) & (gender != 'male')) + np.sin(2 * np.pi * age / 12)",
+    ],
+)
+def test_listed_formulas(survey, terms):
+    assert_as_formulaic(f"minutes ~ {terms}", survey)
+
+
+def test_cubic_spline_gives_up_a_column_to_the_intercept(survey):
+    full = design("minutes ~ 0 + cr(age, df=4)", survey)
+    pd.testing.assert_frame_equal(design("minutes ~ cr(age, df=4)", survey), full.iloc[:, 1:])
+
+
+def test_raw_polynomial_and_caret_are_powers(survey):
+    powers = design("minutes ~ poly(age, 2, raw=True) + I(1 + age^2)", survey)
+    np.testing.assert_array_equal(powers.T, [survey.age, survey.age**2, 1 + survey.age**2])
+
+
+def test_transforms_learn_from_frequencies_as_from_repeated_rows(survey):
+    text = "minutes ~ scale(age) + poly(income, 3) + bs(precision, df=6) + cr(street, df=4)"
+    repeated = survey.loc[survey.index.repeat(survey["count"])]
+    pd.testing.assert_frame_equal(
+        design(text, survey, freq_weights="count"), design(text, repeated, survey), rtol=1e-9
+    )
+
+
+def test_dot_leaves_out_the_response_and_the_weights(survey):
+    columns = design(
+        "log(income) ~ .", survey[["age", "income", "gender", "count"]], freq_weights="count"
+    )
+    assert list(columns) == ["age", "gender[T.male]"]
+
+
+def test_category_order_is_kept_and_unused_categories_are_dropped(survey):
+    survey["region"] = pd.Categorical(survey.region, ["south", "west", "north", "east"])
+    assert list(design("minutes ~ region", survey)) == ["region[T.north]", "region[T.east]"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "月 收入",
+        "收入\uff08元\uff09",
+        "class",
+        "a.b",
+        "2020",
+        "\uff58",
+        "log",
+        "v0_",
+        "it's",
+        "a~b",
+    ],
+)
+def test_any_column_name_works_inside_a_transform(survey, name):
+    frame = survey.rename(columns={"income": name})
+    got = design(f"minutes ~ `{name}` + I(log(`{name}`) * age)", frame)
+    assert got.columns[0] == name
+    assert name in got.columns[1]
+    np.testing.assert_array_equal(got.T, [survey.income, np.log(survey.income) * survey.age])
+
+
+def test_names_match_despite_stray_spaces_and_decomposed_accents(survey):
+    frame = survey.rename(columns={"age": " a\u0302ge ", "minutes": "\ufeffminutes"})
+    assert list(design("minutes ~ âge + Q('income')", frame)) == ["âge", "income"]
+
+
+@pytest.mark.parametrize(
+    "payload",
+    ["__import__('pathlib').Path({!r}).touch()", "I(open({!r}, 'w'))", "{{open({!r}, 'w')}}"],
+)
+def test_nothing_is_run(survey, tmp_path, payload):
+    code = payload.format(str(tmp_path / "ran"))
+    with pytest.raises(InputError):
+        formula.linear(f"minutes ~ {code}", survey)
+    frame = pd.DataFrame({"y": survey.minutes, code: survey.gender.replace("male", f"x{code}")})
+    assert list(design("y ~ .", frame)) == [f"{code}[T.x{code}]"]
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("age + income", "needs a response"),
+        ("minutes + age ~ income", "one response"),
+        ("minutes ~ age**2", r"Write I\(age\*\*2\)"),
+        ("minutes ~ log(age)^2", r"Write I\(log\(age\)\*\*2\)"),
+        ("minutes ~ age +", "Cannot read the formula"),
+        ("minutes ~ (age - age) / income", "Cannot read the formula"),
+        ("minutes ~ (age", "Cannot read the formula"),
+        ("minutes ~ age | region", "Cannot read the formula"),
+        ("minutes ~ age income", "Cannot read the formula"),
+        ("minutes ~ lgo(age)", "Did you mean 'log'"),
+        ("minutes ~ log(age, 2)", "log takes 1"),
+        ("minutes ~ bs(age, dff=4)", "unexpected keyword argument 'dff'"),
+        ("minutes ~ poly(household, 3)", "less than the number of different values"),
+        ("minutes ~ poly(age, 1000000)", "from 1 to 100"),
+        ("minutes ~ bs(household, df=8)", "lower df"),
+        ("minutes ~ log(poly(age, 2))", "outermost"),
+        ("minutes ~ log(household - 1)", "where 'household' is 1"),
+        ("minutes ~ log(gender)", "'gender' is used as a number"),
+        ("minutes ~ I(region == 'wets')", "Did you mean 'west'"),
+        ("minutes ~ C(region, contr.treatment('West'))", "Did you mean 'west'"),
+        ("minutes ~ 2:age", "uses no column"),
+        ("minutes ~ minutes", "also a predictor"),
+        ("minutes ~ 0", "nothing to estimate"),
+        ("minutes \uff5e age", "full-width"),
+        ("minutes ~ .**9", "expands to over"),
+        ("minutes ~ C(age):C(income)", "over the limit of 2,000"),
+    ],
+)
+def test_bad_formula_is_explained(survey, text, message):
+    with pytest.raises(InputError, match=message):
+        formula.linear(text, survey)
+
+
+def test_a_sum_of_many_columns_does_not_exhaust_the_stack():
+    frame = pd.DataFrame(np.eye(3, 1100)).add_prefix("x")
+    assert design("x0 ~ " + " + ".join(frame.columns[1:]), frame).shape == (3, 1099)
+
+
+@given(st.integers(1, 10**9))
+@settings(derandomize=True)
+def test_padding_is_enough_and_bounded(rows):
+    assert rows <= padded_length(rows) <= max(2**17, 1.25 * rows)

@@ -1,0 +1,333 @@
+"""Frames as people really have them."""
+
+import io
+import pickle
+import subprocess
+import sys
+from decimal import Decimal
+
+import jax
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+from jaxreg import CollinearityWarning, InputError, SeparationError, formula
+
+LINEAR, BINARY, MULTI = (f"{y} ~ age + income + region" for y in ("minutes", "drives", "mode"))
+both_kinds = pytest.mark.parametrize(
+    "kind", [pd.DataFrame, pl.from_pandas], ids=["pandas", "polars"]
+)
+
+
+def cycle(values, n=300):
+    return [values[i % len(values)] for i in range(n)]
+
+
+@pytest.mark.parametrize(("fit", "text"), [(formula.linear, LINEAR), (formula.logistic, MULTI)])
+def test_polars_gives_the_same_answers_in_polars(survey, fit, text):
+    frame = pl.from_pandas(survey)
+    ours, theirs = fit(text, survey), fit(text, frame)
+    assert str(ours) == str(theirs)
+    for method in (
+        "coefficients",
+        "marginal_effects",
+        "term_tests",
+        "vif",
+        "influence",
+        "intervals",
+    ):
+        expected = pl.from_pandas(getattr(ours, method)())
+        assert getattr(theirs, method)().equals(expected), method
+    assert isinstance(ours.predict(frame), pl.Series)
+    assert ours.predict(frame).to_list() == theirs.predict(survey).to_list()
+
+
+def test_polars_enum_sets_the_order(survey):
+    frame = pl.from_pandas(survey).cast({"mode": pl.Enum(["car", "tram", "bus", "bicycle"])})
+    assert formula.logistic(MULTI, frame).classes == ("car", "bus", "bicycle")
+
+
+@both_kinds
+def test_incomplete_rows_are_left_out_and_counted(survey, kind):
+    gappy = survey.astype({"age": float})
+    gappy.loc[[0, 1, 2], "age"], gappy.loc[[2, 3], "region"] = np.nan, [None, " "]
+    gappy.loc[9, "gender"] = None
+    message = r"Left out 4 of 300 rows with missing values: age \(3\), region \(2\)\."
+    with pytest.warns(formula.IncompleteRowsWarning, match=message) as caught:
+        model = formula.linear("minutes ~ scale(age) + income + region", kind(gappy))
+    assert caught[0].filename == __file__
+    assert str(caught[0].message) in str(model)
+    clean = formula.linear("minutes ~ scale(age) + income + region", survey[4:])
+    assert model.statistics() == clean.statistics()
+
+
+def test_polars_nan_is_missing(survey):
+    frame = pl.from_pandas(survey).with_columns(pl.Series("income", [np.nan, *survey.income[1:]]))
+    with pytest.warns(formula.IncompleteRowsWarning, match=r"income \(1\)"):
+        formula.linear(LINEAR, frame)
+
+
+@pytest.mark.parametrize("read", [pd.read_csv, pl.read_csv])
+def test_empty_rows_change_nothing(survey, read):
+    survey["drives"], survey["owner"] = survey.drives + 1, survey.age > 30
+    lines, empty = survey.to_csv(index=False).splitlines(), "," * (survey.shape[1] - 1)
+    text = "drives ~ age + owner + C(household)"
+    clean, gappy = (
+        formula.logistic(text, read(io.StringIO("\n".join(rows))))
+        for rows in (lines, [*lines[:9], empty, *lines[9:], empty, empty])
+    )
+    assert str(gappy) == str(clean)
+
+
+@both_kinds
+def test_predict_keeps_every_row_and_matches_columns_by_name(survey, kind):
+    model = formula.logistic(MULTI, survey)
+    new = survey.loc[[7, 3, 3, 5], ["region", "count", "income", "age"]]
+    expected = model.predict_proba().loc[new.index].to_numpy(copy=True)
+    new.iloc[1, 0], expected[1] = None, np.nan
+    np.testing.assert_allclose(model.predict_proba(kind(new)).to_numpy(), expected, rtol=1e-12)
+    assert pd.isna(model.predict(kind(new)).to_list()).tolist() == [False, True, False, False]
+    assert model.predict(new).index.equals(new.index)
+    assert len(model.predict(kind(new[:0]))) == len(model.intervals(kind(new[:0]))) == 0
+    assert len(model.predict(kind(new[1:2]))) == 1
+
+
+@pytest.mark.parametrize(
+    "labels", [("no", "yes"), (False, True), (1, 2), (-1.0, 1.0), ("否", "是")]
+)
+def test_any_labels(survey, labels):
+    expected = formula.logistic(BINARY, survey)
+    survey["drives"] = [labels[k] for k in survey.drives]
+    model = formula.logistic(BINARY, survey)
+    pd.testing.assert_frame_equal(model.coefficients(), expected.coefficients())
+    assert list(model.predict_proba(survey)) == list(labels)
+    assert model.predict(survey).tolist() == [labels[k] for k in expected.predict()]
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda frame: frame.convert_dtypes(),
+        lambda frame: frame.convert_dtypes(dtype_backend="pyarrow"),
+        lambda frame: frame.astype(object),
+        lambda frame: frame.assign(income=[Decimal(str(x)) for x in frame.income]),
+        lambda frame: frame.astype({"age": "uint8", "region": "category"}),
+        lambda frame: frame.to_dict("list"),
+    ],
+)
+def test_storage_type_changes_nothing(survey, convert):
+    text = "minutes ~ I(age * age) + income + region"
+    assert (
+        formula.linear(text, convert(survey)).statistics()
+        == formula.linear(text, survey).statistics()
+    )
+
+
+@both_kinds
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (["1,5", "2,25"], "numbers stored as text, such as '1,5'"),
+        (["950", "1,200"], "numbers stored as text, such as '1,200'"),
+        ([" 12", "7"], "numbers stored as text, such as ' 12'"),
+        (["3.5", "n/a", "n/a", "4"], "numbers stored as text, such as 'n/a'"),
+        (["3.5", "4", "refused"], "numbers stored as text, such as 'refused'"),
+        (["$5", "$7"], "numbers stored as text"),
+        (["5 %", "7 %"], "numbers stored as text"),
+        (["\uff11", "\uff12"], "numbers stored as text"),
+        ([f"{k} kg" for k in range(15)], "numbers stored as text"),
+        (["Male", "male", "female"], "differ only in case.*'Male', 'male'"),
+        (["male ", "male", "female"], "differ only in case.*'male', 'male '"),
+        (["caf\u00e9", "cafe\u0301", "bar"], "differ only in case"),
+        (["male", "female", "NA"], "'NA', which may stand for a missing value"),
+        ([f"id{k}" for k in range(101)], "101 different values.*identifier"),
+        (["2024-01-05", "2024-01-06"], "dates"),
+        (["5/1/2024", "6/1/2024"], "dates"),
+        (["5 Jan 2024", "Jan 6, 2024"], "dates"),
+        (["2024年1月5日", "2024年1月6日"], "dates"),
+        (list(pd.date_range("2024-01-01", periods=3)), "dates"),
+        (list(pd.date_range("2024-01-01", periods=3, tz="UTC")), "dates"),
+        (list(pd.date_range("2024-01-01", periods=3).date), "dates"),
+        (list(pd.to_timedelta([1, 2], unit="D")), "dates or times"),
+        ([1.0, -np.inf], r"-inf in row 1"),
+        ([*range(299), sum(range(299))], "row 299.*row of totals"),
+        (["only"], "'only' in every row"),
+        ([[1], [2]], "lists"),
+    ],
+)
+def test_suspect_column_is_refused_by_name(survey, kind, values, message):
+    survey["suspect"] = cycle(values)
+    with pytest.raises(InputError, match=f"'suspect'.*{message}"):
+        formula.linear("minutes ~ suspect", kind(survey))
+
+
+@pytest.mark.parametrize(
+    ("values", "term"),
+    [
+        (["1", "2", "3", "4", "5+"], "C(g)"),
+        (["AF", "AS", "EU", "NA", "SA"], "C(g)"),
+        (["AA", "Aa", "aa", "b", "c"], "C(g, levels=['AA', 'Aa', 'aa', 'b', 'c'])"),
+        (["18-24", "25-34", "35-44", "45-54", "55+"], "g"),
+        (["1st", "2nd", "3rd", "None", "Other"], "g"),
+        ([2**60 + k for k in range(5)], "C(g)"),
+    ],
+)
+def test_intended_factor_is_accepted(survey, values, term):
+    survey["g"] = cycle(values)
+    assert formula.linear(f"minutes ~ {term}", survey).levels("g") == tuple(values)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"region": "West"}, "'region' holds 'West'.*Did you mean 'west'"),
+        ({"income": "1,5"}, "'income' holds numbers stored as text"),
+        ({"income": np.inf}, "'income' holds inf"),
+    ],
+)
+def test_bad_new_rows_are_refused(survey, change, message):
+    with pytest.raises(InputError, match=message):
+        formula.linear(LINEAR, survey).predict(survey.assign(**change))
+
+
+def test_unseen_number_or_class_is_refused(survey):
+    model = formula.logistic("mode ~ age + income + C(household)", survey)
+    with pytest.raises(InputError, match="'household' holds 9"):
+        model.predict(survey.assign(household=9))
+    with pytest.raises(InputError, match="'mode' holds 'tram'"):
+        model.evaluate(survey.assign(mode="tram"))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (
+            lambda f: formula.linear("minutes ~ incme", f),
+            "no column 'incme'. Did you mean 'income'",
+        ),
+        (lambda f: formula.linear("minutes ~ net pay", f.assign(**{"net pay": 1})), "backticks"),
+        (
+            lambda f: formula.linear(LINEAR, pd.read_csv(io.StringIO(f.to_csv(sep=";")))),
+            "separator",
+        ),
+        (lambda f: formula.linear(LINEAR, pd.concat([f, f.age], axis=1)), "2 columns named 'age'"),
+        (lambda f: formula.linear("age ~ I(g == 'a')", f.assign(g=cycle("aAb"))), "'A', 'a'"),
+        (lambda f: formula.linear(f, LINEAR), "formula comes first"),
+        (lambda f: formula.linear(LINEAR, f.to_numpy()), "pandas or polars"),
+        (lambda f: formula.linear(LINEAR, pl.from_pandas(f).lazy()), "Collect"),
+        (lambda f: formula.linear(LINEAR, f[:0]), "no rows"),
+        (lambda f: formula.linear(LINEAR, f.assign(age=None)), r"no rows.*age \(300\)"),
+        (lambda f: formula.linear(MULTI, f), "'mode' is used as a number"),
+        (lambda f: formula.logistic(LINEAR, f), "not class labels.*formula.linear"),
+        (
+            lambda f: formula.logistic(BINARY, f.assign(drives=cycle(["no", "No", "yes"]))),
+            "'No', 'no'",
+        ),
+        (lambda f: formula.linear(LINEAR, f, freq_weights=f.age), "must name a column"),
+        (lambda f: formula.linear(LINEAR, f.assign(n=-1), freq_weights="n"), "'n' holds -1"),
+        (lambda f: formula.linear(LINEAR, f, weights="count"), "Use freq_weights"),
+        (lambda f: formula.linear(LINEAR, f, cov="hc3"), "Did you mean 'HC3'"),
+        (lambda f: formula.linear(LINEAR, f, cov="cluster"), "goes with clusters"),
+        (lambda f: formula.linear(LINEAR, f, level=95), "such as 0.95"),
+        (
+            lambda f: formula.linear(LINEAR, f, reference={"age": 30}),
+            "'age', which is not a factor",
+        ),
+        (lambda f: formula.logistic(MULTI, f, reference="Car"), "Did you mean 'car'"),
+        (lambda f: formula.logistic(MULTI, f, firth=True), "firth needs two classes"),
+        (lambda f: formula.logistic(MULTI, f, offset="age"), "maps classes"),
+        (lambda f: formula.logistic(MULTI, f, scheme="ovr"), "no scheme"),
+    ],
+)
+def test_bad_call_is_explained(survey, call, message):
+    with pytest.raises(InputError, match=message):
+        call(survey)
+
+
+def test_separation_names_the_level(survey):
+    survey.loc[survey.region == "west", "drives"] = 1
+    with pytest.raises(SeparationError, match=r"'drives'.*'region\[T.west\]'.*firth=True"):
+        formula.logistic(BINARY, survey)
+    assert np.isfinite(formula.logistic(BINARY, survey, firth=True).coefficients().std_error).all()
+
+
+def test_row_of_leverage_one_is_numbered_as_in_the_frame(survey):
+    survey.loc[survey.region == "west", "region"], survey.loc[:9, "count"] = "east", 0
+    survey.loc[50, ["region", "count"]] = "west", 1
+    with pytest.raises(InputError, match="Row 50 "):
+        formula.linear(LINEAR, survey, freq_weights="count", cov="HC3")
+
+
+def test_aliased_column_is_named_and_spoils_only_what_depends_on_it(survey):
+    survey["born"] = 2020 - survey.age
+    with pytest.warns(CollinearityWarning, match="'born'"):
+        model = formula.linear("minutes ~ age + born + region", survey)
+    assert "aliased" in str(model)
+    model.predict(survey)
+    with pytest.warns(CollinearityWarning, match="cannot determine the prediction for 300"):
+        model.predict(survey.assign(born=1900))
+    with pytest.warns(UserWarning, match="aliased coefficient"):
+        effects = model.marginal_effects()
+    assert effects.estimate.isna().tolist() == [True, True, False, False]
+
+
+def test_spline_warns_beyond_its_range(survey):
+    model = formula.linear("minutes ~ bs(age, df=4)", survey)
+    with pytest.warns(UserWarning, match="between 18 and 65"):
+        assert model.predict({"age": 70}).notna().all()
+
+
+def test_later_edits_to_the_frame_do_not_reach_the_model(survey):
+    model = formula.linear(LINEAR, survey)
+    before = model.predict()
+    survey.loc[0, ["age", "income"]] = 99
+    pd.testing.assert_series_equal(model.predict(), before)
+
+
+def test_model_without_its_rows_survives_pickle(survey):
+    survey = pd.concat([survey] * 3)
+    model = formula.logistic("mode ~ poly(age, 2) + region", survey)
+    stored = pickle.dumps(model.without_data())
+    assert survey.age.to_numpy()[:4].tobytes() in pickle.dumps(model)
+    assert survey.age.to_numpy()[:4].tobytes() not in stored
+    assert len(stored) < 8 * len(survey)
+    loaded = pickle.loads(stored)
+    assert str(loaded) == str(model)
+    assert loaded.predict_proba(survey).equals(model.predict_proba(survey))
+    assert loaded.marginal_effects(survey).equals(model.marginal_effects())
+    with pytest.raises(InputError, match="no training rows"):
+        loaded.vif()
+
+
+@pytest.mark.parametrize(
+    ("fit", "text"),
+    [(formula.linear, LINEAR), (formula.logistic, BINARY), (formula.logistic, MULTI)],
+)
+def test_another_length_compiles_nothing(survey, caplog, fit, text):
+    def compilations(frame):
+        caplog.clear()
+        with jax.log_compiles():
+            model = fit(text, frame)
+            str(model), model.predict(frame), model.evaluate(frame), model.intervals(frame)
+            model.marginal_effects(), model.term_tests(), model.influence(), model.vif()
+        return sum("Compiling" in record.getMessage() for record in caplog.records)
+
+    jax.clear_caches()
+    assert compilations(survey) > 0
+    assert compilations(survey[:123]) == compilations(pd.concat([survey] * 3)) == 0
+
+
+def test_missing_extra_says_what_to_install():
+    script = """
+import importlib, sys
+sys.modules.update(formulaic=None, matplotlib=None)
+for name in "formula", "plot":
+    try:
+        importlib.import_module(f"jaxreg.{name}")
+    except ImportError as error:
+        print(error)
+"""
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+    assert 'pip install ".[formula]"' in output
+    assert 'pip install ".[plot]"' in output

@@ -1,0 +1,155 @@
+"""What each plot draws, read back from its axes."""
+
+import matplotlib.pyplot as plt
+import numpy as np
+import polars as pl
+import pytest
+from matplotlib.figure import Figure
+from numpy.testing import assert_allclose
+from scipy import stats
+from sklearn import metrics
+
+import jaxreg
+from jaxreg import InputError, formula, plot
+
+LINEAR, BINARY, MULTI = (f"{y} ~ age + income + region" for y in ("minutes", "drives", "mode"))
+
+
+@pytest.fixture
+def ax():
+    return Figure().subplots()
+
+
+def legend(ax):
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+def test_odds_ratios_with_intervals(survey, ax):
+    model = formula.logistic(MULTI, pl.from_pandas(survey))
+    assert plot.coefficients(model, odds_ratios=True, ax=ax) is ax
+    table = model.coefficients().filter(pl.col("outcome") == "car")[1:]
+    assert_allclose(ax.lines[1].get_xdata(), np.exp(table["estimate"]))
+    assert_allclose(
+        np.array(ax.collections[1].get_segments())[..., 0],
+        np.exp(table["conf_low", "conf_high"].to_numpy()),
+    )
+    assert [label.get_text() for label in ax.get_yticklabels()] == table["term"].to_list()
+    assert (legend(ax), ax.get_xscale()) == (["bus", "car"], "log")
+
+
+def test_prediction_and_band(survey, ax):
+    model = formula.logistic(BINARY, survey)
+    plot.prediction(model, "income", at={"age": 30, "region": "west"}, ax=ax)
+    x, y = ax.lines[0].get_data()
+    expected = model.intervals({"income": x, "age": 30, "region": "west"})
+    assert_allclose(y, expected.estimate)
+    band = ax.collections[0].get_paths()[0].vertices[:, 1]
+    assert_allclose([band.min(), band.max()], [expected.conf_low.min(), expected.conf_high.max()])
+
+
+def test_prediction_for_a_factor(survey, ax):
+    plot.prediction(formula.logistic(MULTI, survey), "region", ax=ax)
+    assert [label.get_text() for label in ax.get_xticklabels()] == ["east", "north", "west"]
+    assert_allclose(sum(line.get_ydata() for line in ax.lines), 1)
+
+
+def test_residuals(survey):
+    survey.loc[0, "count"], survey.loc[1:, "count"], survey.loc[17, "minutes"] = 0, 1, 500
+    model = formula.linear(LINEAR, survey, freq_weights="count")
+    fitted, qq, leverage = (
+        plot.residuals(model, kind, ax=Figure().subplots()) for kind in ("fitted", "qq", "leverage")
+    )
+    predicted = model.predict(survey[1:])
+    assert_allclose(
+        fitted.collections[0].get_offsets().T, [predicted, survey.minutes[1:] - predicted]
+    )
+    assert_allclose(
+        qq.collections[0].get_offsets()[:, 0],
+        stats.norm.ppf((np.arange(299) + 0.5) / 299),
+        atol=1e-12,
+    )
+    assert leverage.texts[-1].get_text() == "17"
+
+
+@pytest.mark.parametrize(("scheme", "points"), [("softmax", 300), ("one_vs_rest", 900)])
+def test_multiclass_leverage(survey, ax, scheme, points):
+    plot.residuals(formula.logistic(MULTI, survey, scheme=scheme), "leverage", ax=ax)
+    assert len(ax.collections[0].get_offsets()) == points
+
+
+def test_roc_of_held_out_rows(survey, ax):
+    model, test = formula.logistic(MULTI, survey[:200]), survey[200:]
+    plot.roc(model, test, ax=ax)
+    area = metrics.roc_auc_score(test["mode"] == "car", model.predict_proba(test)["car"])
+    assert_allclose(metrics.auc(*ax.lines[2].get_data()), area)
+    assert legend(ax)[2] == f"car: AUC {area:.3f}"
+    assert "in-sample" not in ax.get_xlabel()
+
+
+def test_calibration_of_arrays(ax):
+    plot.calibration([0, 1, 0, 1], [0.2, 0.2, 0.7, 0.7], weights=[3, 1, 2, 2], bins=2, ax=ax)
+    assert_allclose(ax.lines[0].get_xydata(), [[0.2, 0.25], [0.7, 0.5]])
+
+
+def test_confusion_matrix(survey, ax):
+    model = formula.logistic(MULTI, survey)
+    plot.confusion_matrix(model, ax=ax)
+    counts = metrics.confusion_matrix(survey["mode"], model.predict(survey))
+    shown = {text.get_position()[::-1]: int(text.get_text()) for text in ax.texts}
+    assert shown == dict(np.ndenumerate(counts))
+    assert "in-sample" in ax.get_xlabel()
+
+
+def assert_regions_hold(ax, points, predicted):
+    """Each point lies in its predicted class's region, but for a few on an edge."""
+    regions = [c.get_paths()[0] for c in ax.collections if getattr(c, "filled", False)]
+    inside = np.array([region.contains_points(points) for region in regions])
+    assert np.mean(inside[predicted, np.arange(len(points))]) > 0.9
+    assert inside.sum(axis=0).max() == 1
+
+
+def test_decision_regions_of_a_formula(survey, ax):
+    model = formula.logistic(BINARY, survey)
+    plot.decision_regions(model, "age", "income", at={"region": "west"}, ax=ax)
+    assert_regions_hold(
+        ax, survey[["age", "income"]].to_numpy(), model.predict(survey.assign(region="west"))
+    )
+
+
+def test_decision_regions_of_a_fit(survey, ax):
+    X = survey[["age", "income"]].to_numpy()
+    fit = jaxreg.fit_logistic(X, survey.drives)
+    plot.decision_regions(fit, X, survey.drives, ax=ax)
+    assert_regions_hold(ax, X, jaxreg.predict(fit, X))
+
+
+def test_labels_are_not_read_as_mathematics(survey):
+    label = r"_$\oops$"
+    survey["mode"] = survey["mode"].replace("car", label)
+    survey = survey.rename(columns={"age": label})
+    model = formula.logistic(f"mode ~ `{label}` + income + region", survey)
+    for ax in (
+        plot.coefficients(model),
+        plot.confusion_matrix(model),
+        plot.prediction(model, label),
+    ):
+        ax.figure.canvas.draw()
+        plt.close(ax.figure)
+    assert label in legend(ax)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m: plot.roc(m), "needs a classifier"),
+        (lambda m: plot.coefficients(m, odds_ratios=True), "no odds ratios"),
+        (lambda m: plot.coefficients(m.fit), "needs a model from jaxreg.formula"),
+        (lambda m: plot.prediction(m, "incme"), "Did you mean 'income'"),
+        (lambda m: plot.residuals(m, "normal"), "kind must be"),
+        (lambda m: plot.decision_regions(m, "age", "income"), "need a classifier"),
+        (lambda m: plot.confusion_matrix([0, 1, 1], [0, 2, 1]), "not labels"),
+    ],
+)
+def test_bad_call_is_explained(survey, call, message):
+    with pytest.raises(InputError, match=message):
+        call(formula.linear(LINEAR, survey))
