@@ -123,16 +123,21 @@ def test_area_and_threshold_match_brute_force(rows, miss_cost):
     assert_allclose(metrics.roc_auc(y, score, weights=weights), area, atol=1e-14)
 
     def cost(threshold):
-        return np.average(np.where(score >= threshold, ~y, miss_cost * y), weights=weights)
+        return np.average(np.where(score > threshold, ~y, miss_cost * y), weights=weights)
 
     best = metrics.best_threshold(y, score, false_negative_cost=miss_cost, weights=weights)
-    assert_allclose([best.cost, cost(best.threshold)], min(map(cost, range(-3, 5))), atol=1e-14)
+    assert_allclose([best.cost, cost(best.threshold)], min(map(cost, range(-4, 4))), atol=1e-14)
 
 
 @pytest.mark.parametrize("precision", [np.float32, np.float64])
 def test_threshold_parts_neighbouring_numbers(precision):
     score = np.array([0.5, np.nextafter(precision(0.5), precision(1))], precision)
-    assert_array_equal(score >= metrics.best_threshold([0, 1], score).threshold, [False, True])
+    assert_array_equal(score > metrics.best_threshold([0, 1], score).threshold, [False, True])
+
+
+def test_threshold_on_probabilities_is_a_probability():
+    assert metrics.best_threshold([0, 0], [0.2, 0.4]).threshold == 1
+    assert metrics.best_threshold([1, 1], [0.2, 0.4]).threshold == 0
 
 
 @pytest.mark.parametrize("strategy", ["uniform", "quantile"])

@@ -24,7 +24,7 @@ class Clusters(NamedTuple):
         starts: Array = self.starts.at[position].get(mode="fill", fill_value=False)
         return starts
 
-    def count(self, counted: Bool[Array, " n"], dtype: Any) -> Float[Array, ""]:
+    def number(self, counted: Bool[Array, " n"], dtype: Any) -> Float[Array, ""]:
         """How many clusters hold any of the counted rows."""
         cluster = jnp.cumsum(self.starts, dtype=jnp.int32)
         present = jnp.zeros(len(cluster), bool).at[cluster].max(counted[self.order])

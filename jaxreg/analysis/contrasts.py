@@ -25,8 +25,10 @@ class WaldTest(NamedTuple):
         How many restrictions were tested.
     df_denominator
         F's second degrees of freedom. Infinite for chi-squared.
-    p_value, log_p_value
-        The chance of so large a statistic if the restrictions hold, and its logarithm.
+    p_value
+        The chance of so large a statistic if the restrictions hold.
+    log_p_value
+        Its natural logarithm, which does not underflow.
 
     Examples
     --------

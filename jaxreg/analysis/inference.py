@@ -62,7 +62,8 @@ def infer(
     """Standard errors, tests and confidence intervals for an unpenalised fit.
 
     Linear models get t tests, and classifiers normal ones. Softmax and baseline fits are reported
-    as contrasts with class 0. At most 4,096 parameters may share one covariance matrix.
+    as contrasts with class 0. At most 4,096 parameters may share one covariance matrix. It
+    works under ``jit``, ``vmap`` and forward-mode differentiation (``jvp``, ``jacfwd``).
 
     Parameters
     ----------
@@ -168,9 +169,9 @@ def _spread(
     saturated = unlabelled = jnp.int32(n)
     num_clusters = own_clusters = jnp.zeros((), dtype)
     if clusters is not None:
-        num_clusters = own_clusters = clusters.count(counted, dtype)
+        num_clusters = own_clusters = clusters.number(counted, dtype)
         if spec.model == "baseline":
-            own_clusters = jax.vmap(lambda w: clusters.count(w > 0, dtype))(information.shares)
+            own_clusters = jax.vmap(lambda w: clusters.number(w > 0, dtype))(information.shares)
         unlabelled = jnp.where(counted & ~clusters.labelled, jnp.arange(n), n).min()
         applies &= (unlabelled == n) & (own_clusters.min() > 1)
 

@@ -1,5 +1,6 @@
 """How much each row matters to a fit."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -71,7 +72,7 @@ def _influence(
     sample: Sample, information: Information, applies: Bool[Array, ""], _: None, spec: Spec
 ) -> Influence:
     def visit(carry: None, terms: Terms, position: Array) -> tuple[None, Influence]:
-        each_fit = jax.vmap(lambda terms, one: _measures(terms, one, spec.family), out_axes=1)
+        each_fit = jax.vmap(partial(_measures, family=spec.family), out_axes=1)
         return carry, each_fit(terms, information)
 
     _, measures = scan_rows(visit, None, sample, information, spec)

@@ -18,7 +18,7 @@ from jaxreg.design.block import Block
 from jaxreg.design.dense import Dense
 from jaxreg.maths.families import Family
 from jaxreg.models.inputs import DEFAULT_TOL, Inputs
-from jaxreg.models.program import Spec, _as_problem, _one_fit_per_output
+from jaxreg.models.program import Spec, as_problem, one_fit_per_output
 from jaxreg.models.result import Fit
 from jaxreg.precision import epsilon, matmul
 from jaxreg.solvers.accuracy import estimate_error
@@ -45,6 +45,8 @@ class Checks(NamedTuple):
     """What must hold for the formulas to apply."""
 
     valid: Bool[Array, "*g"]
+    # Whether there are as many observations as columns, which only fractional weights can upset.
+    enough: Bool[Array, "*g"]
     accurate: Bool[Array, "*g"]
     at_optimum: Bool[Array, "*g"]
 
@@ -83,7 +85,7 @@ class Terms(NamedTuple):
 
 def measure(sample: Sample, spec: Spec, thorough: bool) -> Information:
     """Unless `thorough`, one Gram matrix is taken, and `checks.accurate` says if that sufficed."""
-    problem = _as_problem(sample.inputs, spec)
+    problem = as_problem(sample.inputs, spec)
 
     def one_fit(problem: Problem) -> Information:
         return _measure_one(problem, sample, spec, thorough)
@@ -92,7 +94,7 @@ def measure(sample: Sample, spec: Spec, thorough: bool) -> Information:
     if spec.model == "softmax" or not spec.outputs:
         stacked = jax.tree.map(lambda x: x[None], one_fit(problem))
     else:
-        stacked = _one_fit_per_output(one_fit, problem, spec)
+        stacked = one_fit_per_output(one_fit, problem, spec)
     return Information(*stacked)
 
 
@@ -133,7 +135,8 @@ def _measure_one(problem: Problem, sample: Sample, spec: Spec, thorough: bool) -
 
     axes = jnp.eye(d * k, dtype=dtype).reshape(d, k, d * k)
     root = jax.vmap(geometry.metric.colour, 2, 2)(axes) * frame.factor[:, None, None]
-    checks = Checks(problem.is_valid() & finite, accurate, is_near)
+    enough = nobs >= (~aliased).sum(dtype=dtype)
+    checks = Checks(problem.is_valid() & finite, enough, accurate, is_near)
     return Information(
         *(theta * frame.factor[:, None], root, variance, frame.unit, total, nobs, df_residual),
         *(~aliased, frame.centre, rows.y, rows.weights, rows.offset, checks),

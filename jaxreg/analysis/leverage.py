@@ -32,7 +32,7 @@ def leverage(terms: Terms, root: Float[Array, "d k dk"], family: Family, halfway
     curvature = jnp.where(identity[None], diagonal, -p[:, :, None] * p[:, None])
     curvature = family.contract(family.contract(curvature).mT)
     # With a = C C', powers of D a are D C (C' D C)ⁿ C', and C' D C is symmetric.
-    jitter = epsilon(p) * jnp.trace(reach, axis1=1, axis2=2) + jnp.finfo(p.dtype).tiny ** 0.5
+    jitter = epsilon(p) * jnp.trace(reach, axis1=1, axis2=2) + epsilon(p) ** 3
     factor = jnp.linalg.cholesky(
         reach + jitter[:, None, None] * identity[None, 1:, 1:].astype(p.dtype)
     )

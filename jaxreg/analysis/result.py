@@ -27,15 +27,28 @@ class Inference:
 
     Attributes
     ----------
-    estimate, se, statistic, p_value, log_p_value, conf_low, conf_high
-        Each a :class:`Params`. The tests are two-sided, of the hypothesis that the parameter is 0.
+    estimate
+        The parameters, as a :class:`Params`. The next six have the same form.
+    se
+        Their standard errors.
+    statistic
+        ``estimate / se``.
+    p_value
+        Two-sided, for the hypothesis that the parameter is 0.
+    log_p_value
+        Its natural logarithm, which does not underflow.
+    conf_low
+        The lower end of the confidence interval.
+    conf_high
+        The upper end.
     level
         The coverage of the intervals.
     nobs
         The total frequency of the rows.
-    rank, df_residual
-        How many parameters were estimated per outcome, and ``nobs`` less all that its fit
-        estimated. Baseline has one of each for every fit, on that fit's own rows.
+    rank
+        How many parameters were estimated per outcome. For baseline, one number for each fit.
+    df_residual
+        ``nobs`` less the parameters of one fit. For baseline, one for each, on its own rows.
     df_test
         The degrees of freedom of the t tests. Infinite in a classifier, whose tests are normal.
     dispersion
@@ -44,7 +57,9 @@ class Inference:
         How many clusters have any weight, or 0 without clustering.
     estimated
         For each outcome's intercept and coefficients, whether it was estimated.
-    centre, root
+    centre
+        A point near the rows of ``X``, or the origin if there is no intercept.
+    root
         ``root @ root.T`` is the covariance when the intercept is replaced by the linear predictor
         at ``centre``. Unlike :attr:`covariance`, this loses nothing on columns far from zero.
     cov

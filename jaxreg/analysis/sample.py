@@ -25,7 +25,7 @@ from jaxreg.models.inputs import (
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
 from jaxreg.precision import in_float64, is_traced
-from jaxreg.solvers.routes import MAX_HESSIAN_SIZE
+from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 
 T = TypeVar("T")
 
@@ -61,20 +61,18 @@ def read(
     traced = is_traced(fit, X, y, offset, kinds, others)
     dtype = working_dtype(traced, X, fit.coef)
     kinds = {name: cast(name, w, dtype) for name, w in kinds.items()}
-    product = (
-        _product(*kinds.values(), traced=traced)
-        if len(kinds) == 2
-        else next(iter(kinds.values()), None)
-    )
+    product = _product(list(kinds.values()), traced)
     options = {"weights": product, "offset": offset, "init": fit, "tol": None, "max_steps": None}
     inputs = read_options(X, y, outputs, dtype, l2=0.0, **options)
     spec = Spec(fit.model, outputs, dtype, fit.has_intercept, fit.firth, None)
     return Given(Sample(fit, inputs, kinds.get("weights")), spec, kinds, traced)
 
 
-def _product(a: Any, b: Any, traced: bool) -> Any:
+def _product(weights: list[Numbers], traced: bool) -> Any:
     """0 if either weight is, whatever the other holds, and otherwise negative if either is."""
-    a, b = (jnp.asarray(x) if traced else np.asarray(x) for x in (a, b))
+    if len(weights) < 2:
+        return weights[0] if weights else None
+    a, b = (jnp.asarray(x) if traced else np.asarray(x) for x in weights)
     xp, dropped = namespace(a), (a == 0) | (b == 0)
     return xp.where(dropped, 0, a) * xp.where(dropped, 0, xp.where(a < 0, abs(b), b))
 
@@ -112,12 +110,7 @@ def run(program: Callable[..., T], given: Given, extra: Any = None, **options: A
         if np.all(checks):
             return result
         _check_values(given)
-        if checks.accurate and not checks.at_optimum:
-            raise InputError(
-                "These are not the data that were fitted: the fit is not at their optimum. Pass "
-                "the same X, y, weights and offset. With var_weights, fit with weights * "
-                "var_weights. If the fit had a loose tol, tighten it."
-            )
+        _refuse_data(checks)
     raise InputError(
         f"The information in these data is singular in {spec.dtype}. Check that they are the "
         "data that were fitted, and work in float64."
@@ -156,6 +149,20 @@ def _refuse_fit(fit: Fit) -> None:
         raise InputError(
             "The fit is penalised, so its estimates are biased and the usual formulas do not "
             "apply. Fit without a penalty, or for separated data with firth=True."
+        )
+
+
+def _refuse_data(checks: Checks) -> None:
+    if checks.accurate and not checks.at_optimum:
+        raise InputError(
+            "These are not the data that were fitted: the fit is not at their optimum. Pass the "
+            "same X, y, weights and offset. With var_weights, fit with weights * var_weights. "
+            "If the fit had a loose tol, tighten it."
+        )
+    if not checks.enough:
+        raise InputError(
+            "weights count observations, and these add up to fewer than the parameters. If they "
+            "are relative weights, pass them as var_weights."
         )
 
 

@@ -21,10 +21,14 @@ class ClassScores(NamedTuple):
 
     Attributes
     ----------
-    precision, recall, f1
-        Shape ``(K,)``.
+    precision
+        For each class, the share of the rows predicted to be in it that are.
+    recall
+        For each class, the share of its rows that were predicted to be in it.
+    f1
+        The harmonic mean of the two.
     support
-        The weight of the rows that are truly in each class, shape ``(K,)``.
+        The weight of the rows that are truly in each class.
     accuracy
         The share of all rows that were classified rightly.
 

@@ -30,7 +30,7 @@ class RocCurve(NamedTuple):
 
 
 class Threshold(NamedTuple):
-    """A ``threshold`` at or above which a row is called positive, and its mean ``cost`` per row.
+    """A ``threshold`` above which a row is called positive, and its mean ``cost`` per row.
 
     Examples
     --------
@@ -104,8 +104,9 @@ def best_threshold(
 ) -> Threshold:
     """The threshold on ``score`` at which the errors on these rows cost least.
 
-    It lies midway between the scores that it parts. It is infinite if no row should be called
-    positive, and minus infinity if all should. Among equally good thresholds the highest wins.
+    As in :func:`~jaxreg.predict`, a row is positive if its score is above the threshold, which
+    lies midway between the scores that it parts. If no row or every row should be positive, it is
+    1 or 0 for probabilities, and otherwise infinite. Among equally good ones the highest wins.
 
     Examples
     --------
@@ -125,8 +126,10 @@ def best_threshold(
     highest_out = xp.where(threshold < lowest_in, threshold, -xp.inf).max()
     middle = lowest_in / 2 + highest_out / 2
     # Between neighbouring single-precision numbers, the middle would round to one of them.
-    parts_them = middle.astype(xp.float32) > highest_out.astype(xp.float32)
-    middle = xp.where(parts_them | xp.isinf(middle), middle, lowest_in)
+    parts_them = middle.astype(xp.float32) < lowest_in.astype(xp.float32)
+    middle = xp.where(parts_them | xp.isinf(middle), middle, highest_out)
+    are_probabilities = (threshold[1] <= 1) & (threshold[-1] >= 0) & (lowest_in > 0)
+    middle = xp.where(are_probabilities, xp.clip(middle, 0, 1), middle)
     return Threshold(middle + 0 * cost[best], cost[best])
 
 

@@ -1,0 +1,505 @@
+"""Inference against textbook formulas in NumPy, statsmodels, exact arithmetic and refitting."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import mpmath as mp
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import linalg, special, stats
+
+import jaxreg
+from jaxreg import InputError, infer
+
+N, P, K = 90, 3, 3
+rng = np.random.default_rng(0)
+X = rng.normal(size=(N, P)) * [1, 3, 0.2] + [0, 10, 0]
+X1 = np.column_stack([np.ones(N), X])
+RESPONSES = X[:, :2] + rng.normal(size=(N, 2)) * (1 + abs(X[:, :1]))
+CLASSES = (X[:, :1] * [0, 0.7, -0.7] + rng.gumbel(size=(N, K))).argmax(1).astype(float)
+COUNTS = rng.integers(0, 4, N).astype(float)
+PRECISIONS = rng.uniform(0.5, 2, N)
+GROUPS = rng.integers(0, 12, N) * 7 - 20
+ONES = np.ones(N)
+TARGETS = {
+    "linear": RESPONSES[:, 0],
+    "responses": RESPONSES,
+    "logistic": (CLASSES == 1) * 1.0,
+    **dict.fromkeys(["softmax", "one_vs_rest", "baseline"], CLASSES),
+}
+Y, LABELS = TARGETS["linear"], TARGETS["logistic"]
+SEPARATE = ("responses", "one_vs_rest", "baseline")
+
+
+def fit_model(model, X, y, **options):
+    if model in ("linear", "responses"):
+        return jaxreg.fit_linear(X, y, **options)
+    if model == "logistic":
+        return jaxreg.fit_logistic(X, y, **options)
+    return jaxreg.fit_multiclass(X, y, K, model, **options)
+
+
+def flat(params):
+    return np.vstack([np.reshape(params.intercept, (1, -1)), np.c_[params.coef]]).T.ravel()
+
+
+def plain(model="linear", X=X, **options):
+    """Most tests pass weights, even of 1, so as to share one compiled fit."""
+    return infer(
+        fit_model(model, X, TARGETS[model], weights=ONES), X, TARGETS[model], ONES, **options
+    )
+
+
+class Textbook(NamedTuple):
+    """One fit on repeated rows, each with a vector of residuals and a matrix of curvatures."""
+
+    residuals: np.ndarray
+    curvatures: np.ndarray
+    precisions: np.ndarray
+    is_linear: bool
+
+
+ROWS = np.repeat(np.arange(N), COUNTS.astype(int))
+
+
+def textbook_fits(model, z):
+    y, v, z = TARGETS[model][ROWS], PRECISIONS[ROWS], z[ROWS]
+    if model in ("linear", "responses"):
+        ones = np.ones((len(y), 1, 1))
+        return [Textbook(r[:, None], ones, v, True) for r in np.c_[y - z].T]
+    if model == "softmax":
+        p = special.softmax(z, 1)[:, 1:]
+        curvatures = p[:, :, None] * (np.eye(K - 1) - p[:, None])
+        return [Textbook((y[:, None] == [1, 2]) - p, curvatures, v, False)]
+
+    def binary(events, z, v):
+        p = special.expit(z)
+        return Textbook((events - p)[:, None], (p * (1 - p))[:, None, None], v, False)
+
+    if model == "baseline":
+        return [binary(y == k, z[:, k] - z[:, 0], v * np.isin(y, [0, k])) for k in (1, 2)]
+    return [binary(y, z, v)] if z.ndim == 1 else [binary(y == k, z[:, k], v) for k in range(K)]
+
+
+def textbook_root(fit, cov):
+    """A matrix whose product with its transpose is the covariance."""
+    (_, k), v = fit.residuals.shape, fit.precisions
+    designs = np.stack([np.kron(np.eye(k), x) for x in X1[ROWS]])
+    bread = np.linalg.inv(np.einsum("i,ika,ikl,ilb->ab", v, designs, fit.curvatures, designs))
+    n, df = np.sum(v > 0), np.sum(v > 0) - len(bread)
+    if cov == "classical":
+        dispersion = v @ fit.residuals[:, 0] ** 2 / df if fit.is_linear else 1
+        return np.linalg.cholesky(dispersion * bread)
+    residuals = fit.residuals[..., None]
+    if cov in ("HC2", "HC3"):
+        remainders = np.eye(k) - v[:, None, None] * fit.curvatures @ designs @ bread @ designs.mT
+        if cov == "HC2":
+            remainders = np.stack([linalg.sqrtm(m) for m in remainders]).real
+        residuals = np.linalg.solve(remainders, residuals)
+    scores = v[:, None] * (designs.mT @ residuals)[..., 0]
+    factor = n / df if cov == "HC1" else 1
+    if cov == "cluster":
+        scores = pd.DataFrame(scores).groupby(GROUPS[ROWS]).sum().to_numpy()
+        count = len(set(GROUPS[ROWS][v > 0]))
+        factor = count / (count - 1) * ((n - 1) / df if fit.is_linear else 1)
+    return np.sqrt(factor) * bread @ scores.T
+
+
+def spoilt(values):
+    values = np.array(values, float)
+    values[COUNTS == 0] = np.nan
+    return values
+
+
+@functools.cache
+def weighted(model):
+    """A fit with both kinds of weight, an offset, and NaN in every row of zero weight."""
+    shape = TARGETS[model].shape if model in ("linear", "responses", "logistic") else (N, K)
+    offset = np.random.default_rng(1).normal(1, 0.3, shape)
+    data = spoilt(X), spoilt(TARGETS[model])
+    fit = fit_model(model, *data, weights=COUNTS * PRECISIONS, offset=spoilt(offset))
+    arguments = fit, *data, COUNTS, spoilt(offset)
+    return arguments, textbook_fits(model, X @ fit.coef + fit.intercept + offset)
+
+
+@pytest.mark.parametrize(
+    ("model", "cov"),
+    [
+        *((model, "classical") for model in TARGETS),
+        *(("linear", cov) for cov in ("HC0", "HC1", "HC2", "HC3", "cluster")),
+        *(("logistic", cov) for cov in ("HC1", "HC3", "cluster")),
+        *(("softmax", cov) for cov in ("HC1", "HC2", "HC3", "cluster")),
+        ("responses", "HC3"),
+        ("one_vs_rest", "HC0"),
+        ("baseline", "HC1"),
+        ("baseline", "cluster"),
+    ],
+)
+def test_covariance_matches_the_textbook_on_repeated_rows(model, cov):
+    arguments, fits = weighted(model)
+    joint = cov not in ("classical", "HC3")
+    clusters = spoilt(GROUPS) if cov == "cluster" else None
+    got = infer(*arguments, cov, var_weights=spoilt(PRECISIONS), clusters=clusters, joint=joint)
+
+    root = np.vstack([textbook_root(fit, cov) for fit in fits])
+    wanted = root @ root.T
+    if model in SEPARATE and not joint:
+        wanted[np.kron(np.eye(len(fits)), np.ones((P + 1, P + 1))) == 0] = np.nan
+    assert_allclose(got.covariance, wanted, rtol=1e-8)
+    assert_allclose(flat(got.se), np.sqrt(np.diag(wanted)), rtol=1e-9)
+    assert got.nobs == COUNTS.sum()
+    assert got.se.coef.shape == got.estimate.coef.shape == got.conf_low.coef.shape
+
+
+def assert_same_table(ours, theirs, level=0.95):
+    low, high = np.reshape(theirs.conf_int(1 - level), (-1, 2)).T
+    columns = [theirs.params, theirs.bse, theirs.tvalues, theirs.pvalues, np.log(theirs.pvalues)]
+    wanted = [*(np.ravel(column, order="F") for column in columns), low, high]
+    names = ["estimate", "se", "statistic", "p_value", "log_p_value", "conf_low", "conf_high"]
+    assert_allclose([flat(getattr(ours, name)) for name in names], wanted, rtol=1e-5)
+
+
+def test_tables_match_statsmodels():
+    ols, ours = sm.OLS(Y, X1).fit(), plain(level=0.9)
+    assert_same_table(ours, ols, 0.9)
+    assert_allclose([ours.dispersion, ours.df_residual, ours.rank], [ols.scale, ols.df_resid, 4])
+    assert_same_table(plain("logistic"), sm.Logit(LABELS, X1).fit(disp=False))
+    assert_same_table(plain("softmax"), sm.MNLogit(CLASSES, X1).fit(disp=False))
+    clustered = sm.OLS(Y, X1).fit(cov_type="cluster", cov_kwds={"groups": GROUPS + 20}, use_t=True)
+    assert_same_table(plain(cov="cluster", clusters=GROUPS), clustered)
+
+    fit = jaxreg.fit_linear(X, Y, weights=PRECISIONS)
+    assert_same_table(infer(fit, X, Y, var_weights=PRECISIONS), sm.WLS(Y, X1, PRECISIONS).fit())
+
+
+def test_without_an_intercept_its_place_holds_nan():
+    got = infer(jaxreg.fit_linear(X, Y, intercept=False), X, Y, cov="HC2")
+    wanted = sm.OLS(Y, X).fit(cov_type="HC2")
+    assert_allclose(flat(got.se), [np.nan, *wanted.bse], rtol=1e-10)
+    assert_allclose(jaxreg.prediction_se(got, X), wanted.get_prediction().se_mean, rtol=1e-10)
+    assert got.df_residual == N - P
+
+
+def test_intercept_alone_has_the_error_of_a_mean():
+    got = infer(jaxreg.fit_linear(X[:, :0], Y), X[:, :0], Y)
+    assert_allclose(got.se.intercept, stats.sem(Y), rtol=1e-12)
+
+
+def test_firth_uses_the_information_at_its_own_estimate():
+    # In a two-by-two table Firth's estimate adds a half to each cell, empty ones included.
+    group, event, counts = np.array([[0.0], [0], [1], [1]]), [0, 1, 0, 1], np.array([7.0, 3, 0, 5])
+    fit = jaxreg.fit_logistic(group, event, firth=True, weights=counts)
+    p = np.array([3.5 / 11, 5.5 / 6])
+    variances = 1 / ([10, 5] * p * (1 - p))
+    assert_allclose(flat(infer(fit, group, event, counts).se) ** 2, variances.cumsum(), rtol=1e-5)
+    with pytest.raises(InputError, match="Firth fit has only the classical"):
+        infer(fit, group, event, counts, cov="HC0")
+
+
+def test_log_p_value_outlives_the_p_value():
+    y = X[:, 0] + 1e-7 * Y
+    got = infer(jaxreg.fit_linear(X, y, weights=ONES), X, y, ONES)
+    t, df = mp.mpf(float(got.statistic.coef[0])), N - 4
+    wanted = mp.log(mp.betainc(df / 2, 0.5, 0, df / (df + t * t), regularized=True))
+    assert got.p_value.coef[0] == 0
+    assert_allclose(got.log_p_value.coef[0], float(wanted), rtol=1e-12)
+
+
+@pytest.mark.filterwarnings("ignore::jaxreg.CollinearityWarning")
+@pytest.mark.parametrize("model", ["linear", "softmax"])
+def test_aliased_column_has_nan_errors_and_uses_no_freedom(model):
+    repeated = np.column_stack([X[:, 0], 2 * X[:, 0] + 1, X[:, 1]])
+    got = plain(model, repeated)
+    oracle = (
+        sm.OLS(Y, X1[:, :3]).fit()
+        if model == "linear"
+        else sm.MNLogit(CLASSES, X1[:, :3]).fit(disp=0)
+    )
+    wanted = np.insert(np.c_[oracle.bse], 2, np.nan, axis=0)
+    assert_allclose(flat(got.se), wanted.T.ravel(), rtol=1e-6)
+    assert got.df_residual == oracle.df_resid
+    assert_array_equal(np.isnan(got.covariance).all(0), np.isnan(flat(got.p_value)))
+    slopes = np.tile([False, True, True, True], wanted.shape[1])
+    assert jaxreg.wald_test(got, slopes).df == 2 * wanted.shape[1]
+    with pytest.raises(InputError, match="aliased"):
+        jaxreg.wald_test(got, [1.0 * slopes])
+
+
+@pytest.mark.filterwarnings("ignore::jaxreg.CollinearityWarning")
+def test_baseline_column_may_be_aliased_in_one_fit_alone():
+    design = X.copy()
+    design[CLASSES != 2, 2] = 0
+    got = plain("baseline", design)
+    for k, columns in [(1, 2), (2, 3)]:
+        rows = np.isin(CLASSES, [0, k])
+        oracle = sm.Logit(CLASSES[rows] == k, sm.add_constant(design[rows, :columns])).fit(disp=0)
+        assert_allclose(got.se.coef[:, k - 1], [*oracle.bse[1:], np.nan][:3], rtol=1e-6)
+        assert got.df_residual[k - 1] == oracle.df_resid
+
+
+def exact_errors(design, y, contrasts, robust):
+    with mp.workdps(800):
+        design = mp.matrix(np.column_stack([ONES, design]).tolist())
+        pulls = (design.T * design) ** -1 * design.T
+        residuals = mp.matrix(y.tolist()) - design * (pulls * mp.matrix(y.tolist()))
+        if not robust:
+            residuals = [mp.norm(residuals) / mp.sqrt(N - 4)] * N
+        spread = mp.matrix(contrasts.tolist()) * pulls * mp.diag(list(residuals))
+        return [float(mp.norm(spread[i, :])) for i in range(spread.rows)]
+
+
+YEARS = np.linspace(1990, 2020, N)
+SECOND_GROUP = np.arange(N) % 2.0
+HARD = {
+    "timestamps": (X + np.array([1.7e9, 0, 0]), Y),
+    "cubic in the year": (YEARS[:, None] ** [1, 2, 3], Y),
+    "nearly equal columns": (X[:, :1] + 1e-7 * X * [0, 1, 1], Y),
+    "extreme units": (X * [1e-170, 1, 1e170], Y * 1e-100),
+    "unequal noise": (
+        np.c_[SECOND_GROUP, X[:, ::2] * SECOND_GROUP[:, None]],
+        Y * 1e7**SECOND_GROUP,
+    ),
+}
+
+
+@pytest.mark.parametrize("cov", ["classical", "HC0"])
+@pytest.mark.parametrize("name", HARD)
+def test_hard_designs_keep_their_accuracy(name, cov):
+    design, y = HARD[name]
+    got = infer(jaxreg.fit_linear(design, y, weights=ONES), design, y, ONES, cov=cov)
+    contrasts = np.vstack([np.eye(4), np.column_stack([ONES, design])[:3]])
+    errors = [*flat(got.se), *jaxreg.prediction_se(got, design[:3])]
+    assert_allclose(errors, exact_errors(design, y, contrasts, cov == "HC0"), rtol=1e-6)
+
+
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(st.integers(-60, 60), st.integers(0, 30), st.sampled_from(["linear", "logistic", "softmax"]))
+def test_units_and_origin_of_a_column_change_no_test(power, shift, model):
+    design = np.round(X * 1024) / 1024
+    moved = (design + np.array([2.0**shift, 0, 0])) * [2.0**power, 1, 1]
+    ours, theirs = plain(model, moved), plain(model, design)
+    assert_allclose(ours.statistic.coef, theirs.statistic.coef, atol=2e-5)
+    errors = jaxreg.prediction_se(ours, moved), jaxreg.prediction_se(theirs, design)
+    assert_allclose(*errors, rtol=1e-5)
+
+
+def test_clusters_may_straddle_blocks_and_have_any_labels():
+    rng = np.random.default_rng(2)
+    n = 40_001
+    design, groups = rng.normal(size=(n, 15)), rng.integers(0, 30, n) * rng.integers(0, 2, n)
+    y = design[:, 0] + np.sin(groups) + rng.normal(size=n)
+    fit, ols = jaxreg.fit_linear(design, y), sm.OLS(y, sm.add_constant(design))
+    wanted = ols.fit(cov_type="cluster", cov_kwds={"groups": groups}).bse
+    for labels in (groups, groups.astype(str), pd.Series(groups.astype(str), dtype="category")):
+        assert_allclose(flat(infer(fit, design, y, cov="cluster", clusters=labels).se), wanted)
+    alone = infer(fit, design, y, cov="cluster", clusters=np.arange(n))
+    assert_allclose(flat(alone.se), ols.fit(cov_type="HC1").bse)
+    leverage = (np.linalg.qr(ols.exog).Q ** 2).sum(1)
+    assert_allclose(jaxreg.influence(fit, design, y).leverage, leverage)
+    assert_allclose(
+        jaxreg.prediction_se(alone, design[:9000]), jaxreg.contrast_se(alone, ols.exog[:9000])
+    )
+
+
+def test_wald_tests_and_contrasts_match_statsmodels():
+    ols, ours = sm.OLS(Y, X1).fit(), plain()
+    matrix, value = np.array([[1.0, 10, 0, 0], [0, 0, 1, -1]]), [9.0, 0.5]
+    for test, wanted in [
+        (jaxreg.wald_test(ours, matrix, value), ols.f_test((matrix, value))),
+        (jaxreg.wald_test(ours, [False, True, True, True]), ols.f_test(np.eye(4)[1:])),
+    ]:
+        figures = wanted.fvalue, wanted.df_num, wanted.df_denom, wanted.pvalue
+        assert_allclose(test, [*figures, np.log(wanted.pvalue)], rtol=1e-9)
+    assert_allclose(jaxreg.contrast_se(ours, matrix), ols.t_test(matrix).sd, rtol=1e-10)
+
+    logit, ours = sm.MNLogit(CLASSES, X1).fit(disp=False), plain("softmax")
+    picked = np.arange(8) % 4 == 1
+    wanted = logit.wald_test(np.eye(8)[picked], scalar=True)
+    test = jaxreg.wald_test(ours, picked)
+    assert_allclose(test[:4], [wanted.statistic, 2, np.inf, wanted.pvalue], rtol=1e-5)
+    second = np.sqrt(np.sum(X1 @ logit.cov_params()[4:, 4:] * X1, axis=1))
+    assert_allclose(jaxreg.prediction_se(ours, X)[:, 1], second, rtol=1e-6)
+
+
+def test_singular_tests_are_nan():
+    assert np.isnan(jaxreg.wald_test(plain(), [[0, 1, 0, 0], [0, 2, 0, 0]]).p_value)
+    assert np.isnan(jaxreg.wald_test(plain(), [False] * 4).p_value)
+    few = plain(cov="cluster", clusters=GROUPS % 3)
+    assert np.isfinite(jaxreg.wald_test(few, [False, False, True, True]).p_value)
+    assert np.isnan(jaxreg.wald_test(few, [False, True, True, True]).p_value)
+
+
+def test_separate_fits_refuse_what_needs_their_joint_covariance():
+    got, within = plain("baseline"), np.arange(8) == 5
+    assert_allclose(jaxreg.wald_test(got, within).p_value, got.p_value.coef[0, 1])
+    assert_allclose(jaxreg.contrast_se(got, np.eye(8)), flat(got.se))
+    for function in (jaxreg.wald_test, jaxreg.contrast_se):
+        with pytest.raises(InputError, match="joint=True"):
+            function(got, np.arange(8) % 4 == 1)
+    assert np.isnan(jax.jit(jaxreg.contrast_se)(got, np.ones(8)))
+    with pytest.raises(InputError, match="needs a robust cov"):
+        plain("baseline", joint=True)
+
+
+def test_influence_matches_statsmodels_on_repeated_rows():
+    first = np.searchsorted(ROWS, np.flatnonzero(COUNTS))
+    for model, family in [("linear", sm.families.Gaussian()), ("logistic", sm.families.Binomial())]:
+        (fit, *data, offset), _ = weighted(model)
+        got = np.array(jaxreg.influence(fit, *data, offset, var_weights=spoilt(PRECISIONS)))
+        options = {"offset": offset[ROWS], "var_weights": PRECISIONS[ROWS]}
+        oracle = sm.GLM(TARGETS[model][ROWS], X1[ROWS], family, **options).fit(tol=1e-13)
+        oracle = oracle.get_influence()
+        wanted = oracle.hat_matrix_diag, oracle.cooks_distance[0], oracle.resid_studentized
+        assert_allclose(got[:, COUNTS > 0], np.array(wanted)[:, first], rtol=1e-4, atol=1e-6)
+        assert_array_equal(got[:, COUNTS == 0].T, [[0, 0, np.nan]] * np.sum(COUNTS == 0))
+
+
+def test_softmax_influence_is_one_newton_step_without_the_row():
+    arguments, (fit,) = weighted("softmax")
+    got = jaxreg.influence(*arguments, var_weights=spoilt(PRECISIONS))
+    root = textbook_root(fit, "classical")
+    information = np.linalg.inv(root @ root.T)
+    for i in (0, 50, len(ROWS) - 1):
+        design, v, r = np.kron(np.eye(2), X1[ROWS[i]]), fit.precisions[i], fit.residuals[i]
+        D = fit.curvatures[i]
+        shift = np.linalg.solve(information - v * design.T @ D @ design, v * design.T @ r)
+        variance = D / v - D @ design @ root @ root.T @ design.T @ D
+        wanted = shift @ information @ shift / 8, np.sqrt(r @ np.linalg.solve(variance, r))
+        assert_allclose(np.array(got)[1:, ROWS[i]], wanted, rtol=1e-8)
+    assert_allclose(COUNTS @ got.leverage, 8)
+
+
+def test_separate_fits_have_a_column_of_influence_each():
+    got = jaxreg.influence(*weighted("baseline")[0], var_weights=spoilt(PRECISIONS))
+    assert_allclose(COUNTS @ got.leverage, [4, 4])
+    assert_array_equal(got.leverage > 0, (COUNTS > 0)[:, None] & (CLASSES[:, None] != [2, 1]))
+
+
+@pytest.mark.parametrize(
+    ("model", "cov", "precision", "rtol"),
+    [
+        ("linear", "cluster", "float64", 1e-9),
+        ("logistic", "HC3", "float32", 2e-4),
+        ("softmax", "classical", "float32", 2e-4),
+        ("baseline", "HC1", "float32", 2e-4),
+    ],
+)
+def test_traced_batch_agrees_and_its_failures_hold_nan(model, cov, precision, rtol):
+    fit = fit_model(model, X, TARGETS[model], weights=COUNTS)
+    clusters = GROUPS if cov == "cluster" else None
+
+    def report(fit, X, y, weights, clusters):
+        inference = infer(fit, X, y, weights, cov=cov, clusters=clusters, level=0.9)
+        test = jaxreg.wald_test(inference, np.arange(inference.estimated.size) // 2 == 1)
+        errors = jaxreg.prediction_se(inference, X[COUNTS > 0])
+        return inference.covariance, inference.conf_low, inference.p_value, test.statistic, errors
+
+    # Sound; penalised; failed; a NaN row with weight; other weights than were fitted.
+    fits = jax.tree.map(lambda leaf: np.stack([leaf] * 5), fit)
+    fits.penalised[1], fits.status[2] = True, jaxreg.Status.NOT_CONVERGED
+    weights = np.stack([COUNTS, COUNTS, COUNTS, COUNTS + 1, COUNTS**3])
+    with jax.enable_x64(precision == "float64"):
+        batched = jax.jit(jax.vmap(report, (0, None, None, 0, None)))
+        got = jax.tree.map(np.asarray, batched(fits, spoilt(X), TARGETS[model], weights, clusters))
+    wanted = report(fit, X, TARGETS[model], COUNTS, clusters)
+    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
+        assert ours.dtype == precision
+        assert_allclose(ours[0], theirs, rtol=rtol, atol=rtol * np.nanmax(abs(theirs)) / 100)
+        assert np.isnan(ours[1:]).all()
+
+
+def test_forward_derivative_matches_a_difference(x64):
+    @jax.jit
+    def error_and_slope(y):
+        def error(y):
+            return infer(jaxreg.fit_linear(X, y), X, y, cov="HC1").se.coef[0]
+
+        return jax.jvp(error, (y,), (PRECISIONS,))
+
+    (above, _), (below, _) = (error_and_slope(Y + step * PRECISIONS) for step in (1e-5, -1e-5))
+    assert_allclose(error_and_slope(Y)[1], (above - below) / 2e-5, rtol=1e-6)
+
+
+def test_float32_years_stay_in_float32():
+    design, y = np.float32(np.c_[YEARS, X[:, 1:]]), np.float32(Y + 3 * YEARS)
+    got = infer(jaxreg.fit_linear(design, y), design, y)
+    assert got.p_value.coef.dtype == np.float32
+    assert_allclose(flat(got.se), exact_errors(design, y, np.eye(4), robust=False), rtol=1e-4)
+
+
+def test_new_values_compile_nothing():
+    plain(cov="cluster", clusters=GROUPS)
+    with jax.no_tracing():
+        got = plain(cov="cluster", clusters=GROUPS % 5, level=0.5)
+    assert (got.num_clusters, got.df_test, got.level) == (5, 4, 0.5)
+
+
+def test_no_residual_freedom_gives_nan():
+    weights = 1.0 * (np.arange(N) < 4)
+    fit = jaxreg.fit_linear(X, Y, weights=weights)
+    for cov in ("classical", "HC0"):
+        assert np.isnan(flat(infer(fit, X, Y, weights, cov=cov).se)).all()
+
+
+def test_perfect_fit_is_not_mistaken_for_other_data():
+    for y in (X @ [1, 2, 3] + 1e6, 0 * Y + 0.1, 0 * Y):
+        got = infer(jaxreg.fit_linear(X, y, weights=ONES), X, y, ONES)
+        assert (flat(got.se) < 1e-9).all()
+
+
+@pytest.mark.parametrize("model", ["linear", "logistic", "softmax"])
+def test_other_data_are_refused(model):
+    y = TARGETS[model]
+    fit = fit_model(model, X, y, weights=ONES)
+    for data in [(X[:, ::-1], y, ONES), (X, y[::-1], ONES), (X, y, COUNTS), (X + 1, y, ONES / N)]:
+        with pytest.raises(InputError, match="not the data that were fitted"):
+            infer(fit, *data)
+
+
+LONE = np.c_[X[:, :2], np.arange(N) == 7]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"X": X[:, :2]}, "X has 2 columns"),
+        ({"X": spoilt(X)}, r"X\[0, 0\].* is nan"),
+        ({"y": Y[1:]}, "y has shape"),
+        ({"weights": -ONES, "var_weights": -ONES}, r"weights\[0\] is -1"),
+        ({"weights": ONES / N}, "fewer than the parameters"),
+        ({"cov": "hc1"}, "cov must be one of"),
+        ({"cov": "cluster"}, "go together"),
+        ({"clusters": GROUPS}, "go together"),
+        ({"cov": "cluster", "clusters": ONES}, "one cluster"),
+        ({"cov": "cluster", "clusters": GROUPS[1:]}, "clusters has shape"),
+        ({"cov": "cluster", "clusters": ["a", "b", np.nan] * 30}, r"clusters\[2\] is missing"),
+        ({"cov": "cluster", "clusters": ["a", None, "b"] * 30}, r"clusters\[1\] is missing"),
+        ({"cov": "cluster", "clusters": pd.array(["a", None] * 45)}, r"clusters\[1\] is missing"),
+        ({"level": 95}, "level is 95"),
+        ({"fit": X}, "fit must be a Fit"),
+        ({"options": {"l2": 0.1}}, "penalised"),
+        ({"options": {"weights": -ONES, "check": False}}, "INVALID_INPUT"),
+        ({"design": LONE, "cov": "HC3"}, "Row 7 has a leverage of 1"),
+    ],
+)
+def test_refusals_name_the_cause(change, message):
+    change = dict(change)
+    design = change.pop("design", X)
+    fit = jaxreg.fit_linear(design, Y, **{"weights": ONES, **change.pop("options", {})})
+    with pytest.raises(InputError, match=message):
+        infer(**{"fit": fit, "X": design, "y": Y, "weights": ONES, **change})
+
+
+def test_too_many_parameters_are_refused_at_once():
+    zero = np.zeros(())
+    params = jaxreg.Params(jnp.zeros(5000), zero)
+    fit = jaxreg.Fit(params, zero, np.zeros(5000, bool), zero, zero, False, "linear", True, False)
+    with pytest.raises(InputError, match="5,001 parameters"):
+        infer(fit, np.zeros((2, 5000)), np.zeros(2))
