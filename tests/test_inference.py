@@ -336,6 +336,15 @@ def test_singular_tests_are_nan():
     assert np.isnan(jaxreg.wald_test(few, [False, True, True, True]).p_value)
 
 
+@pytest.mark.parametrize("precision", [np.float32, np.float64])
+def test_a_cluster_with_a_parameter_to_itself_makes_the_full_test_singular(precision):
+    design, y = np.c_[X[:, :2], GROUPS[0] == GROUPS].astype(precision), Y.astype(precision)
+    labels = np.where(GROUPS[0] == GROUPS, 4, GROUPS % 4)
+    got = infer(jaxreg.fit_linear(design, y), design, y, cov="cluster", clusters=labels)
+    assert np.isfinite(jaxreg.wald_test(got, [False, True, True, True]).p_value)
+    assert np.isnan(jaxreg.wald_test(got, [True] * 4).p_value)
+
+
 def test_separate_fits_refuse_what_needs_their_joint_covariance():
     got, within = plain("baseline"), np.arange(8) == 5
     assert_allclose(jaxreg.wald_test(got, within).p_value, got.p_value.coef[0, 1])

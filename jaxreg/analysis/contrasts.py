@@ -136,7 +136,7 @@ def wald_test(inference: Inference, restrictions: Values, value: Values = 0.0) -
     xp = namespace(restrictions)
     matrix, value, tested = _restrictions(inference, restrictions, value)
     gap = xp.einsum("smq,mq->s", matrix, stacked(inference.estimate)) - value
-    distance = _squared_distance(gap, _spread(inference, matrix), tested)
+    distance = _squared_distance(gap, _spread(inference, matrix), tested, _rounding(inference.root))
 
     df = tested.sum().astype(gap.dtype)
     enough_clusters = (inference.num_clusters == 0) | (df < inference.num_clusters)
@@ -171,14 +171,23 @@ def _restrictions(inference: Inference, given: Values, value: Values) -> tuple[V
     return matrix, value * testable, xp.ones(len(matrix), bool)
 
 
-def _squared_distance(gap: Values, spread: Float[Values, "s r"], tested: Values) -> Values:
+def _rounding(x: Values) -> Float[Values, ""]:
+    """The precision that `x` was computed in, though it may since have been widened."""
+    xp = namespace(x)
+    is_single = (x.astype(xp.float32).astype(x.dtype) == x).all()
+    return xp.where(is_single, float(np.finfo(np.float32).eps), float(np.finfo(np.float64).eps))
+
+
+def _squared_distance(
+    gap: Values, spread: Float[Values, "s r"], tested: Values, eps: Values
+) -> Values:
     """gap' (spread spread')⁻¹ gap, without forming the product."""
     xp = namespace(gap)
     # A row that is not tested gets a direction of its own, in which its gap is 0.
     spread = xp.concatenate([spread, xp.diag(~tested).astype(gap.dtype)], axis=1)
     size = xp.linalg.norm(spread, axis=1)
     triangle = xp.linalg.qr((spread / size[:, None]).T, mode="r")
-    regular = (abs(xp.diagonal(triangle)) > xp.finfo(gap.dtype).eps ** (2 / 3)).all()
+    regular = (abs(xp.diagonal(triangle)) > eps ** (2 / 3)).all()
     triangle = xp.where(regular, triangle, xp.eye(len(gap), dtype=gap.dtype))
     return xp.where(regular, (xp.linalg.solve(triangle.T, gap / size) ** 2).sum(), xp.nan)
 

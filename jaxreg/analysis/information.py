@@ -138,8 +138,19 @@ def _measure_one(problem: Problem, sample: Sample, spec: Spec, thorough: bool) -
     enough = nobs >= (~aliased).sum(dtype=dtype)
     checks = Checks(problem.is_valid() & finite, enough, accurate, is_near)
     return Information(
-        *(theta * frame.factor[:, None], root, variance, frame.unit, total, nobs, df_residual),
-        *(~aliased, frame.centre, rows.y, rows.weights, rows.offset, checks),
+        theta=theta * frame.factor[:, None],
+        root=root,
+        variance=variance,
+        unit=frame.unit,
+        total_weight=total,
+        nobs=nobs,
+        df_residual=df_residual,
+        estimated=~aliased,
+        centre=frame.centre,
+        y=rows.y,
+        shares=rows.weights,
+        offset=rows.offset,
+        checks=checks,
     )
 
 

@@ -49,7 +49,8 @@ def robust_root(
         return einsum("bd,bk,dkr->br", terms.Z, residuals * (copies * terms.share)[:, None], root)
 
     def visit(meat: Meat, terms: Terms, position: Array) -> tuple[Meat, None]:
-        scores = jax.vmap(scores_of, out_axes=1)(terms, information.root).reshape(-1, groups, width)
+        scores = jax.vmap(scores_of, out_axes=1)(terms, information.root)
+        scores = scores.reshape(-1, groups, width)
         saturated = jnp.where(jnp.isnan(scores).any((1, 2)), position, n).min()
         meat = meat._replace(saturated=jnp.minimum(meat.saturated, saturated))
         if clusters is not None:
@@ -58,7 +59,8 @@ def robust_root(
         return meat._replace(triangle=_absorb(meat.triangle, scores)), None
 
     zeros = jnp.zeros((groups, width, width), spec.dtype)
-    start, order = Meat(zeros, zeros[:, 0], jnp.int32(n)), clusters and clusters.order
+    start = Meat(zeros, zeros[:, 0], jnp.int32(n))
+    order = None if clusters is None else clusters.order
     meat, _ = scan_rows(visit, start, sample, information, spec, order)
     triangle = meat.triangle
     if clusters is not None:
