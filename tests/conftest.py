@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import jax
@@ -7,9 +8,25 @@ from hypothesis import settings
 # Compiling takes most of the tests' time, so workers and later runs share the compiled programs.
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".cache" / "jax"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick-compile",
+        action="store_true",
+        help="compile several times faster, to slower code; skips the tests marked optimised",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--quick-compile"):
+        config.option.markexpr = "not optimised"
+        flags = "--xla_backend_optimization_level=0"
+        if jax.__version_info__ < (0, 11):
+            flags += " --xla_cpu_use_fusion_emitters=false"
+        os.environ["XLA_FLAGS"] = flags
 
 
 @pytest.fixture

@@ -1,8 +1,7 @@
 """A block of rows, and the products that the solvers take with it."""
 
-import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from typing import NamedTuple, Protocol, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,16 +17,18 @@ T = TypeVar("T")
 _MAX_PAIRWISE_PRODUCTS = 2**24
 
 
+def add(a: T, b: T) -> T:
+    return cast(T, jax.tree.map(jnp.add, a, b))
+
+
 class Rows(Protocol):
     """The seam between the solvers and the data: a pass over all rows, a block at a time.
 
     The solvers hold nothing whose size grows with the number of rows.
     """
 
-    def reduce(
-        self, visit: Callable[["Block"], T], combine: Callable[[Any, Any], Any] = operator.add
-    ) -> T:
-        """Combine `visit(block)` over the blocks, leaf by leaf, starting from zeros."""
+    def reduce(self, visit: Callable[["Block"], T], combine: Callable[[T, T], T] = add) -> T:
+        """Combine `visit(block)` over the blocks, starting from zeros."""
 
 
 class Block(NamedTuple):
@@ -38,9 +39,7 @@ class Block(NamedTuple):
     weights: Float[Array, " m"]
     offset: Float[Array, "m K"] | None
 
-    def reduce(
-        self, visit: Callable[["Block"], T], combine: Callable[[Any, Any], Any] = operator.add
-    ) -> T:
+    def reduce(self, visit: Callable[["Block"], T], combine: Callable[[T, T], T] = add) -> T:
         return visit(self)
 
     def times(self, coef: Float[Array, "d K"]) -> Float[Array, "m K"]:

@@ -1,9 +1,8 @@
 """A dense X in memory, read in blocks that are centred and scaled on the way into the cache."""
 
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxreg.design.batching import rows_in_use
-from jaxreg.design.block import Block, Rows
+from jaxreg.design.block import Block, Rows, add
 
 T = TypeVar("T")
 
@@ -37,9 +36,7 @@ class Dense:
     # The numbers that a pass computes for each row, beside Z. Blocks shrink to make room.
     workspace: int = field(default=0, metadata={"static": True})
 
-    def reduce(
-        self, visit: Callable[[Block], T], combine: Callable[[Any, Any], Any] = operator.add
-    ) -> T:
+    def reduce(self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
         n, count = len(self.X), self._num_blocks
         if count == 1:
             return visit(self.whole())
@@ -53,8 +50,8 @@ class Dense:
             is_new = start + jnp.arange(length, dtype=start.dtype) >= first
             return visit(block._replace(weights=jnp.where(is_new, block.weights, 0)))
 
-        def accumulate(index: Array, total: T) -> Any:
-            return jax.tree.map(combine, total, visit_from(index * length))
+        def accumulate(index: Array, total: T) -> T:
+            return combine(total, visit_from(index * length))
 
         zeros = jax.tree.map(jnp.zeros_like, visit_from.eval_shape(0))
         return cast(T, lax.fori_loop(0, count, accumulate, zeros))

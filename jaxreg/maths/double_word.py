@@ -31,8 +31,9 @@ class DoubleWord(NamedTuple):
         total: DoubleWord = lax.reduce(self, zero, DoubleWord.plus, (axis,))
         return total
 
-    def rounded(self) -> Array:
-        return self.high + self.low
+    def normalised(self) -> "DoubleWord":
+        """The same number, with `high` as near to it as one float can be."""
+        return exactly(self.high).plus(exactly(self.low))
 
 
 def exactly(x: Array) -> DoubleWord:

@@ -37,7 +37,7 @@ def raise_for_status(fit: Fit, runaway: Any, inputs: Inputs, spec: Spec) -> None
         check_values(inputs, spec)
         raise InputError(f"Some input, or y - offset, overflows {spec.dtype}. Rescale it.")
     if status == Status.SEPARATED:
-        raise absent_classes(inputs, spec) or _separation(np.asarray(runaway), spec)
+        raise absent_classes(inputs, spec) or _separation(np.asarray(runaway), inputs, spec)
     if status == Status.NOT_CONVERGED:
         raise _non_convergence(fit, inputs, spec)
 
@@ -129,13 +129,15 @@ def absent_classes(inputs: Inputs, spec: Spec) -> SeparationError | None:
     )
 
 
-def _separation(runaway: np.ndarray, spec: Spec) -> SeparationError:
+def _separation(runaway: np.ndarray, inputs: Inputs, spec: Spec) -> SeparationError:
     classes: list[int] = []
     if spec.model == "softmax":
         runaway = runaway - np.median(runaway, axis=1, keepdims=True)
     sizes = np.abs(runaway)
     involved = sizes > 0.05 * sizes.max(initial=0)
     columns = np.flatnonzero(involved.any(1)).tolist()
+    if len(columns) > 1 and not spec.outputs and _separates(int(sizes.argmax()), inputs, spec):
+        columns = [int(sizes.argmax())]
     if spec.outputs:
         classes = np.flatnonzero(involved.any(0)).tolist()
     subject = listed("column", columns) + " of X" if columns else "the intercept"
@@ -148,6 +150,13 @@ def _separation(runaway: np.ndarray, spec: Spec) -> SeparationError:
         columns=tuple(columns),
         classes=tuple(classes),
     )
+
+
+def _separates(column: int, inputs: Inputs, spec: Spec) -> bool:
+    """Whether a cut on this column alone parts the two classes, but for ties."""
+    counts = slice(None) if inputs.weights is None else np.asarray(inputs.weights) > 0
+    x, y = np.asarray(inputs.X)[counts, column], np.asarray(inputs.y)[counts] == 1
+    return spec.intercept and bool(x[y].min() >= x[~y].max() or x[y].max() <= x[~y].min())
 
 
 def _non_convergence(fit: Fit, inputs: Inputs, spec: Spec) -> ConvergenceError:

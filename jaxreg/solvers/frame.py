@@ -25,6 +25,12 @@ class Frame(NamedTuple):
     level: Float[Array, " k"]
     unit: Float[Array, ""]
 
+    @staticmethod
+    def centred_on(centre: Float[Array, " p"] | None, theta: Theta) -> "Frame":
+        """The frame that only centres, for parameters like `theta`."""
+        one = jnp.ones((), theta.dtype)
+        return Frame(centre, jnp.ones_like(theta[:, 0]), jnp.zeros_like(theta[0]), one)
+
     def step_outward(self, step: Array) -> Array:
         """A change in the solver's parameters as a change in the user's, before `unit`."""
         return self._move_origin(step * self.factor[:, None], -1)

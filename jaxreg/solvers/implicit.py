@@ -86,9 +86,9 @@ def _tangents(
 def _coordinates(problem: Problem, solution: Solution, ok: Array) -> tuple[Frame, Metric]:
     """Centred coordinates, and the solution's metric in them. Both are constants."""
     X, weights, metric = lax.stop_gradient((problem.X, problem.weights, solution.metric))
-    (d, k), dtype = problem.shape, X.dtype
+    d, dtype = len(solution.theta), X.dtype
     centre = safe_centre(X, used_rows(X, weights)) if problem.intercept else None
-    frame = Frame(centre, jnp.ones(d, dtype), jnp.zeros(k, dtype), jnp.ones((), dtype))
+    frame = Frame.centred_on(centre, solution.theta)
     metric = select(ok, metric, jax.tree.map(jnp.ones_like, metric))
     if metric.features.ndim == 2:
         features = jnp.where(ok, frame.step_inward(metric.features), jnp.eye(d, dtype=dtype))

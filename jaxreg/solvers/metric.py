@@ -12,7 +12,6 @@ from jaxreg.design.block import Block, gram, upper_triangle
 from jaxreg.precision import einsum, epsilon, matmul
 from jaxreg.solvers.objective import Objective
 from jaxreg.solvers.whitening import (
-    Whitening,
     inverse_root,
     is_well_conditioned,
     whiten_diagonally,
@@ -117,15 +116,19 @@ class Survey:
             whitening = whiten_diagonally(objective.rows, weigh, objective.ridge)
         total = objective.rows.reduce(lambda block: weigh(block).sum()).astype(theta.dtype)
         basis, moments = whitening.basis.astype(theta.dtype), whitening.moments.astype(theta.dtype)
-        whitening = Whitening(basis, whitening.trusted, moments / total)
+        mean, mean_square = moments / total
 
         metric, trusted = Metric(basis), whitening.trusted
         if k > 1:
             metric = _with_classes(objective, theta, basis)
         if k > 1 and self.joint:
-            joint, inflation = inverse_root(_joint_hessian(objective, theta, metric))
-            metric, trusted = metric._replace(joint=joint), trusted & is_well_conditioned(inflation)
-        return Geometry(metric, trusted, total, *whitening.moments, metric.deviations())
+            hessian = _joint_hessian(objective, theta, metric, self.features == "fully")
+            joint, inflation = inverse_root(hessian)
+            metric = metric._replace(joint=joint.astype(theta.dtype))
+            if self.features == "once":
+                inflation = (metric.deviations() ** 2 * moments[1]).astype(hessian.dtype)
+            trusted &= is_well_conditioned(inflation)
+        return Geometry(metric, trusted, total, mean, mean_square, metric.deviations())
 
 
 def _apply(matrix: Array, values: Float[Array, "d k"]) -> Float[Array, "d k"]:
@@ -149,8 +152,13 @@ def _with_classes(objective: Objective, theta: Array, features: Array) -> Metric
     return Metric(features, classes, lax.rsqrt((1 - ridge_share) * relative[None] + ridge_share))
 
 
-def _joint_hessian(objective: Objective, theta: Array, metric: Metric) -> Float[Array, "dk dk"]:
-    """The exact Hessian, in the coordinates of the Kronecker approximation."""
+def _joint_hessian(
+    objective: Objective, theta: Array, metric: Metric, whiten_rows: bool
+) -> Float[Array, "dk dk"]:
+    """The exact Hessian, in the coordinates of the Kronecker approximation.
+
+    Whitening the rows first keeps more digits. Whitening the sums lets a batch share the rows.
+    """
     assert metric.classes is not None
     assert metric.scale is not None
     family, (d, k) = objective.family, theta.shape
@@ -161,9 +169,14 @@ def _joint_hessian(objective: Objective, theta: Array, metric: Metric) -> Float[
         p, rotation = family.mean(z), family.expand(metric.classes.T).astype(z.dtype)
         per_row = _with_diagonal(-p[:, :, None] * p[:, None], family.curvature(z))
         pairs = einsum("aj,ijl,bl->abi", rotation, per_row, rotation)[left, right]
-        return jax.vmap(block.in_basis(metric.features).gram)(pairs * block.weights[None])
+        block = block.in_basis(metric.features) if whiten_rows else block
+        return jax.vmap(block.gram)(pairs * block.weights[None])
 
-    grams = objective.rows.reduce(visit)[position]
+    grams = objective.rows.reduce(visit)
+    if not whiten_rows:
+        basis = metric.features.astype(grams.dtype)
+        grams = einsum("ia,pij,jb->pab", basis, grams, basis)
+    grams = grams[position]
     ridge = gram(metric.features, objective.ridge).astype(grams.dtype)
     grams = grams + jnp.eye(k, dtype=grams.dtype)[:, :, None, None] * ridge[None, None]
     scale = metric.scale.ravel().astype(grams.dtype)

@@ -16,7 +16,8 @@ def solve(problem: Problem, thorough: bool = True) -> Solution:
 
     A caller that can look at the status first saves compiling the careful route.
     """
-    return in_chunks(partial(_solve, thorough=thorough), partial(_chunk_size, problem))(problem)
+    chunk_size = partial(_chunk_size, len(problem.y), *problem.shape)
+    return in_chunks(partial(_solve, thorough=thorough), chunk_size)(problem)
 
 
 def has_quick_route(firth: bool, optimizer: object) -> bool:
@@ -34,10 +35,10 @@ def _solve(problem: Problem, thorough: bool) -> Solution:
     return solution
 
 
-def _chunk_size(problem: Problem, batched: Problem) -> int:
-    n, (d, k) = len(problem.y), problem.shape
-    if batched.X or not has_quick_route(problem.firth, problem.optimizer):
+def _chunk_size(n: int, d: int, k: int, batched: Problem) -> int:
+    if batched.X or not has_quick_route(batched.firth, batched.optimizer):
         # Each member has rows of its own, which should stay in the cache from step to step.
         return 2**17 // (n * (d + k) + d * d)
     # Members share each pass over X, so the more the better, within bounds.
-    return max(2**20 // (n * k + d * d), min(16, 2**26 // (n * k + d * d)))
+    workspace = n * k * k + d * d
+    return max(2**20 // workspace, min(16, 2**26 // workspace))

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import jaxreg
 
-pytestmark = pytest.mark.large
+pytestmark = pytest.mark.optimised
 both_precisions = pytest.mark.parametrize(
     ("dtype", "tol"), [(np.float64, 1e-6), (np.float32, 1e-3)]
 )

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import jaxreg
 
+pytestmark = pytest.mark.optimised
 ROWS, DEGREE = 30, 5
 
 
@@ -31,7 +32,7 @@ def exact(X, y, weights):
         (0, 20, 0, 1e-15),
         (0, 20, 1e7, 1e-15),
         (90, 110, 1, 1e-14),
-        (990, 1020, 1, 1e-9),
+        (990, 1020, 1, 1e-12),
     ],
 )
 @pytest.mark.parametrize("traced", [False, True])

@@ -1,0 +1,45 @@
+# Each target sets up .venv with what it needs. PYTHON picks the interpreter, 3.11 or newer.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-code test-docs lint docs notebooks bench clean
+
+demo: $(VENV)/has-demo
+	$(BIN)/python tutorials/quickstart.py
+
+test: test-code test-docs
+
+# TESTS narrows the run to some files.
+test-code: $(VENV)/has-test
+	$(BIN)/pytest --numprocesses auto --dist worksteal --quick-compile $(TESTS)
+	$(BIN)/pytest --numprocesses auto --dist worksteal -m optimised $(TESTS)
+
+test-docs: docs
+	$(BIN)/sphinx-build -M doctest docs docs/_build --fail-on-warning
+
+lint: $(VENV)/has-lint $(VENV)/has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(VENV)/has-docs
+	$(BIN)/sphinx-build -M html docs docs/_build --fresh-env --fail-on-warning
+
+notebooks: $(VENV)/has-notebooks
+	$(BIN)/jupyter lab tutorials
+
+# ARGS picks workloads and options: make bench ARGS="small ols", or ARGS=--help.
+# The two OpenBLAS settings would slow the peers.
+bench: $(VENV)/has-bench
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf docs/_build .cache
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
