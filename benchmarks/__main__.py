@@ -10,14 +10,16 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import report
+from benchmarks import frames, report
 from benchmarks.data import DataOptions
+from benchmarks.frames import FRAME_WORKLOADS
 from benchmarks.measure import Comparison, say
 from benchmarks.problem import NoOptimumError
 from benchmarks.tuning import Cache
 from benchmarks.workloads import WORKLOADS
 
 CACHE = Path(__file__).parent.parent / ".cache" / "benchmarks"
+NAMES = [*WORKLOADS, *FRAME_WORKLOADS]
 LIBRARIES = sorted({peer.library for workload in WORKLOADS.values() for peer in workload.peers})
 
 
@@ -35,7 +37,7 @@ def _between(kind: type, low: float, high: float = math.inf) -> Callable[[str], 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("workloads", nargs="*", metavar="workload", help=f"{', '.join(WORKLOADS)} (default: all)")
+    add("workloads", nargs="*", metavar="workload", help=f"{', '.join(NAMES)} (default: all)")
     add("--list", action="store_true", help="describe the workloads and exit")
     add("--rounds", type=_between(int, 0), default=5, help="interleaved rounds (default: 5)")
     add("--output", type=Path, metavar="FILE", help="also write the Markdown report here")
@@ -55,11 +57,26 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--sorted", action="store_true", help="order the rows by their response")
 
     args = parser.parse_intermixed_args(argv)
-    if unknown := [name for name in args.workloads if name not in WORKLOADS]:
-        parser.error(f"no workload is called {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
+    if unknown := [name for name in args.workloads if name not in NAMES]:
+        parser.error(f"no workload is called {unknown[0]!r}; choose from {', '.join(NAMES)}")
     if args.output and not args.output.parent.is_dir():
         parser.error(f"--output: there is no folder {args.output.parent}")
     return args
+
+
+def _time_frames(
+    names: Sequence[str], args: argparse.Namespace, options: DataOptions, libraries: Sequence[str]
+) -> list[dict[str, str]]:
+    """The workloads that start from a data frame. Their only peer is statsmodels."""
+    rows: list[dict[str, str]] = []
+    for name in names:
+        workload = FRAME_WORKLOADS[name]
+        if args.list:
+            print(f"{name:<12} {workload.describe(options)}; goal {workload.goal:.2g}x")
+        elif "statsmodels" in libraries and not args.only_search:
+            say(f"{name}: {workload.describe(options)}")
+            rows += workload.run(options, args.rounds)
+    return rows
 
 
 def main(argv: Sequence[str]) -> None:
@@ -67,8 +84,8 @@ def main(argv: Sequence[str]) -> None:
     options = DataOptions(args.seed, args.scale, args.signal, args.balance, args.sorted)
     libraries = [] if args.only_jaxreg else args.peer or LIBRARIES
     machine = "" if args.list else report.environment()
-    rows = []
-    for name in args.workloads or WORKLOADS:
+    rows, names = [], args.workloads or NAMES
+    for name in (name for name in names if name in WORKLOADS):
         workload = WORKLOADS[name]
         label = f"{workload.title}, {workload.data.describe(options)}"
         if args.list:
@@ -84,9 +101,10 @@ def main(argv: Sequence[str]) -> None:
             if not args.only_search:
                 result = comparison.run(workload.fitter(problem), args.rounds)
                 rows.append(report.Row(label, workload.goal, result))
-    if rows:
+    frame_rows = _time_frames([n for n in names if n in FRAME_WORKLOADS], args, options, libraries)
+    if rows or frame_rows:
         command = shlex.join(["python", "-m", "benchmarks", *argv])
-        text = report.markdown(rows, args.rounds, command, machine)
+        text = report.markdown(rows, args.rounds, command, machine, frames.markdown(frame_rows))
         print(text, end="")
         if args.output:
             args.output.write_text(text)

@@ -45,12 +45,14 @@ def environment() -> str:
     )
 
 
-def markdown(rows: Sequence[Row], rounds: int, command: str, machine: str) -> str:
+def markdown(rows: Sequence[Row], rounds: int, command: str, machine: str, more: str = "") -> str:
     blocks = [
-        _table(map(_ratio_cells, [row for row in rows if row.result.fastest_peer])),
-        _table(map(_jaxreg_cells, rows)),
-        _table(cells for row in rows for cells in _peer_cells(row)),
-        f"Times are medians of {rounds} interleaved rounds of `{command}`.\n{LEGEND}",
+        table(map(_ratio_cells, [row for row in rows if row.result.fastest_peer])),
+        table(map(_jaxreg_cells, rows)),
+        table(cells for row in rows for cells in _peer_cells(row)),
+        more,
+        f"Times are medians of {rounds} interleaved rounds of `{command}`."
+        + (f"\n{LEGEND}" if rows else ""),
         machine,
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
@@ -104,7 +106,7 @@ def _peer_cells(row: Row) -> Iterable[dict[str, str]]:
         }
 
 
-def _table(rows: Iterable[dict[str, str]]) -> str:
+def table(rows: Iterable[dict[str, str]]) -> str:
     records = list(rows)
     if not records:
         return ""

@@ -10,7 +10,7 @@ from sklearn.metrics import log_loss
 from sklearn.multiclass import OneVsRestClassifier
 
 from benchmarks import report, timing
-from benchmarks.__main__ import main
+from benchmarks.__main__ import NAMES, main
 from benchmarks.data import DataOptions, Simulation
 from benchmarks.measure import Comparison, PeerResult, Result
 from benchmarks.peers import Peer
@@ -208,9 +208,15 @@ def test_the_command_runs_from_data_to_report(tmp_path, capsys):
     assert f"jax {jax.__version__}" in printed.out
 
 
+def test_the_formula_workload_agrees_with_statsmodels(capsys):
+    main(["formula", "--rounds", "1"])
+    header, _, linear, logistic = cells(capsys.readouterr().out)[:4]
+    assert max(float(row[header.index("Difference")]) for row in (linear, logistic)) < 1e-4
+
+
 def test_list_names_every_workload(capsys):
     main(["--list"])
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == list(WORKLOADS)
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == NAMES
 
 
 @pytest.mark.parametrize(
