@@ -82,9 +82,8 @@ def average_slope(
     """The derivative of :func:`average_prediction` with respect to one variable."""
     x = np.asarray(columns[name], dtype=float)
     step = 1e-40 * (np.abs(x).max() or 1)
-    return np.asarray(
-        average_prediction(model, columns | {name: x + step * 1j}, shares).imag / step
-    )
+    stepped = average_prediction(model, columns | {name: x + step * 1j}, shares)
+    return np.asarray(stepped.imag / step)
 
 
 def _effects_of(

@@ -101,7 +101,7 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any = float) -> Numbers:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + 64, dtype=np.uint8)
     start = -memory.ctypes.data % 64
-    return memory[start : start + size].view(dtype).reshape(shape)
+    return np.asarray(memory[start : start + size].view(dtype).reshape(shape))
 
 
 def _values(factor: Factor, columns: Columns) -> Numbers:
@@ -118,7 +118,8 @@ def _values(factor: Factor, columns: Columns) -> Numbers:
 def _part_columns(part: Part, values: Numbers) -> Numbers:
     if part.coding is not None:
         return np.asarray(part.coding.take(values, axis=0))
-    return values[:, -len(part.names) :]  # A basis that spans the intercept loses its first column.
+    # A basis that spans the intercept loses its first column.
+    return np.asarray(values[:, -len(part.names) :])
 
 
 def _row_products(first: Numbers, second: Numbers) -> Numbers:

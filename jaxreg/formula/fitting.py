@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack, get_args
 
 import jax
 import numpy as np
@@ -10,6 +10,7 @@ import optax
 from jaxtyping import ArrayLike
 
 import jaxreg
+from jaxreg.analysis.result import Covariance
 from jaxreg.errors import CollinearityWarning, InputError, SeparationError, Status
 from jaxreg.formula import links
 from jaxreg.formula.aliasing import dependences
@@ -24,8 +25,8 @@ from jaxreg.formula.scores import Outcomes, linear_statistics, logistic_statisti
 from jaxreg.formula.specification import Arrays, Specification
 from jaxreg.models.result import Fit, Scheme
 
-_COVARIANCES = ("classical", "HC0", "HC1", "HC2", "HC3", "cluster")
-_SCHEMES = ("softmax", "one_vs_rest", "baseline")
+_COVARIANCES = get_args(Covariance)
+_SCHEMES = get_args(Scheme)
 
 
 class SolverOptions(TypedDict, total=False):
@@ -245,10 +246,8 @@ def _model(specification: Specification, rows: Rows, cov: str, level: float, opt
     offset = None if arrays.offset is None else arrays.offset[:n]
     z = links.logits(fit, X, offset)
     if specification.kind == "linear":
-        target, precision = (
-            y if offset is None else y - offset,
-            rows.weights(specification.var_weights),
-        )
+        target = y if offset is None else y - offset
+        precision = rows.weights(specification.var_weights)
         figures = linear_statistics(
             specification, fit, inference, target, y - z[0], counts, precision
         )

@@ -124,7 +124,7 @@ class Model(Fitted):
         return new_frame(table | {"p_value": columns["p_value"][slopes]}, self.backend)
 
     def statistics(self) -> dict[str, float]:
-        """The fit statistics that apply to this model. :doc:`/guides/formulas` lists them."""
+        """The fit statistics that apply to this model. :doc:`/guides/reports` lists them."""
         return dict(self.figures)
 
     def predict(self, frame: DataFrame = None, *, threshold: float | None = None) -> Series:

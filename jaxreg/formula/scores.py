@@ -60,8 +60,9 @@ class Scores:
 
 
 def likeliest(probabilities: Float[np.ndarray, "n K"], threshold: float | None) -> np.ndarray:
-    if threshold is None:
+    if threshold is None and probabilities.shape[1] > 2:
         return np.asarray(probabilities.argmax(axis=1))
+    threshold = 0.5 if threshold is None else threshold
     if probabilities.shape[1] != 2 or not 0 <= threshold <= 1:
         raise InputError("threshold must be from 0 to 1, and applies only to two classes.")
     return (probabilities[:, 1] > threshold).astype(np.intp)

@@ -1,5 +1,6 @@
 """Refusing columns that would fit without complaint, but not mean what their owner intends."""
 
+import itertools
 import math
 import re
 import unicodedata
@@ -116,17 +117,17 @@ def _matching(column: Categories, pattern: re.Pattern[str]) -> list[object]:
     """The levels that match, if they cover half of the rows that hold a value; else none."""
     # A sample of the levels settles the question for an identifier with a million of them.
     step = max(1, len(column.levels) // 2000)
+    levels = column.levels[::step]
+    texts = [_plain(level) if isinstance(level, str) else "" for level in levels]
+    matches = np.array([len(text) < 60 and bool(pattern.fullmatch(text)) for text in texts], bool)
+    if not matches.any():
+        return []
     counts = np.bincount(column.codes + 1, minlength=len(column.levels) + 1)[1::step]
-    matches, balance = [], 0
-    for level, count in zip(column.levels[::step], counts, strict=True):
-        text = _plain(level)
-        if isinstance(level, str) and len(text) < 60 and pattern.fullmatch(text):
-            matches.append(level)
-            balance += count
-        elif text not in _NO_VALUE:
-            balance -= count
+    has_value = np.array([text not in _NO_VALUE for text in texts])
+    is_most = 2 * counts[matches].sum() >= counts[has_value].sum()
     # Many distinct matches are no accident, even where "unknown" fills most rows.
-    return list(matches) if balance >= 0 or len(matches) > max(5, len(counts) / 2) else []
+    is_many = matches.sum() > max(5, len(levels) / 2)
+    return list(itertools.compress(levels, matches)) if is_most or is_many else []
 
 
 def _refuse_dates(column: Categories, name: str, cure: str) -> None:

@@ -179,7 +179,7 @@ def _latex(text: str) -> str:
 
 def _latex_table(table: Table) -> str:
     def line(row: Row) -> str:
-        heading = rf"\multicolumn{{{table.width}}}{{l}}{{\emph{{{row[0]}}}}}"
+        heading = rf"\multicolumn{{{table.width}}}{{@{{}}l}}{{\emph{{{row[0]}}}}}"
         return (" & ".join(row) if len(row) > 1 else heading) + r" \\"
 
     header = [line(tuple(map(_latex, table.header))), r"\midrule"] if table.header else []

@@ -4,9 +4,9 @@ from jaxreg.extras import requiring
 
 with requiring("plot"):
     from jaxreg.plot.classification import calibration, confusion_matrix, roc
+    from jaxreg.plot.diagnostics import residuals
     from jaxreg.plot.estimates import coefficients, prediction
     from jaxreg.plot.regions import decision_regions
-    from jaxreg.plot.residuals import residuals
 
 __all__ = [
     "calibration",
