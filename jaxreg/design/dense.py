@@ -115,4 +115,4 @@ def _spread_rows(n: int, size: int) -> Array:
     stride, longer = divmod(n, size)
     strata = jnp.arange(size, dtype=jnp.uint32)
     scrambled = (strata * jnp.uint32(2654435761)) >> 8  # Knuth's multiplicative hash
-    return strata * stride + jnp.minimum(strata, longer) + scrambled % stride
+    return jnp.minimum(strata, longer) + jnp.add(strata * stride, scrambled % stride)

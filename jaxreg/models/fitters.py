@@ -216,9 +216,10 @@ def _fit(
         call = partial(program, inputs, *arguments, spec)
         return in_float64(call) if dtype == np.float64 else call()
 
+    fit: Fit
     if has_quick_route(spec.firth, spec.optimizer) and is_concrete:
         # Most concrete fits end here, and never compile the careful route.
-        fit: Fit = compute(run_quickly)
+        fit = compute(run_quickly)
         if not isinstance(fit.status, jax.core.Tracer):
             if np.asarray(fit.status).item() == Status.OK:
                 return fit

@@ -73,7 +73,7 @@ def cast(name: str, array: Numbers, dtype: np.dtype[Any]) -> Numbers:
         return array
     try:
         with np.errstate(over="raise", under="raise" if name == "weights" else "ignore"):
-            return array.astype(dtype)
+            return np.asarray(array, dtype)
     except FloatingPointError:
         raise InputError(
             f"{name} has values outside the range of {dtype}. Rescale it, or work in float64."

@@ -135,7 +135,7 @@ def one_fit_per_output(solver: Any, problem: Problem, spec: Spec) -> Solution:
             own = replace(own, weights=jnp.where(in_pair, weights, 0))
         return solver(own)
 
-    solutions: Solution = jax.vmap(fit_output)(jnp.arange(int(is_baseline), *spec.outputs))
+    solutions: Solution = jax.vmap(fit_output)(jnp.arange(int(is_baseline), spec.outputs[0]))
     return solutions
 
 

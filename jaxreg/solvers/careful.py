@@ -107,7 +107,7 @@ def _descend(
         advance=newton if is_exact else lbfgs,
         survey=survey,
         intercept=problem.intercept,
-        floor=1.0 if is_exact else None,
+        is_exact=is_exact,
         seeks_separation=not (problem.family.quadratic or problem.firth),
     )
     if problem.firth or problem.optimizer is not None:
@@ -116,7 +116,7 @@ def _descend(
         objective = replace(objective, firth=Firth(0.5 / problem.total_weight, metric.features))
 
     def by_default(start: Theta, limit: Array) -> Outcome:
-        return iterate(method, objective, objective, before_start(start), problem.tol, limit)
+        return iterate(method, objective, before_start(start), problem.tol, limit)
 
     default_limit = 200 if is_exact else 5000
     if problem.optimizer is None:
@@ -127,7 +127,7 @@ def _descend(
 
     advance, start = follow(problem.optimizer, objective, metric, null if init is None else init)
     own, limit = replace(method, advance=advance, finishes=False), problem.limit(10_000, can_run)
-    outcome = iterate(own, objective, objective, start, problem.tol, limit)
+    outcome = iterate(own, objective, start, problem.tol, limit)
     if not method.seeks_separation:
         return outcome
     # A slow optimizer runs out of steps long before separation shows. Newton's method can tell.

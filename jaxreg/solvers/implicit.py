@@ -68,11 +68,11 @@ def _tangents(
         product = objective(problem, whole=whole).hessian_times(theta, jnp.where(free, vector, 0))
         return jnp.where(free, product, vector)
 
-    def solve_hessian(_: Callable[[Array], Array], vector: Array) -> Array:
+    def solve_hessian(unused: Callable[[Array], Array], vector: Array) -> Array:
         white = metric.whiten(jnp.where(ok, vector, 0))
         size = jnp.where((white == 0).all(), 1, jnp.abs(white).max())
-        product = partial(hessian_times, whole=False)
-        x, solved, _ = solve_whitened(product, metric, white / size, epsilon(white) ** 0.6)
+        in_blocks = partial(hessian_times, whole=False)
+        x, solved, _ = solve_whitened(in_blocks, metric, white / size, epsilon(white) ** 0.6)
         return jnp.where(ok, jnp.where(solved, metric.colour(x) * size, jnp.nan), vector)
 
     pull = jnp.where(free, -change.gradient, 0)

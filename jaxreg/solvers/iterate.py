@@ -1,6 +1,7 @@
-"""The one loop of every iterative fit: advance, measure the curvature, judge."""
+"""The one loop of every safeguarded fit: advance, measure the curvature, judge."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -9,13 +10,20 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxreg.design.batching import when
-from jaxreg.solvers.accuracy import MAX_MOVE, estimate_error, largest_move
+from jaxreg.design.block import Rows
+from jaxreg.solvers.accuracy import MAX_MOVE, Error, estimate_error, largest_move
 from jaxreg.solvers.conjugate import least_curvature
 from jaxreg.solvers.metric import Geometry, Survey
 from jaxreg.solvers.objective import Objective, Point, dot
 from jaxreg.solvers.problem import Outcome
 from jaxreg.solvers.separation import find_runaway
 from jaxreg.solvers.steps import Advance, Progress
+
+Flag = Bool[Array, ""]
+
+_FLOOR_BEFORE_PROBING = 0.01
+# With a sample's exact Hessian a fit needs a dozen steps, unless the sample misleads.
+_PATIENCE = 25
 
 
 @dataclass(frozen=True)
@@ -25,85 +33,140 @@ class Method:
     advance: Advance
     survey: Survey
     intercept: bool
-    # A lower bound on the true curvature as a share of the measured one, or None to probe for it.
-    floor: float | None
+    # Whether the survey measures the objective's true Hessian. If not, the result is probed.
+    is_exact: bool
     seeks_separation: bool = False
     # Whether to add the last Newton step, which is already computed and sharpens the result.
     finishes: bool = True
 
 
+class Guide(NamedTuple):
+    """Rows that are cheaper to survey than the objective's own, for as long as they serve.
+
+    `share` times their Hessian is a lower bound on the whole one. So they can certify an optimum,
+    but only ever with the gradient of all the rows.
+    """
+
+    rows: Rows
+    share: float
+
+
 class _State(NamedTuple):
     progress: Progress
     geometry: Geometry
+    measured: Flag
+    guided: Flag
+    # A lower bound on the true curvature, as a share of the geometry's.
     floor: Float[Array, ""]
     runaway: Float[Array, "d K"]
-    settled: Bool[Array, ""]
-    converged: Bool[Array, ""]
-    finished: Bool[Array, ""]
-
-
-_FLOOR_BEFORE_PROBING = 0.01
+    settled: Flag
+    converged: Flag
+    finished: Flag
 
 
 def iterate(
     method: Method,
     objective: Objective,
-    surveyed: Objective,
     start: Progress,
     tol: Array,
     limit: Array,
+    guide: Guide | None = None,
 ) -> Outcome:
-    """Minimise `objective`, taking its curvature from `surveyed`, which may hold a sample of rows.
-
-    A sample's Hessian, unscaled, is a lower bound on the whole one. So it can certify an optimum,
-    but only ever with the gradient of all the rows.
-    """
-    family, theta = objective.family, start.point.theta
-
-    def one_round(state: _State) -> _State:
-        def is_close(point: Point) -> Array:
-            step = state.geometry.metric.newton_step(point.gradient) / state.floor
-            # Aim past the goal, so that the next, fresher Hessian agrees.
-            error = estimate_error(state.geometry, point, 2 * step, method.intercept)
-            return error.is_settled(tol)
-
-        progress = method.advance(objective, state.progress, state.geometry, is_close, limit)
-        point, geometry, floor = progress.point, state.geometry, state.floor
-        if not family.quadratic:
-            geometry = method.survey.measure(surveyed, point.theta, geometry)
-        step = geometry.metric.newton_step(point.gradient)
-        error = estimate_error(geometry, point, step / floor, method.intercept)
-        settled = geometry.trusted & error.is_settled(tol)
-
-        if method.floor is None:
-            hessian_times = partial(objective.hessian_times, point.theta)
-            probe = partial(least_curvature, hessian_times, geometry.metric, theta)
-            floor = when(settled & ~state.settled & ~state.finished, probe, floor)
-            error = estimate_error(geometry, point, step / floor, method.intercept)
-        at_rest = settled & error.is_settled(tol)
-        if not family.quadratic:
-            move = partial(largest_move, surveyed, point.theta, step / floor)
-            at_rest &= when(at_rest & ~state.finished, move, jnp.ones_like(floor)) <= MAX_MOVE
-
-        runaway = state.runaway
-        if method.seeks_separation:
-            runaway = find_runaway(objective, point.theta, step)
-        separated = (runaway != 0).any()
-        hopeless = progress.stalled | ~geometry.trusted | (floor == 0) | (progress.steps >= limit)
-        converged = at_rest & error.is_within(tol) & ~separated
-        finished = at_rest | separated | hopeless
-        return _State(progress, geometry, floor, runaway, settled, converged, finished)
-
-    geometry = method.survey.blank(theta)
-    if family.quadratic:
-        geometry = method.survey.measure(surveyed, theta, geometry)
-    floor = jnp.asarray(method.floor or _FLOOR_BEFORE_PROBING, theta.dtype)
-    no, runaway = jnp.array(False), jnp.zeros((len(theta), family.num_logits), theta.dtype)
-    first = _State(start, geometry, floor, runaway, no, no, no)
-    end = lax.while_loop(lambda state: ~state.finished, one_round, first)
+    """Minimise until the optimum is established, separation is proved, or hope runs out."""
+    run, theta = _Run(method, objective, guide, tol, limit), start.point.theta
+    no, floor = jnp.array(False), jnp.asarray(_FLOOR_BEFORE_PROBING, theta.dtype)
+    runaway = jnp.zeros((len(theta), objective.family.num_logits), theta.dtype)
+    guided = jnp.array(guide is not None)
+    first = _State(start, method.survey.blank(theta), no, guided, floor, runaway, no, no, no)
+    end = lax.while_loop(lambda state: ~state.finished, run.one_round, first)
 
     theta, loss, gradient, _ = end.progress.point
     if method.finishes:
         step = jnp.where(end.converged, end.geometry.metric.newton_step(gradient), 0)
         theta, loss = theta + step, loss + jnp.where(end.converged, dot(gradient, step) / 2, 0)
     return Outcome(theta, loss, end.progress.steps, end.converged, end.runaway, end.geometry)
+
+
+class _Run(NamedTuple):
+    method: Method
+    objective: Objective
+    guide: Guide | None
+    tol: Array
+    limit: Array
+
+    def one_round(self, state: _State) -> _State:
+        def is_close(point: Point) -> Flag:
+            # Aim past the goal, so that the next, fresher Hessian agrees.
+            return self.error(state._replace(floor=state.floor / 2), point).is_settled(self.tol)
+
+        limit = self.limit
+        if self.method.is_exact:
+            limit = jnp.where(state.guided, jnp.minimum(limit, _PATIENCE), limit)
+        progress = self.method.advance(
+            self.objective, state.progress, state.geometry, is_close, limit
+        )
+        return self.judge(self.measure(state._replace(progress=progress)))
+
+    def measure(self, state: _State) -> _State:
+        """Survey the new point, by the guide's rows until they fail and by all rows after that."""
+        survey, objective, guide = self.method.survey, self.objective, self.guide
+        theta, geometry, guided = state.progress.point.theta, state.geometry, state.guided
+        is_stale = ~state.finished
+        if objective.family.quadratic:
+            is_stale &= ~state.measured  # as the curvature never changes
+
+        def of(objective: Objective) -> Callable[[], Geometry]:
+            return partial(survey.measure, objective, theta, state.geometry)
+
+        if guide is None:
+            geometry = when(is_stale, of(objective), geometry)
+        else:
+            if self.method.is_exact:
+                guided &= state.progress.steps < _PATIENCE
+            geometry = when(is_stale & guided, of(replace(objective, rows=guide.rows)), geometry)
+            guided &= geometry.trusted
+            geometry = when(~guided & (is_stale | state.guided), of(objective), geometry)
+        floor = state.floor
+        if self.method.is_exact:
+            floor = jnp.where(guided, guide.share if guide else 1, jnp.ones_like(floor))
+        return state._replace(
+            geometry=geometry, measured=jnp.array(True), guided=guided, floor=floor
+        )
+
+    def judge(self, state: _State) -> _State:
+        objective, point, geometry = self.objective, state.progress.point, state.geometry
+        step = geometry.metric.newton_step(point.gradient)
+        settled = geometry.trusted & self.error(state, point).is_settled(self.tol) & ~state.finished
+        if not self.method.is_exact:
+            hessian_times = partial(objective.hessian_times, point.theta)
+            probe = partial(least_curvature, hessian_times, geometry.metric, step)
+            state = state._replace(floor=when(settled & ~state.settled, probe, state.floor))
+
+        error = self.error(state, point)
+        at_rest = settled & error.is_settled(self.tol)
+        if not objective.family.quadratic:
+            at_rest &= self.move(state, step / state.floor, at_rest) <= MAX_MOVE
+        runaway = state.runaway
+        if self.method.seeks_separation:
+            runaway = find_runaway(objective, point.theta, step)
+        separated = (runaway != 0).any()
+        hopeless = state.progress.stalled | ~geometry.trusted | (state.floor == 0)
+        return state._replace(
+            runaway=runaway,
+            settled=settled,
+            converged=at_rest & error.is_within(self.tol) & ~separated,
+            finished=at_rest | separated | hopeless | (state.progress.steps >= self.limit),
+        )
+
+    def error(self, state: _State, point: Point) -> Error:
+        step = state.geometry.metric.newton_step(point.gradient) / state.floor
+        return estimate_error(state.geometry, point, step, self.method.intercept)
+
+    def move(self, state: _State, step: Array, needed: Flag) -> Float[Array, ""]:
+        """The step's largest move of a logit, among the rows that were surveyed."""
+        of = partial(largest_move, theta=state.progress.point.theta, step=step)
+        move = when(needed & ~state.guided, partial(of, self.objective), jnp.ones_like(self.tol))
+        if self.guide is not None:
+            guided = replace(self.objective, rows=self.guide.rows)
+            move = when(needed & state.guided, partial(of, guided), move)
+        return move

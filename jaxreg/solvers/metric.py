@@ -58,11 +58,11 @@ class Metric(NamedTuple):
     def deviations(self) -> Float[Array, " d"]:
         """For each row of theta, the root of the inverse Hessian's diagonal summed over logits."""
         if self.scale is None:
-            return jnp.linalg.norm(self.features.reshape(len(self.features), -1), axis=1)
+            return jnp.sqrt((self.features.reshape(len(self.features), -1) ** 2).sum(1))
         if self.joint is None:
             return jnp.sqrt(_apply(self.features**2, self.scale**2).sum(1))
         root = self.joint.reshape(*self.scale.shape, -1) * self.scale[..., None]
-        return jnp.linalg.norm(matmul(self.features, root.reshape(len(root), -1)), axis=1)
+        return jnp.sqrt((matmul(self.features, root.reshape(len(root), -1)) ** 2).sum(1))
 
 
 class Geometry(NamedTuple):
@@ -114,8 +114,9 @@ class Survey:
             )
         else:
             whitening = whiten_diagonally(objective.rows, weigh, objective.ridge)
-        total = objective.rows.reduce(lambda block: weigh(block).sum()).astype(theta.dtype)
-        basis, moments = whitening.basis.astype(theta.dtype), whitening.moments.astype(theta.dtype)
+        basis, moments, total = (
+            x.astype(theta.dtype) for x in (whitening.basis, whitening.moments, whitening.total)
+        )
         mean, mean_square = moments / total
 
         metric, trusted = Metric(basis), whitening.trusted
@@ -159,14 +160,15 @@ def _joint_hessian(
 
     Whitening the rows first keeps more digits. Whitening the sums lets a batch share the rows.
     """
-    assert metric.classes is not None
+    classes = metric.classes
+    assert classes is not None
     assert metric.scale is not None
     family, (d, k) = objective.family, theta.shape
     left, right, position = upper_triangle(k)
 
     def visit(block: Block) -> Array:
         z = objective.logits(block, theta)
-        p, rotation = family.mean(z), family.expand(metric.classes.T).astype(z.dtype)
+        p, rotation = family.mean(z), family.expand(classes.T).astype(z.dtype)
         per_row = _with_diagonal(-p[:, :, None] * p[:, None], family.curvature(z))
         pairs = einsum("aj,ijl,bl->abi", rotation, per_row, rotation)[left, right]
         block = block.in_basis(metric.features) if whiten_rows else block

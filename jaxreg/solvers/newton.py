@@ -78,11 +78,12 @@ def bare_newton(
     losses, slopes = family.loss_and_gradient(z[None], y)
     residuals, curvature = weights * slopes[0], curvatures(z)
     loss = matmul(weights, losses) + matmul(ridge, end.theta**2) / 2
-    _, trusted, moments = vetted(
-        end.gram, ridge, end.root, lambda direction: matmul(curvature, Z.times(direction) ** 2)
-    )
     total, metric = end.gram[0, 0] if intercept else curvature.sum(), Metric(end.root)
-    geometry = Geometry(metric, trusted, total, *(moments / total), metric.deviations())
+    _, trusted, moments, _ = vetted(
+        end.gram, total, ridge, end.root, lambda along: matmul(curvature, Z.times(along) ** 2)
+    )
+    mean, mean_square = moments / total
+    geometry = Geometry(metric, trusted, total, mean, mean_square, metric.deviations())
 
     move = jnp.where(curvature > 0, jnp.abs(Z.times(end.step)), 0).max()
     move = jnp.zeros_like(move) if family.quadratic else move

@@ -100,7 +100,8 @@ def follow(
 
     def step(progress: Progress) -> Progress:
         gradient = metric.whiten(progress.point.gradient)
-        white, state = _update(optimizer, loss, *progress.memory, progress.point.loss, gradient)
+        white, state = progress.memory
+        white, state = _update(optimizer, loss, white, state, progress.point.loss, gradient)
         point = objective.evaluate(origin + metric.colour(white))
         return Progress(point, progress.steps + 1, ~jnp.isfinite(point.loss), (white, state))
 

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxreg.design.block import Block
+from jaxreg.design.block import Block, InFloat32
 from jaxreg.design.dense import Dense
 from jaxreg.errors import Status
 from jaxreg.solvers.frame import Frame, enter, leave, null_model
-from jaxreg.solvers.iterate import Method, iterate
+from jaxreg.solvers.iterate import Guide, Method, iterate
 from jaxreg.solvers.least_squares import refine
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE, Survey
 from jaxreg.solvers.newton import bare_newton
@@ -24,6 +24,8 @@ from jaxreg.solvers.whitening import rank_cutoff
 
 # Up to this many parameters, a new Hessian at every step costs less than the steps that it saves.
 _NEWTON_PARAMETERS = 64
+# Up to this many, the exact softmax Hessian costs less than probing an approximate one.
+_JOINT_PARAMETERS = 128
 # Below this many entries of X, a sample of the rows saves nothing.
 _UNSAMPLED_ENTRIES = 200_000
 # Least squares this small is refined to the last digit, which then costs next to nothing.
@@ -64,28 +66,34 @@ def _small(problem: Problem, rows: Dense, start: Theta) -> Outcome:
 
 def _large(problem: Problem, rows: Dense, start: Theta) -> Outcome:
     n, (d, k) = len(problem.y), problem.shape
-    objective = surveyed = Objective(rows.cached(), problem.ridge, problem.family)
-    survey = Survey("once" if d <= MAX_HESSIAN_SIZE else "diagonally", d * k <= 128)
+    objective = Objective(rows.cached(), problem.ridge, problem.family)
+    survey = Survey("once" if d <= MAX_HESSIAN_SIZE else "diagonally", d * k <= _JOINT_PARAMETERS)
     is_exact = survey.features == "once" and (k == 1 or survey.joint)
-
-    size, share = max(n // 16, 25 * d, 2000), 1.0
-    if n >= 2 * size and n * d > _UNSAMPLED_ENTRIES and survey.features == "once":
-        surveyed, share = replace(objective, rows=_sample(rows, size)), size / n
+    guide = _guide(problem, rows) if survey.features == "once" else None
     if k == 1 and problem.init is None and n // 64 >= 40 * d:
         start = _warm_start(problem, _sample(rows, n // 64), start)
 
-    advance = newton if is_exact and share == 1 and d * k <= _NEWTON_PARAMETERS else lbfgs
-    method = Method(advance, survey, problem.intercept, floor=share if is_exact else None)
-    limit = problem.limit(20 if advance is newton else 100 if is_exact else 2000)
-    return iterate(method, objective, surveyed, before_start(start), problem.tol, limit)
+    advance = newton if guide is None and d * k <= _NEWTON_PARAMETERS else lbfgs
+    method = Method(advance, survey, problem.intercept, is_exact)
+    limit = problem.limit(20 if advance is newton else 60 if is_exact else 2000)
+    return iterate(method, objective, before_start(start), problem.tol, limit, guide)
+
+
+def _guide(problem: Problem, rows: Dense) -> Guide | None:
+    """Cheaper rows to take the curvature from. They only steer, so fast float32 is enough."""
+    n, (d, _) = len(problem.y), problem.shape
+    size = max(n // 16, 25 * d, 2000)
+    if n * d <= _UNSAMPLED_ENTRIES:
+        return None
+    if n >= 2 * size and not problem.family.quadratic:
+        return Guide(_sample(rows, size), size / n)
+    # Least squares needs only one Hessian, and taking it from all rows saves several passes.
+    return Guide(InFloat32(rows), 1.0) if rows.X.dtype == jnp.float64 else None
 
 
 def _sample(rows: Dense, size: int) -> Block:
-    """Rows that stand in for all. They only guide the steps, so fast float32 is enough."""
     sample = rows.sample(size)
-    sample = sample._replace(weights=sample.weights * (len(rows.y) / size))
-    single: Block = jax.tree.map(lambda x: x.astype(jnp.float32), sample)
-    return single
+    return sample._replace(weights=sample.weights * (len(rows.y) / size)).in_float32()
 
 
 def _warm_start(problem: Problem, sample: Block, null: Theta) -> Theta:

@@ -17,7 +17,8 @@ def solve(problem: Problem, thorough: bool = True) -> Solution:
     A caller that can look at the status first saves compiling the careful route.
     """
     chunk_size = partial(_chunk_size, len(problem.y), *problem.shape)
-    return in_chunks(partial(_solve, thorough=thorough), chunk_size)(problem)
+    solution: Solution = in_chunks(partial(_solve, thorough=thorough), chunk_size)(problem)
+    return solution
 
 
 def has_quick_route(firth: bool, optimizer: object) -> bool:

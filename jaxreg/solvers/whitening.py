@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxreg.design.batching import when
 from jaxreg.design.block import Block, Rows, gram
 from jaxreg.precision import epsilon, matmul
 
@@ -20,8 +21,9 @@ class Whitening(NamedTuple):
 
     basis: Float[Array, "d d"] | Float[Array, " d"]
     trusted: Bool[Array, ""]
-    # The sums of h * Z and of h * Z**2.
+    # The sums of h * Z and of h * Z**2. The first stands only if Z starts with a column of ones.
     moments: Float[Array, "2 d"]
+    total: Float[Array, ""]
 
 
 def cholesky_inverse(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
@@ -42,22 +44,23 @@ def inverse_root(
 
 def is_well_conditioned(inflation: Float[Array, " d"]) -> Bool[Array, ""]:
     """Whether a Gram matrix is far enough from singular to survive its own rounding."""
-    return inflation.sum() < epsilon(inflation) ** -0.75
+    return jnp.less(inflation.sum(), epsilon(inflation) ** -0.75)
 
 
 def whiten_once(rows: Rows, weigh: RowWeights, ridge: Float[Array, " d"]) -> Whitening:
     """One Gram matrix and one Cholesky factor: enough for well-conditioned columns."""
-    data = rows.reduce(lambda block: block.gram(weigh(block)))
+    data, total = rows.reduce(lambda block: (block.gram(h := weigh(block)), h.sum()))
     ridge = ridge.astype(data.dtype)
 
     def curvature_along(direction: Array) -> Array:
         return rows.reduce(lambda block: matmul(weigh(block), block.times(direction) ** 2))
 
-    return vetted(data, ridge, cholesky_inverse(data + jnp.diag(ridge)), curvature_along)
+    return vetted(data, total, ridge, cholesky_inverse(data + jnp.diag(ridge)), curvature_along)
 
 
 def vetted(
     data: Float[Array, "d d"],
+    total: Float[Array, ""],
     ridge: Float[Array, " d"],
     basis: Float[Array, "d d"],
     curvature_along: Callable[[Array], Array],
@@ -67,13 +70,17 @@ def vetted(
     inflation = (basis**2).sum(1) * diagonal
     smallest = float(jnp.finfo(data.dtype).tiny) / epsilon(data) ** 2
     trusted = is_well_conditioned(jnp.where(diagonal > smallest, inflation, jnp.inf))
-    if data.dtype == jnp.float32:
-        # Long float32 sums can round a singular matrix into a regular one. Check the direction
-        # that looks flattest against the rows themselves.
+
+    def is_as_curved_as_it_looks() -> Array:
         flattest = basis[inflation.argmax()]
         direction = matmul(basis, flattest / jnp.linalg.norm(flattest))
-        trusted &= curvature_along(direction) + matmul(ridge, direction**2) > 0.8
-    return Whitening(basis, trusted, jnp.stack([data[0], jnp.diag(data)]))
+        return curvature_along(direction) + matmul(ridge, direction**2) > 0.8
+
+    if data.dtype == jnp.float32:
+        # Long float32 sums can round a singular matrix into a regular one. If it is anywhere near
+        # singular, check the direction that looks flattest against the rows themselves.
+        trusted = when(trusted & (inflation.max() > 100), is_as_curved_as_it_looks, trusted)
+    return Whitening(basis, trusted, jnp.stack([data[0], jnp.diag(data)]), total)
 
 
 def whiten_fully(
@@ -85,7 +92,7 @@ def whiten_fully(
     columns. So this is as accurate as a QR factorisation, yet needs only sums over rows.
     """
 
-    def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def improve(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         basis, damping, _, rounds = state
         data = rows.reduce(lambda block: block.in_basis(basis).gram(weigh(block)))
         root, inflation = inverse_root(data + gram(basis, ridge), damping)
@@ -95,14 +102,18 @@ def whiten_fully(
 
     start = basis, jnp.asarray(16 * epsilon(basis), basis.dtype), jnp.array(False), jnp.int32(0)
     basis, _, trusted, _ = lax.while_loop(lambda s: ~s[2] & (s[3] < _MAX_ROUNDS), improve, start)
-    return Whitening(basis, trusted, rows.reduce(lambda block: block.moments(weigh(block))))
+    return Whitening(basis, trusted, *_moments(rows, weigh))
 
 
 def whiten_diagonally(rows: Rows, weigh: RowWeights, ridge: Float[Array, " d"]) -> Whitening:
     """Scale each column and no more, for when a d by d matrix would not fit."""
-    moments = rows.reduce(lambda block: block.moments(weigh(block)))
+    moments, total = _moments(rows, weigh)
     basis = lax.rsqrt(moments[1] + ridge)
-    return Whitening(basis, (jnp.isfinite(basis) & (basis > 0)).all(), moments)
+    return Whitening(basis, (jnp.isfinite(basis) & (basis > 0)).all(), moments, total)
+
+
+def _moments(rows: Rows, weigh: RowWeights) -> tuple[Float[Array, "2 d"], Float[Array, ""]]:
+    return rows.reduce(lambda block: (block.moments(h := weigh(block)), h.sum()))
 
 
 def rank_cutoff(x: Array) -> float:
@@ -122,8 +133,8 @@ def find_aliased(rows: Rows, centre: Float[Array, " d"]) -> tuple[Bool[Array, " 
         # Rank depends on which rows have weight, not on how much.
         return (block.weights > 0).astype(centre.dtype)
 
-    squares, n = rows.reduce(lambda block: (block.moments(counts(block))[1], counts(block).sum()))
+    (_, squares), n = _moments(rows, counts)
     uncentred = squares + n * centre**2
     ridge = jnp.where(uncentred == 0, 1, rank_cutoff(centre) ** 2 * uncentred)
-    basis, certain, _ = whiten_fully(rows, counts, ridge, jnp.eye(len(ridge), dtype=ridge.dtype))
+    basis, certain, *_ = whiten_fully(rows, counts, ridge, jnp.eye(len(ridge), dtype=ridge.dtype))
     return matmul(ridge, basis**2) > 0.5, certain
