@@ -1,11 +1,14 @@
 """Sphinx configuration. The directives of this site are in _ext/."""
 
 import doctest
+import logging
 import sys
 from importlib import metadata
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent / "_ext"))
+# Otherwise the theme's highlighter turns on every library's INFO messages.
+logging.basicConfig(level=logging.WARNING)
 
 project = "jaxreg"
 release = metadata.version("jaxreg")

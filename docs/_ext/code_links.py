@@ -57,7 +57,10 @@ class Source(SphinxDirective):
     final_argument_whitespace = True
 
     def run(self):
-        objects = [inspect.unwrap(resolve(name)) for name in self.arguments[0].split()]
+        try:
+            objects = [inspect.unwrap(resolve(name)) for name in self.arguments[0].split()]
+        except AttributeError as error:
+            raise self.error(f"No source to show: {error}") from error
         (path,) = {Path(inspect.getsourcefile(item)) for item in objects}
         self.env.note_dependency(path)
         sources = (without_docstring(textwrap.dedent(inspect.getsource(o))) for o in objects)
