@@ -58,9 +58,6 @@ class Block(NamedTuple):
     def in_basis(self, basis: Float[Array, "d d"]) -> "Block":
         return self._replace(Z=self.times(basis))
 
-    def in_float32(self) -> "Block":
-        return cast(Block, jax.tree.map(lambda x: x.astype(jnp.float32), self))
-
     def by_columns(self) -> "Columns":
         # Only a flat array pins the order in memory. Otherwise the compiler keeps both orders.
         flat = lax.optimization_barrier(self.Z.T.ravel())
@@ -77,15 +74,6 @@ class Block(NamedTuple):
         """Each column's largest magnitude over the weighted rows; infinite if any is NaN."""
         magnitudes = jnp.where(jnp.isnan(self.Z), jnp.inf, jnp.abs(self.Z))
         return jnp.where(self.weights[:, None] > 0, magnitudes, 0).max(0)
-
-
-class InFloat32(NamedTuple):
-    """Rows that are rounded to float32 as they are read, which makes their products faster."""
-
-    rows: Rows
-
-    def reduce(self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
-        return self.rows.reduce(lambda block: visit(block.in_float32()), combine)
 
 
 class Columns(NamedTuple):

@@ -35,6 +35,8 @@ class Dense:
     intercept: bool = field(metadata={"static": True})
     # The numbers that a pass computes for each row, beside Z. Blocks shrink to make room.
     workspace: int = field(default=0, metadata={"static": True})
+    # Whether to round each block to float32 once it is centred, which makes products faster.
+    single: bool = field(default=False, metadata={"static": True})
 
     def reduce(self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
         n, count = len(self.X), self._num_blocks
@@ -83,10 +85,14 @@ class Dense:
             Z = Z * self.factor[None]
         if self.in_use is not None:
             Z = jnp.where(rows_of(self.in_use)[:, None], Z, 0)
-        if self.intercept:
-            Z = lax.pad(Z, jnp.ones((), Z.dtype), ((0, 0, 0), (1, 0, 0)))
         weights = rows_of(self.weights) if self.weights.ndim else jnp.full(y.shape, self.weights)
-        return Block(Z, y, weights, None if self.offset is None else rows_of(self.offset))
+        block = Block(Z, y, weights, None if self.offset is None else rows_of(self.offset))
+        if self.single:
+            block = jax.tree.map(lambda x: x.astype(jnp.float32), block)
+        if self.intercept:
+            ones = jnp.ones((), block.Z.dtype)
+            block = block._replace(Z=lax.pad(block.Z, ones, ((0, 0, 0), (1, 0, 0))))
+        return block
 
 
 def used_rows(X: Float[Array, "n p"], weights: Float[Array, " n"] | None) -> Array | None:

@@ -119,7 +119,8 @@ class _Run(NamedTuple):
             return partial(survey.measure, objective, theta, state.geometry)
 
         if guide is None:
-            geometry = when(is_stale, of(objective), geometry)
+            is_constant = objective.family.quadratic
+            geometry = when(is_stale, of(objective), geometry) if is_constant else of(objective)()
         else:
             if self.method.is_exact:
                 guided &= state.progress.steps < _PATIENCE

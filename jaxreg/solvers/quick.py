@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxreg.design.block import Block, InFloat32
+from jaxreg.design.block import Block
 from jaxreg.design.dense import Dense
 from jaxreg.errors import Status
 from jaxreg.solvers.frame import Frame, enter, leave, null_model
@@ -88,12 +88,12 @@ def _guide(problem: Problem, rows: Dense) -> Guide | None:
     if n >= 2 * size and not problem.family.quadratic:
         return Guide(_sample(rows, size), size / n)
     # Least squares needs only one Hessian, and taking it from all rows saves several passes.
-    return Guide(InFloat32(rows), 1.0) if rows.X.dtype == jnp.float64 else None
+    return Guide(replace(rows, single=True), 1.0) if rows.X.dtype == jnp.float64 else None
 
 
 def _sample(rows: Dense, size: int) -> Block:
-    sample = rows.sample(size)
-    return sample._replace(weights=sample.weights * (len(rows.y) / size)).in_float32()
+    sample = replace(rows, single=True).sample(size)
+    return sample._replace(weights=sample.weights * (len(rows.y) / size))
 
 
 def _warm_start(problem: Problem, sample: Block, null: Theta) -> Theta:
