@@ -1,8 +1,8 @@
 """A dense X in memory, read in blocks that are centred and scaled on the way into the cache."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TypeVar, cast
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -37,9 +37,11 @@ class Dense:
     workspace: int = field(default=0, metadata={"static": True})
     # Whether to round each block to float32 once it is centred, which makes products faster.
     single: bool = field(default=False, metadata={"static": True})
+    # Whether rows not in use keep their harmless values, which derivatives by a weight depend on.
+    lenient: bool = field(default=False, metadata={"static": True})
 
     def reduce(self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
-        n, count = len(self.X), self._num_blocks
+        n, count = len(self.X), self.num_blocks
         if count == 1:
             return visit(self.whole())
         length = -(-n // count)
@@ -64,7 +66,7 @@ class Dense:
 
     def cached(self) -> Rows:
         """The same rows, prepared once and for all if they fit in one block."""
-        return self.whole() if self._num_blocks == 1 else self
+        return self.whole() if self.num_blocks == 1 else self
 
     def sample(self, size: int) -> Block:
         """`size` rows spread over the data, with their weights as they are."""
@@ -72,19 +74,22 @@ class Dense:
         return self._take(lambda x: x[rows])
 
     @property
-    def _num_blocks(self) -> int:
+    def num_blocks(self) -> int:
         n, p = self.X.shape
         length = max(_BLOCK_ELEMENTS // (p + self.workspace + 1), 256)
         return -(-n // length)
 
     def _take(self, rows_of: Callable[[Array], Array]) -> Block:
         Z, y = rows_of(self.X), rows_of(self.y)
+        in_use = True if self.in_use is None else rows_of(self.in_use)[:, None]
+        if self.lenient:
+            Z = harmless(Z, in_use)
         if self.centre is not None:
             Z = Z - self.centre[None]
         if self.factor is not None:
             Z = Z * self.factor[None]
-        if self.in_use is not None:
-            Z = jnp.where(rows_of(self.in_use)[:, None], Z, 0)
+        if self.in_use is not None and not self.lenient:
+            Z = jnp.where(in_use, Z, 0)
         weights = rows_of(self.weights) if self.weights.ndim else jnp.full(y.shape, self.weights)
         block = Block(Z, y, weights, None if self.offset is None else rows_of(self.offset))
         if self.single:
@@ -93,6 +98,45 @@ class Dense:
             ones = jnp.ones((), block.Z.dtype)
             block = block._replace(Z=lax.pad(block.Z, ones, ((0, 0, 0), (1, 0, 0))))
         return block
+
+
+class Reversible(NamedTuple):
+    """Dense rows for reverse-mode autodiff, which needs the blocks to be the slices of a scan.
+
+    If no block length near the usual one divides the rows, this makes one padded copy of X.
+    """
+
+    rows: Dense
+
+    def reduce(self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
+        rows, n, count = self.rows, len(self.rows.X), self.rows.num_blocks
+        if count == 1:
+            return visit(rows.whole())
+        count = next((c for c in range(count, 8 * count) if n % c == 0), count)
+
+        def split(x: Array) -> Array:
+            padded = jnp.pad(x, [(0, -n % count)] + [(0, 0)] * (x.ndim - 1))
+            return padded.reshape(count, -1, *x.shape[1:])
+
+        @jax.checkpoint  # The backward pass reads each block again, and stores none.
+        def visit_slice(arrays: dict[str, Any]) -> T:
+            return visit(replace(rows, **arrays).whole())
+
+        arrays = {"X": rows.X, "y": rows.y, "offset": rows.offset, "in_use": rows.in_use}
+        slices = jax.tree.map(split, arrays | {"weights": jnp.broadcast_to(rows.weights, n)})
+        shapes = jax.eval_shape(visit_slice, jax.tree.map(lambda x: x[0], slices))
+        zeros = jax.tree.map(jnp.zeros_like, shapes)
+        total: T = lax.scan(lambda total, x: (combine(total, visit_slice(x)), None), zeros, slices)[
+            0
+        ]
+        return total
+
+
+def harmless(x: Array, matters: Array | bool) -> Array:
+    """Zero what would turn a zero derivative into NaN: values not finite, or huge and idle."""
+    largest = float(jnp.finfo(x.dtype).max)
+    limit = jnp.where(matters, jnp.asarray(largest, x.dtype), largest**0.45)
+    return jnp.where(jnp.abs(x) <= limit, x, 0)
 
 
 def used_rows(X: Float[Array, "n p"], weights: Float[Array, " n"] | None) -> Array | None:

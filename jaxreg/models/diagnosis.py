@@ -31,10 +31,9 @@ def refuse_hopeless(inputs: Inputs, spec: Spec) -> None:
 
 
 def raise_for_status(fit: Fit, runaway: Any, inputs: Inputs, spec: Spec) -> None:
-    """Raise the error for a concrete fit's status, unless it is OK."""
+    """Raise the error for a concrete fit's status, unless it is OK. Call `check_values` first."""
     status = int(fit.status)
     if status == Status.INVALID_INPUT:
-        check_values(inputs, spec)
         raise InputError(f"Some input, or y - offset, overflows {spec.dtype}. Rescale it.")
     if status == Status.SEPARATED:
         raise absent_classes(inputs, spec) or _separation(np.asarray(runaway), inputs, spec)
@@ -48,7 +47,7 @@ def warn_of_aliasing(fit: Fit) -> None:
             f"X is collinear: {listed('column', aliased)} added nothing to the columns before, "
             "and got a coefficient of 0. See fit.aliased; drop such columns, or use l2 > 0."
         )
-        warnings.warn(message, CollinearityWarning, stacklevel=4)
+        warnings.warn(message, CollinearityWarning, stacklevel=5)
 
 
 def check_values(inputs: Inputs, spec: Spec) -> None:

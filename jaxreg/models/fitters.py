@@ -14,6 +14,7 @@ from jaxreg.errors import InputError, Status
 from jaxreg.maths.losses import Params
 from jaxreg.models import diagnosis
 from jaxreg.models.inputs import (
+    Inputs,
     Numbers,
     as_numbers,
     read_features,
@@ -24,11 +25,13 @@ from jaxreg.models.inputs import (
 from jaxreg.models.program import Spec, run, run_quickly
 from jaxreg.models.result import Fit, Model, Scheme
 from jaxreg.precision import holds_tracer, in_float64, is_traced
+from jaxreg.solvers.implicit import solve_differentiably
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 from jaxreg.solvers.optimizers import check_optimizer
-from jaxreg.solvers.solve import has_quick_route
+from jaxreg.solvers.solve import has_quick_route, solve_carefully
 
-MAX_CLASSES = 10_000
+# Softmax factorises a matrix with a row and a column for each class.
+MAX_CLASSES = MAX_HESSIAN_SIZE
 
 
 class Options(TypedDict, total=False):
@@ -150,7 +153,7 @@ def fit_multiclass(
     y
         Labels from 0 to K - 1, of shape ``(n,)``.
     num_classes
-        K, at most 10,000. Needed only when ``y`` is traced.
+        K, at most 4,096. Needed only when ``y`` is traced.
     scheme
         ``"softmax"`` minimises the weighted mean of :func:`softmax_loss`, with coefficients that
         sum to zero over the classes. ``"one_vs_rest"`` makes K binary fits. ``"baseline"`` fits
@@ -207,26 +210,31 @@ def _fit(
     spec = Spec(
         model, outputs, dtype, bool(options["intercept"]), bool(firth), options["optimizer"]
     )
-    is_concrete = not holds_tracer(inputs)
-    check = options["check"] and is_concrete
-    if check:
-        diagnosis.refuse_hopeless(inputs, spec)
+    return _run(inputs, spec, options["check"])
 
+
+def _run(inputs: Inputs, spec: Spec, check: bool) -> Fit:
     def compute(program: Callable[..., Any], *arguments: Any) -> Any:
         call = partial(program, inputs, *arguments, spec)
-        return in_float64(call) if dtype == np.float64 else call()
+        return in_float64(call) if spec.dtype == np.float64 else call()
 
     fit: Fit
-    if has_quick_route(spec.firth, spec.optimizer) and is_concrete:
-        # Most concrete fits end here, and never compile the careful route.
-        fit = compute(run_quickly)
-        if not isinstance(fit.status, jax.core.Tracer):
-            if np.asarray(fit.status).item() == Status.OK:
+    if not holds_tracer(inputs):
+        if check:
+            diagnosis.refuse_hopeless(inputs, spec)
+        if has_quick_route(spec.firth, spec.optimizer):
+            # Most concrete fits end here, and never compile the careful route.
+            fit = compute(run_quickly)
+            if not holds_tracer(fit.status) and np.asarray(fit.status).item() == Status.OK:
                 return fit
-            if check:
-                diagnosis.check_values(inputs, spec)
-    fit, runaway = compute(run, np.bool_(not options["check"]))
-    if check and not isinstance(fit.status, jax.core.Tracer):
+    if is_traced(inputs):
+        fit, _ = compute(run, np.bool_(not check), solve_differentiably)
+        return fit
+
+    if check:
+        diagnosis.check_values(inputs, spec)
+    fit, runaway = compute(run, np.bool_(not check), solve_carefully)
+    if check:
         diagnosis.raise_for_status(fit, runaway, inputs, spec)
         diagnosis.warn_of_aliasing(fit)
     return fit

@@ -1,5 +1,6 @@
 """Reading a call's arguments: their shapes, their types and the precision to work in."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jaxreg.precision import holds_tracer
 
 Numbers = Array | np.ndarray
 
+_ALIGNMENT, _LARGE_BYTES = 64, 2**22
 DEFAULT_TOL = {np.dtype(np.float32): 1e-3, np.dtype(np.float64): 1e-6}
 
 
@@ -69,15 +71,34 @@ def working_dtype(traced: bool, X: Numbers, *others: Numbers) -> np.dtype[Any]:
 
 def cast(name: str, array: Numbers, dtype: np.dtype[Any]) -> Numbers:
     """Convert a host array now, as JAX would narrow it first. Device arrays convert in the fit."""
-    if isinstance(array, jax.Array) or array.dtype == dtype:
+    if isinstance(array, jax.Array):
+        return array
+    is_large = array.nbytes > _LARGE_BYTES
+    if array.dtype == dtype and not is_large:
         return array
     try:
         with np.errstate(over="raise", under="raise" if name == "weights" else "ignore"):
-            return np.asarray(array, dtype)
+            return _aligned(array, dtype) if is_large else np.asarray(array, dtype)
     except FloatingPointError:
         raise InputError(
             f"{name} has values outside the range of {dtype}. Rescale it, or work in float64."
         ) from None
+
+
+def _aligned(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    """The array as JAX can use it in place. JAX's own copy would take several times as long."""
+    if array.dtype == dtype and array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0:
+        return array
+    copy = aligned_zeros(array.shape, dtype)
+    copy[...] = array
+    return copy
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any = float) -> np.ndarray:
+    """Zeros in memory that JAX can use without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def read_features(X: Any) -> Numbers:

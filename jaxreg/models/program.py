@@ -1,6 +1,5 @@
 """The compiled part of a fit: each model as one solver problem, or as a `vmap` of several."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,9 +15,9 @@ from jaxreg.maths.families import Bernoulli, Categorical, Family, Gaussian
 from jaxreg.maths.losses import Params
 from jaxreg.models.inputs import DEFAULT_TOL, Inputs
 from jaxreg.models.result import Fit, Model
-from jaxreg.solvers.implicit import solve_differentiably, spoil
+from jaxreg.solvers.implicit import spoil
 from jaxreg.solvers.problem import Problem, Solution
-from jaxreg.solvers.solve import solve
+from jaxreg.solvers.solve import Solver, solve_quickly
 
 
 class Spec(NamedTuple):
@@ -39,12 +38,12 @@ class Spec(NamedTuple):
         return Gaussian() if self.model == "linear" else Bernoulli()
 
 
-@partial(jax.jit, static_argnums=2)
+@partial(jax.jit, static_argnums=(2, 3))
 def run(
-    inputs: Inputs, keep_failed: Bool[Array, ""], spec: Spec
+    inputs: Inputs, keep_failed: Bool[Array, ""], solver: Solver, spec: Spec
 ) -> tuple[Fit, Float[Array, "p K"]]:
     """The fit, and the direction in which its coefficients run away if it is separated."""
-    fit, runaway = _fit_with(solve_differentiably, inputs, spec)
+    fit, runaway = _fit_with(solver, inputs, spec)
     ok = fit.status == Status.OK
     params, loss = jax.tree.map(lambda x: spoil(x, ok, keep_failed), (fit.params, fit.loss))
     return replace(fit, params=params, loss=loss), runaway
@@ -53,12 +52,10 @@ def run(
 @partial(jax.jit, static_argnums=1)
 def run_quickly(inputs: Inputs, spec: Spec) -> Fit:
     """The fit by the quick route alone, which means nothing unless its status is OK."""
-    return _fit_with(partial(solve, thorough=False), inputs, spec)[0]
+    return _fit_with(solve_quickly, inputs, spec)[0]
 
 
-def _fit_with(
-    solver: Callable[[Problem], Solution], inputs: Inputs, spec: Spec
-) -> tuple[Fit, Array]:
+def _fit_with(solver: Solver, inputs: Inputs, spec: Spec) -> tuple[Fit, Array]:
     problem = as_problem(inputs, spec)
     if spec.model == "softmax" or not spec.outputs:
         solution = solver(problem)

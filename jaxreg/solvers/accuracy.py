@@ -40,10 +40,12 @@ def estimate_error(geometry: Geometry, point: Point, step: Array, intercept: boo
     magnitude, spread = jnp.sqrt(geometry.mean_square), spreads(geometry, intercept)
     distances, sizes = spread[:, None] * jnp.abs(step), spread[:, None] * jnp.abs(theta)
 
-    # Coefficients that are exactly zero cannot be matched relatively, so a tenth of a standard
-    # error is the least that counts as the largest.
-    least = jnp.maximum(0.1 * point.scatter / geometry.curvature, jnp.finfo(step.dtype).tiny)
-    largest = jnp.maximum(sizes[int(intercept) :].max(initial=0), jnp.minimum(least, 0.1))
+    # Coefficients that are exactly zero cannot be matched relatively. So a tenth of a standard
+    # error, as the ridge shrinks it, is the least that counts as the largest.
+    deviation = (spread * geometry.deviations)[int(intercept and len(theta) > 1) :].max()
+    least = 0.1 * point.scatter * jnp.minimum(1 / geometry.curvature, deviation**2)
+    least = jnp.clip(least, jnp.finfo(step.dtype).tiny, 0.1)
+    largest = jnp.maximum(sizes[int(intercept) :].max(initial=0), least)
     if intercept and len(theta) == 1:
         largest = jnp.maximum(largest, sizes.max())
     distance = distances[int(intercept) :].max(initial=0) / largest
@@ -54,8 +56,7 @@ def estimate_error(geometry: Geometry, point: Point, step: Array, intercept: boo
     # Rounding in the gradient's sums, and in the logits, as the inverse Hessian amplifies it.
     in_gradient = 4 * eps * point.scatter * jnp.linalg.norm(magnitude * geometry.deviations)
     in_logits = eps * jnp.sqrt(geometry.curvature) * (magnitude[:, None] * jnp.abs(theta)).max()
-    rounding = (spread * geometry.deviations).max() * (in_gradient + in_logits)
-    return Error(distance, rounding / largest)
+    return Error(distance, deviation * (in_gradient + in_logits) / largest)
 
 
 def spreads(geometry: Geometry, intercept: bool) -> Float[Array, " d"]:
@@ -73,8 +74,7 @@ def largest_move(objective: Objective, theta: Array, step: Array) -> Float[Array
     def visit(block: Block) -> Array:
         curvature = objective.family.curvature(objective.logits(block, theta))
         counts = block.weights * curvature.sum(1) > 0
-        return jnp.where(
-            counts[:, None], jnp.abs(objective.logits(block._replace(offset=None), step)), 0
-        ).max()
+        moves = jnp.abs(block.times(objective.family.expand(step)))
+        return jnp.where(counts[:, None], moves, 0).max()
 
     return objective.rows.reduce(visit, jnp.maximum).astype(theta.dtype)

@@ -7,7 +7,7 @@ H @ d(theta) = -(dg / d(data)) @ d(data): one linear solve, whichever solver fou
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,8 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jaxtyping import Array, Bool
 
 from jaxreg.design.batching import select
-from jaxreg.design.dense import Dense, safe_centre, used_rows
+from jaxreg.design.dense import Dense, Reversible, harmless, safe_centre, used_rows
 from jaxreg.errors import Status
-from jaxreg.precision import epsilon
 from jaxreg.solvers.conjugate import solve_whitened
 from jaxreg.solvers.frame import Frame, shares
 from jaxreg.solvers.metric import Metric
@@ -28,6 +27,7 @@ from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.solvers.solve import solve
 
 _DATA = ("X", "y", "weights", "offset", "l2")
+_RTOL = {"float32": 5e-5, "float64": 1e-8}
 
 
 @jax.custom_jvp
@@ -54,91 +54,81 @@ def _tangents(
     problem: Problem, solution: Solution, changes: dict[str, Array]
 ) -> tuple[Array, Array]:
     ok, free = solution.status == Status.OK, ~solution.aliased[:, None]
-    frame, metric = _coordinates(problem, solution, ok)
-    problem = _harmless(problem, ok)
+    setting = _setting(problem, solution, ok)
+    frame, metric = setting.frame, setting.metric
+    problem = _without_nan(problem, ok)
     theta = jnp.where(ok, frame.step_inward(solution.theta), 0)
-    objective = partial(_objective, frame=frame, metric=metric, aliased=solution.aliased)
 
     def evaluate(data: dict[str, Any]) -> Point:
-        return objective(replace(problem, **data), whole=True).evaluate(theta)
+        return _objective(replace(problem, **data), setting, reversible=True).evaluate(theta)
 
-    _, change = jax.jvp(evaluate, ({name: getattr(problem, name) for name in changes},), (changes,))
+    def hessian_times(vector: Array, reversible: bool) -> Array:
+        objective = _objective(problem, setting, reversible)
+        return jnp.where(free, objective.hessian_times(theta, jnp.where(free, vector, 0)), vector)
 
-    def hessian_times(vector: Array, whole: bool) -> Array:
-        product = objective(problem, whole=whole).hessian_times(theta, jnp.where(free, vector, 0))
-        return jnp.where(free, product, vector)
-
-    def solve_hessian(unused: Callable[[Array], Array], vector: Array) -> Array:
+    def solve_hessian(_: Callable[[Array], Array], vector: Array) -> Array:
         white = metric.whiten(jnp.where(ok, vector, 0))
         size = jnp.where((white == 0).all(), 1, jnp.abs(white).max())
-        in_blocks = partial(hessian_times, whole=False)
-        x, solved, _ = solve_whitened(in_blocks, metric, white / size, epsilon(white) ** 0.6)
+        product = partial(hessian_times, reversible=False)
+        x, solved = solve_whitened(product, metric, white / size, _RTOL[white.dtype.name])[:2]
         return jnp.where(ok, jnp.where(solved, metric.colour(x) * size, jnp.nan), vector)
 
-    pull = jnp.where(free, -change.gradient, 0)
-    step = lax.custom_linear_solve(
-        partial(hessian_times, whole=True), pull, solve_hessian, symmetric=True
-    )
+    change = jax.jvp(evaluate, ({name: getattr(problem, name) for name in changes},), (changes,))[1]
+    pull, product = jnp.where(free, -change.gradient, 0), partial(hessian_times, reversible=True)
+    step = lax.custom_linear_solve(product, pull, solve_hessian, symmetric=True)
     # The loss is stationary in theta, so only the data's direct effect on it remains.
     return frame.step_outward(step), change.loss
 
 
-def _coordinates(problem: Problem, solution: Solution, ok: Array) -> tuple[Frame, Metric]:
-    """Centred coordinates, and the solution's metric in them. Both are constants."""
+class _Setting(NamedTuple):
+    """What stays constant while the data vary."""
+
+    frame: Frame
+    metric: Metric
+    in_use: Bool[Array, " n"] | None
+    aliased: Bool[Array, " d"]
+
+
+def _setting(problem: Problem, solution: Solution, ok: Array) -> _Setting:
     X, weights, metric = lax.stop_gradient((problem.X, problem.weights, solution.metric))
-    d, dtype = len(solution.theta), X.dtype
-    centre = safe_centre(X, used_rows(X, weights)) if problem.intercept else None
-    frame = Frame.centred_on(centre, solution.theta)
+    in_use = used_rows(X, weights)
+    frame = Frame.centred_on(safe_centre(X, in_use) if problem.intercept else None, solution.theta)
     metric = select(ok, metric, jax.tree.map(jnp.ones_like, metric))
     if metric.features.ndim == 2:
-        features = jnp.where(ok, frame.step_inward(metric.features), jnp.eye(d, dtype=dtype))
+        identity = jnp.eye(len(metric.features), dtype=X.dtype)
+        features = jnp.where(ok, frame.step_inward(metric.features), identity)
         # Aliased columns have zero rows in the user's units. Give them a direction of their own.
-        metric = metric._replace(features=features + jnp.diag(solution.aliased.astype(dtype)))
-    return frame, metric
+        metric = metric._replace(features=features + jnp.diag(solution.aliased.astype(X.dtype)))
+    return _Setting(frame, metric, in_use, solution.aliased)
 
 
-def _harmless(problem: Problem, ok: Array) -> Problem:
-    """Replace the values that would turn a zero derivative into NaN.
-
-    They lie in rows without weight, or in a fit that failed. Other rows without weight keep their
-    values, as the derivative with respect to such a weight depends on them.
-    """
-
-    def tame(x: Array, matters: Array) -> Array:
-        return jnp.where(matters | (jnp.abs(x) < jnp.finfo(x.dtype).max ** 0.3), x, 0)
-
-    n = len(problem.y)
-    counts = jnp.ones(n, bool) if problem.weights is None else problem.weights > 0
-    in_use = used_rows(
-        lax.stop_gradient(problem.X),
-        None if problem.weights is None else lax.stop_gradient(problem.weights),
-    )
-    in_use = jnp.ones(n, bool) if in_use is None else in_use
+def _without_nan(problem: Problem, ok: Array) -> Problem:
+    """Replace bad values in idle rows and in a failed fit. Their tangents are left as they are."""
+    y, weights, offset = problem.y, problem.weights, problem.offset
+    matters = jnp.broadcast_to(ok if weights is None else ok & (weights > 0), y.shape)
     return replace(
         problem,
-        X=tame(problem.X, in_use[:, None] & jnp.isfinite(problem.X)),
-        y=jnp.where(problem.family.accepts(problem.y), tame(problem.y, ok & counts), 0),
-        weights=None if problem.weights is None else jnp.where(ok, problem.weights, 1),
-        offset=None if problem.offset is None else tame(problem.offset, (ok & counts)[:, None]),
+        y=jnp.where(problem.family.accepts(y), harmless(y, matters), 0),
+        weights=None if weights is None else jnp.where(ok, weights, 1),
+        offset=None if offset is None else harmless(offset, matters[:, None]),
         l2=jnp.where(ok, problem.l2, 1),
     )
 
 
-def _objective(
-    problem: Problem, frame: Frame, metric: Metric, aliased: Array, whole: bool
-) -> Objective:
-    """The objective as a differentiable function of the data; `whole` for reverse mode."""
-    X, y, weights = problem.X, problem.y, problem.weights
-    rows = Dense(X, y, shares(problem), problem.offset, None, frame.centre, None, problem.intercept)
-    ridge, firth = problem.per_row_of_theta(problem.l2, 0), None
+def _objective(problem: Problem, setting: _Setting, reversible: bool) -> Objective:
+    """The objective as a differentiable function of the data."""
+    ridge, factor, firth = problem.ridge, None, None
     if problem.firth:
-        total = len(y) if weights is None else weights.sum()
-        rows = replace(rows, factor=(~aliased[int(problem.intercept) :]).astype(X.dtype))
-        ridge, firth = (
-            jnp.where(aliased, 1, ridge),
-            Firth(jnp.asarray(0.5 / total, X.dtype), metric.features),
-        )
-    return Objective(rows.whole() if whole else rows, ridge, problem.family, firth)
+        # The determinant leaves the aliased columns out.
+        factor = (~setting.aliased[int(problem.intercept) :]).astype(ridge.dtype)
+        ridge = jnp.where(setting.aliased, 1, ridge)
+        firth = Firth(0.5 / problem.total_weight, setting.metric.features)
+    rows = Dense(
+        *(problem.X, problem.y, shares(problem), problem.offset),
+        *(setting.in_use, setting.frame.centre, factor, problem.intercept),
+        lenient=True,
+    )
+    return Objective(Reversible(rows) if reversible else rows, ridge, problem.family, firth)
 
 
 @jax.custom_jvp

@@ -25,7 +25,7 @@ from jaxreg.solvers.whitening import rank_cutoff
 # Up to this many parameters, a new Hessian at every step costs less than the steps that it saves.
 _NEWTON_PARAMETERS = 64
 # Up to this many, the exact softmax Hessian costs less than probing an approximate one.
-_JOINT_PARAMETERS = 128
+_JOINT_PARAMETERS, _JOINT_LOGITS = 128, 16
 # Below this many entries of X, a sample of the rows saves nothing.
 _UNSAMPLED_ENTRIES = 200_000
 # Least squares this small is refined to the last digit, which then costs next to nothing.
@@ -67,13 +67,14 @@ def _small(problem: Problem, rows: Dense, start: Theta) -> Outcome:
 def _large(problem: Problem, rows: Dense, start: Theta) -> Outcome:
     n, (d, k) = len(problem.y), problem.shape
     objective = Objective(rows.cached(), problem.ridge, problem.family)
-    survey = Survey("once" if d <= MAX_HESSIAN_SIZE else "diagonally", d * k <= _JOINT_PARAMETERS)
+    joint = d * k <= _JOINT_PARAMETERS and k <= _JOINT_LOGITS
+    survey = Survey("once" if d <= MAX_HESSIAN_SIZE else "diagonally", joint)
     is_exact = survey.features == "once" and (k == 1 or survey.joint)
     guide = _guide(problem, rows) if survey.features == "once" else None
     if k == 1 and problem.init is None and n // 64 >= 40 * d:
         start = _warm_start(problem, _sample(rows, n // 64), start)
 
-    advance = newton if guide is None and d * k <= _NEWTON_PARAMETERS else lbfgs
+    advance = newton if guide is None and is_exact and d * k <= _NEWTON_PARAMETERS else lbfgs
     method = Method(advance, survey, problem.intercept, is_exact)
     limit = problem.limit(20 if advance is newton else 60 if is_exact else 2000)
     return iterate(method, objective, before_start(start), problem.tol, limit, guide)

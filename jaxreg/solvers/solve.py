@@ -1,5 +1,6 @@
 """The way into the solvers: the quick route, then the careful one wherever that gave up."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -10,34 +11,42 @@ from jaxreg.solvers.careful import careful
 from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.solvers.quick import quick
 
+Solver = Callable[[Problem], Solution]
 
-def solve(problem: Problem, thorough: bool = True) -> Solution:
-    """Solve a problem. Unless `thorough`, only the status `OK` means anything.
 
-    A caller that can look at the status first saves compiling the careful route.
-    """
-    chunk_size = partial(_chunk_size, len(problem.y), *problem.shape)
-    solution: Solution = in_chunks(partial(_solve, thorough=thorough), chunk_size)(problem)
-    return solution
+def solve(problem: Problem) -> Solution:
+    """Solve a problem whose status cannot be looked at, which compiles both routes."""
+    has_both = has_quick_route(problem.firth, problem.optimizer)
+    return _batchable(_both, problem, shares_rows=True) if has_both else solve_carefully(problem)
+
+
+def solve_quickly(problem: Problem) -> Solution:
+    """The quick route alone. Only the status `OK` means anything."""
+    return _batchable(quick, problem, shares_rows=True)
+
+
+def solve_carefully(problem: Problem) -> Solution:
+    return _batchable(careful, problem, shares_rows=False)
 
 
 def has_quick_route(firth: bool, optimizer: object) -> bool:
     return not firth and optimizer is None
 
 
-@partial(jax.jit, static_argnames="thorough")
-def _solve(problem: Problem, thorough: bool) -> Solution:
-    if not has_quick_route(problem.firth, problem.optimizer):
-        solution: Solution = careful(problem)
-        return solution
-    solution = quick(problem)
-    if thorough:
-        return retry(careful, problem, solution.status != Status.OK, solution)
-    return solution
+@jax.jit
+def _both(problem: Problem) -> Solution:
+    solution: Solution = quick(problem)
+    return retry(careful, problem, solution.status != Status.OK, solution)
 
 
-def _chunk_size(n: int, d: int, k: int, batched: Problem) -> int:
-    if batched.X or not has_quick_route(batched.firth, batched.optimizer):
+def _batchable(route: Solver, problem: Problem, shares_rows: bool) -> Solution:
+    """`route(problem)`, which under `vmap` takes a chunk of the batch at a time."""
+    chunk_size = partial(_chunk_size, len(problem.y), *problem.shape, shares_rows)
+    return in_chunks(route, chunk_size)(problem)
+
+
+def _chunk_size(n: int, d: int, k: int, shares_rows: bool, batched: Problem) -> int:
+    if batched.X or not shares_rows:
         # Each member has rows of its own, which should stay in the cache from step to step.
         return 2**17 // (n * (d + k) + d * d)
     # Members share each pass over X, so the more the better, within bounds.
