@@ -133,10 +133,17 @@ def _categories(codes: NDArray[np.intp], uniques: Sequence[Any], declared: bool)
 def new_frame(columns: Mapping[Any, Any], backend: str, index: Any = None) -> DataFrame:
     if backend == "pandas":
         return pd.DataFrame(dict(columns), index=index)
-    named = {str(name): values for name, values in columns.items()}
-    frame = nw.from_dict(named, backend=cast(Any, backend))
-    floats = [name for name, dtype in frame.schema.items() if dtype.is_float()]
-    return frame.with_columns(nw.col(name).fill_nan(None) for name in floats).to_native()
+    library = cast(Any, backend)
+
+    def with_nulls(values: Any) -> Any:
+        # Before it gets its name, as polars would read a label such as "^a$" as a pattern.
+        column = nw.new_series("values", values, backend=library)
+        if column.dtype.is_float():
+            column = column.scatter(column.is_nan().arg_true(), None)
+        return column.to_native()
+
+    named = {str(name): with_nulls(values) for name, values in columns.items()}
+    return nw.from_dict(named, backend=library).to_native()
 
 
 def cells(values: Values, backend: str) -> Any:

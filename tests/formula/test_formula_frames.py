@@ -43,6 +43,14 @@ def test_polars_gives_the_same_answers_in_polars(survey, fit, text):
     assert ours.predict(frame).to_list() == theirs.predict(survey).to_list()
 
 
+def test_polars_gets_nulls_under_any_label(survey):
+    frame = pl.from_pandas(survey.assign(mode=survey["mode"].replace({"bus": "*", "car": "^c$"})))
+    new = frame[:2].with_columns(pl.Series("age", [None, 30]))
+    chances = formula.logistic(MULTI, frame).predict_proba(new)
+    assert chances.row(0, named=True) == {"*": None, "^c$": None, "bicycle": None}
+    assert sum(chances.row(1)) == pytest.approx(1)
+
+
 def test_polars_enum_sets_the_order(survey):
     frame = pl.from_pandas(survey).cast({"mode": pl.Enum(["car", "tram", "bus", "bicycle"])})
     assert formula.logistic(MULTI, frame).classes == ("car", "bus", "bicycle")
