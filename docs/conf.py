@@ -65,7 +65,7 @@ __import__("matplotlib.pyplot").pyplot.close("all")
 
 html_theme = "furo"
 html_title = "jaxreg"
-html_theme_options = {"light_css_variables": {"code-font-size": "0.75rem"}}
+html_theme_options = {"light_css_variables": {"code-font-size": "0.73rem"}}
 pygments_dark_style = "github-dark"
 html_static_path = ["_static"]
 html_css_files = ["site.css"]
