@@ -19,12 +19,16 @@ def resolve(name):
     return pkgutil.resolve_name(f"jaxreg.{name}")
 
 
+def matches_in(page, pattern):
+    return re.findall(pattern, (DOCS / f"{page}.md").read_text("utf-8"), re.MULTILINE)
+
+
 def pages_deriving(function):
-    """The derivations that name this function in a `derives` directive."""
+    """The derivations that name this function in a `derives` directive, in reading order."""
     return [
-        f"/derivations/{page.stem}"
-        for page in sorted(DOCS.glob("derivations/*.md"))
-        for names in re.findall(r"^```\{derives\}(.*)", page.read_text("utf-8"), re.MULTILINE)
+        f"/{page}"
+        for page in matches_in("index", r"^derivations/\S+")
+        for names in matches_in(page, r"^```\{derives\}(.*)")
         if any(resolve(name) is function for name in names.split())
     ]
 

@@ -13,14 +13,13 @@ def tangents(penalty, rows):
         return jaxreg.fit_logistic(X, y, weights=weights, l2=l2).coef
 
     derivatives = jax.jacrev(coef, (0, 1))
-    grid, reach = np.linspace(0, 0.15, 40), np.array([-0.015, 0.015])
-    penalty.plot(grid, [coef(everyone, l2) for l2 in grid], label=["GPA", "score", "method"])
-    for l2 in 0.015, 0.05, 0.11:
-        tangent = coef(everyone, l2) + np.outer(reach, derivatives(everyone, l2)[1])
-        penalty.plot(l2 + reach, tangent, color="0.15", linewidth=0.9)
-        penalty.plot([l2] * 3, coef(everyone, l2), ".", color="0.15")
-    penalty.set(xlabel="penalty l2", ylabel="coefficient")
-    penalty.legend()
+    grid, reach = np.linspace(0, 0.15, 40), np.array([-0.025, 0.025])
+    penalty.plot(grid, [coef(everyone, l2)[2] for l2 in grid])
+    for l2 in 0.025, 0.09:
+        value, slope = coef(everyone, l2)[2], derivatives(everyone, l2)[1][2]
+        penalty.plot(l2 + reach, value + slope * reach, color="C1", linewidth=1.2)
+        penalty.plot(l2, value, "o", color="C1")
+    penalty.set(xlabel="penalty l2", ylabel="coefficient", xticks=[0, 0.05, 0.1, 0.15])
 
     forecast = -derivatives(everyone, 0.0)[0][2]
     actual = [coef(weights, 0.0)[2] - coef(everyone, 0.0)[2] for weights in 1 - np.eye(32)]

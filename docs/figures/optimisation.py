@@ -38,7 +38,7 @@ def paths(raw, white):
     start = jnp.array([-1.0, 2.0])
     draw(raw, cost, start, 0.6, newton[-1], (-12, 1), (-1, 4.5))
     raw.set(title="Raw", xlabel="intercept", ylabel="slope")
-    raw.legend(loc="lower left")
+    raw.legend(loc="upper right", frameon=True, framealpha=1)
     start, goal = jnp.linalg.solve(T, start), jnp.linalg.solve(T, newton[-1])
     draw(white, lambda u: cost(T @ u), start, 1.0, goal, (-2.3, 3), (-1.6, 2.8))
     white.set(title="Whitened", xlabel="$u_0$", ylabel="$u_1$")
@@ -57,4 +57,4 @@ def race(ax):
     for name, history in histories.items():
         ax.semilogy(jnp.maximum(history - least, 1e-16), ".-", label=name)
     ax.set(xlabel="step", ylabel="cost above the minimum", ylim=(1e-13, 3))
-    ax.legend(loc="lower right")
+    ax.legend(loc="upper right", bbox_to_anchor=(1, 0.9))
