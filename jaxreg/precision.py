@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any, ParamSpec, TypeVar, cast
 
 import jax
@@ -64,9 +65,9 @@ def _needs_float64(name: str, leaf: Any) -> bool:
     return dtype == np.float64 or (dtype.kind in "iu" and name in ("X", "x"))
 
 
-def _as_array(value: Any) -> Any:
+def _as_array(name: str, value: Any) -> Any:
     """Read lists and data frames as NumPy does, and leave arrays and pytrees alone."""
-    if isinstance(value, list):
+    if isinstance(value, list) and name != "params":
         leaves = jax.tree.leaves(value)
         return np.asarray(value) if all(isinstance(v, int | float) for v in leaves) else value
     is_foreign = hasattr(value, "__array__") and not isinstance(value, jax.Array | np.generic)
@@ -79,8 +80,10 @@ def keeps_precision(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-        positional = [_as_array(value) for value in args]
-        keywords = {name: _as_array(value) for name, value in kwargs.items()}
+        positional = [
+            _as_array(name, value) for name, value in zip_longest(names[: len(args)], args)
+        ]
+        keywords = {name: _as_array(name, value) for name, value in kwargs.items()}
         call = functools.partial(function, *positional, **keywords)
         wide = any(
             _needs_float64(name, leaf)

@@ -10,6 +10,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
+from jaxreg.design.sums import GRADIENT_RUN, HESSIAN_RUN, sum_over_rows
 from jaxreg.precision import matmul
 
 T = TypeVar("T")
@@ -49,7 +50,8 @@ class Block(NamedTuple):
         return self.times(coef) if self.offset is None else self.times(coef) + self.offset
 
     def transposed_times(self, values: Float[Array, "m K"]) -> Float[Array, "d K"]:
-        return matmul(values.T, self.Z).T
+        rows = values.reshape(len(values), -1).T
+        return sum_over_rows(rows, self.Z, GRADIENT_RUN).T.reshape(-1, *values.shape[1:])
 
     def gram(self, weights: Float[Array, " m"]) -> Float[Array, "d d"]:
         """Z' diag(weights) Z."""
@@ -85,7 +87,9 @@ class Columns(NamedTuple):
         return matmul(coef, self.transposed)
 
     def transposed_times(self, values: Float[Array, " m"]) -> Float[Array, " d"]:
-        return matmul(self.transposed, values)
+        if values.dtype == jnp.float64:
+            return matmul(self.transposed, values)
+        return sum_over_rows(self.transposed, values[:, None], GRADIENT_RUN)[:, 0]
 
     def gram(self, weights: Float[Array, " m"]) -> Float[Array, "d d"]:
         return _batched_gram(self.transposed, weights, by_columns=True)
@@ -93,14 +97,16 @@ class Columns(NamedTuple):
 
 def gram(Z: Float[Array, "m d"], weights: Float[Array, " m"]) -> Float[Array, "d d"]:
     """Z' diag(weights) Z, in a form that reverse-mode autodiff can go through."""
-    return matmul(Z.T, Z * weights[:, None])
+    return sum_over_rows(Z.T, Z * weights[:, None], HESSIAN_RUN)
 
 
 def _batched_gram(Z: Array, weights: Array, by_columns: bool = False) -> Float[Array, "d d"]:
     """`gram`, with a rule for `vmap` that makes no copy of Z for each weighting."""
 
     def plain(Z: Array, weights: Array) -> Array:
-        return matmul(Z * weights[None], Z.T) if by_columns else gram(Z, weights)
+        return (
+            sum_over_rows(Z * weights[None], Z.T, HESSIAN_RUN) if by_columns else gram(Z, weights)
+        )
 
     product = custom_vmap(plain)
 
@@ -113,7 +119,8 @@ def _batched_gram(Z: Array, weights: Array, by_columns: bool = False) -> Float[A
             return lax.map(lambda member: product(Z, member), weights), True
         # One product with the columns' pairwise products gives every weighting's matrix.
         left, right, position = upper_triangle(len(columns))
-        return matmul(weights, (columns[left] * columns[right]).T)[:, position], True
+        products = (columns[left] * columns[right]).T
+        return sum_over_rows(weights, products, HESSIAN_RUN)[:, position], True
 
     return cast(Array, product(Z, weights))
 

@@ -11,10 +11,12 @@ from jaxtyping import Array, Bool, Float
 
 from jaxreg.design.batching import rows_in_use
 from jaxreg.design.block import Block, Rows, add
+from jaxreg.design.sums import GRADIENT_RUN, HESSIAN_RUN
 
 T = TypeVar("T")
 
 _BLOCK_ELEMENTS = 2**19
+_CENTRE_ROWS = 16
 
 
 @jax.tree_util.register_dataclass
@@ -44,7 +46,10 @@ class Dense:
         n, count = len(self.X), self.num_blocks
         if count == 1:
             return visit(self.whole())
-        length = -(-n // count)
+        # Whole runs for the sums, which would otherwise copy the block to cut off the rest.
+        run = HESSIAN_RUN if n // count > 2 * HESSIAN_RUN else GRADIENT_RUN
+        length = min(-(-n // (count * run)) * run, n)
+        count = -(-n // length)
 
         @jax.jit
         def visit_from(first: Array) -> T:
@@ -150,11 +155,14 @@ def safe_centre(X: Float[Array, "n p"], in_use: Bool[Array, " n"] | None) -> Flo
     A column far from zero, such as a timestamp, is centred. The limit stops an outlier from
     dragging the centre so far that subtracting it would round the other values away.
     """
-    rows = slice(None, None, max(len(X) // (16 if in_use is None else 256), 1))
-    sample = X[rows]
-    usable = jnp.isfinite(sample)
-    if in_use is not None:
-        usable &= in_use[rows][:, None]
+    stride = max(len(X) // _CENTRE_ROWS, 1)
+    if in_use is None:
+        sample = X[::stride]
+        usable = jnp.isfinite(sample)
+    else:
+        strata = jnp.pad(in_use, (0, -len(X) % stride)).reshape(-1, stride)
+        sample = X[stride * jnp.arange(len(strata)) + strata.argmax(1)]
+        usable = jnp.isfinite(sample) & strata.any(1, keepdims=True)
     mean = jnp.where(usable, sample, 0).sum(0) / jnp.maximum(usable.sum(0, dtype=X.dtype), 1)
     limit = 2 * jnp.where(usable, jnp.abs(sample), jnp.inf).min(0)
     return jnp.clip(mean, -limit, limit)

@@ -43,9 +43,11 @@ def raise_for_status(fit: Fit, runaway: Any, inputs: Inputs, spec: Spec) -> None
 
 def warn_of_aliasing(fit: Fit) -> None:
     if aliased := np.flatnonzero(np.asarray(fit.aliased)).tolist():
+        where = " in the fit of some class against class 0" if fit.model == "baseline" else ""
         message = (
-            f"X is collinear: {listed('column', aliased)} added nothing to the columns before, "
-            "and got a coefficient of 0. See fit.aliased; drop such columns, or use l2 > 0."
+            f"X is collinear{where}: {listed('column', aliased)} added nothing to the columns "
+            "before, and got a coefficient of 0. See fit.aliased; drop such columns, or use "
+            "l2 > 0."
         )
         warnings.warn(message, CollinearityWarning, stacklevel=5)
 
@@ -129,16 +131,19 @@ def absent_classes(inputs: Inputs, spec: Spec) -> SeparationError | None:
 
 
 def _separation(runaway: np.ndarray, inputs: Inputs, spec: Spec) -> SeparationError:
-    classes: list[int] = []
     if spec.model == "softmax":
         runaway = runaway - np.median(runaway, axis=1, keepdims=True)
     sizes = np.abs(runaway)
     involved = sizes > 0.05 * sizes.max(initial=0)
     columns = np.flatnonzero(involved.any(1)).tolist()
-    if len(columns) > 1 and not spec.outputs and _separates(int(sizes.argmax()), inputs, spec):
-        columns = [int(sizes.argmax())]
-    if spec.outputs:
-        classes = np.flatnonzero(involved.any(0)).tolist()
+    classes = np.flatnonzero(involved.any(0)).tolist() if spec.outputs else []
+    if columns:
+        # A separating direction may lean on more columns than it needs, or on some very slightly.
+        strongest = int(sizes.max(1).argmax())
+        if alone := [k for k in classes or [1] if _separates(strongest, k, inputs, spec)]:
+            columns, classes = [strongest], alone if spec.outputs else []
+        elif len(columns) == 1 and spec.intercept and not spec.outputs:
+            columns = np.flatnonzero(sizes.any(1)).tolist()
     subject = listed("column", columns) + " of X" if columns else "the intercept"
     apart = f" (most clearly {listed('class', classes)})" if classes else ""
     remedy = "" if spec.outputs else ", firth=True for a bias-reduced estimate"
@@ -151,32 +156,33 @@ def _separation(runaway: np.ndarray, inputs: Inputs, spec: Spec) -> SeparationEr
     )
 
 
-def _separates(column: int, inputs: Inputs, spec: Spec) -> bool:
-    """Whether a cut on this column alone parts the two classes, but for ties."""
+def _separates(column: int, label: int, inputs: Inputs, spec: Spec) -> bool:
+    """Whether a cut on this column alone parts a class from the rest, but for ties."""
     counts = slice(None) if inputs.weights is None else np.asarray(inputs.weights) > 0
-    x, y = np.asarray(inputs.X)[counts, column], np.asarray(inputs.y)[counts] == 1
+    x, y = np.asarray(inputs.X)[counts, column], np.asarray(inputs.y)[counts] == label
     return spec.intercept and bool(x[y].min() >= x[~y].max() or x[y].max() <= x[~y].min())
 
 
 def _non_convergence(fit: Fit, inputs: Inputs, spec: Spec) -> ConvergenceError:
     steps, p = int(fit.steps), inputs.X.shape[1]
-    remedies = []
+    taken = f"{steps} step{'s' * (steps != 1)}"
+    cause, remedies = f"The fit did not converge in {taken}.", []
     if spec.optimizer is not None:
         remedies += ["another learning rate", "a larger max_steps", "the default solver"]
     elif inputs.max_steps is not None and steps >= inputs.max_steps:
         remedies.append("a larger max_steps")
+    else:
+        cause = (
+            f"After {taken}, {spec.dtype} could not pin the coefficients down. The likely cause is "
+            "columns that are nearly collinear, or that nearly separate the classes."
+        )
     if inputs.tol is not None and inputs.tol < DEFAULT_TOL[spec.dtype]:
         remedies.append("a larger tol")
     if spec.dtype == np.float32:
         remedies.append("float64 input")
-    remedies.append(
-        "a larger l2, in case the columns are nearly collinear or nearly separate the rows"
-    )
     note = f" {_too_wide(p)}" if p >= MAX_HESSIAN_SIZE else ""
-    return ConvergenceError(
-        f"The fit did not converge in {steps} step{'s' * (steps != 1)}. "
-        f"Try {'; or '.join(remedies)}.{note}"
-    )
+    remedies += ["a larger l2", "fewer columns"]
+    return ConvergenceError(f"{cause} Try {', '.join(remedies[:-1])} or {remedies[-1]}.{note}")
 
 
 def _too_wide(p: int) -> str:

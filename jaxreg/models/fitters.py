@@ -17,6 +17,7 @@ from jaxreg.models.inputs import (
     Inputs,
     Numbers,
     as_numbers,
+    exact_responses,
     read_features,
     read_options,
     read_per_row,
@@ -191,7 +192,13 @@ def _count_classes(y: Numbers, weights: Any) -> int:
     counts = np.isfinite(labels)
     if weights is not None and not isinstance(weights, jax.core.Tracer):
         counts &= np.asarray(read_per_row("weights", weights, labels.shape)) > 0
-    return max(int(labels[counts].max(initial=0)) + 1, 2)
+    largest = int(labels[counts].max(initial=0))
+    if largest >= MAX_CLASSES:
+        raise InputError(
+            f"y has the label {largest}, but labels are codes from 0 to at most {MAX_CLASSES - 1}. "
+            "numpy.unique(y, return_inverse=True) gives such codes."
+        )
+    return max(largest + 1, 2)
 
 
 def _fit(
@@ -204,7 +211,9 @@ def _fit(
 ) -> Fit:
     options: dict[str, Any] = _DEFAULTS | given
     _check_structure(options, firth, X.shape)
-    precise = (X, y) if model == "linear" else (X,)
+    precise = [X, *([exact_responses(y)] if model == "linear" else [])]
+    if options["offset"] is not None:
+        precise.append(as_numbers("offset", options["offset"]))
     dtype = working_dtype(not jax.enable_x64.value and is_traced(X, y, given), *precise)
     inputs = read_options(X, y, outputs, dtype, **options)
     spec = Spec(

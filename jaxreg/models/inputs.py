@@ -69,6 +69,14 @@ def working_dtype(traced: bool, X: Numbers, *others: Numbers) -> np.dtype[Any]:
     return np.dtype(np.float64 if is_wide and (jax.enable_x64.value or not traced) else np.float32)
 
 
+def exact_responses(y: Numbers) -> Numbers:
+    """y, as float64 if it holds integers that float32 would round, such as timestamps."""
+    if y.dtype.kind not in "iu" or isinstance(y, jax.core.Tracer):
+        return y
+    wide = np.asarray(y, np.float64)
+    return wide if np.abs(wide).max(initial=0) > 2**24 else y
+
+
 def cast(name: str, array: Numbers, dtype: np.dtype[Any]) -> Numbers:
     """Convert a host array now, as JAX would narrow it first. Device arrays convert in the fit."""
     if isinstance(array, jax.Array):
@@ -173,5 +181,5 @@ def _read_init(init: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Param
 def _read_steps(max_steps: Any) -> Numbers:
     steps = read_scalar("max_steps", max_steps)
     if steps.dtype.kind not in "iu":
-        raise InputError(f"max_steps must be a whole number, but is {max_steps!r}.")
+        raise InputError(f"max_steps must be an int, but is {max_steps!r}.")
     return steps if isinstance(steps, jax.Array) else np.asarray(min(steps, 2**30), np.int32)

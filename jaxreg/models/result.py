@@ -27,11 +27,13 @@ class Fit:
         A :class:`Status` code.
     aliased
         For each column, whether it repeats earlier columns and was given a coefficient of 0.
+        For baseline, whether it does so on the rows of at least one pair of classes.
     steps
         How many steps the solver tried.
     loss
         The objective at ``params``: the weighted mean loss plus the penalty. For several
-        responses, one-vs-rest and baseline, the sum of the separate fits' objectives.
+        responses, one-vs-rest and baseline, the sum of the separate fits' objectives. Firth's
+        method subtracts half the log-determinant of the information, over the total weight.
     penalised
         Whether the estimates were shrunk by a positive penalty.
     model

@@ -34,8 +34,14 @@ class Error(NamedTuple):
         return (self.distance <= tol) & (self.rounding <= tol)
 
 
-def estimate_error(geometry: Geometry, point: Point, step: Array, intercept: bool) -> Error:
-    """How far `point` is from the optimum, given the step that would reach it."""
+def estimate_error(
+    geometry: Geometry, point: Point, step: Array, intercept: bool, plain: Array | None = None
+) -> Error:
+    """How far `point` is from the optimum, given the step that would reach it.
+
+    Columns are standardised with the rows weighted by curvature, so that a far, well-predicted
+    row cannot loosen the test. With `plain` standard deviations, it must pass by those too.
+    """
     eps, theta = epsilon(step), point.theta
     magnitude, spread = jnp.sqrt(geometry.mean_square), spreads(geometry, intercept)
     distances, sizes = spread[:, None] * jnp.abs(step), spread[:, None] * jnp.abs(theta)
@@ -49,6 +55,9 @@ def estimate_error(geometry: Geometry, point: Point, step: Array, intercept: boo
     if intercept and len(theta) == 1:
         largest = jnp.maximum(largest, sizes.max())
     distance = distances[int(intercept) :].max(initial=0) / largest
+    if plain is not None:
+        moved, size = ((plain[:, None] * jnp.abs(x))[int(intercept) :] for x in (step, theta))
+        distance = jnp.maximum(distance, moved.max(initial=0) / size.max(initial=largest))
     if intercept:
         level, shift = (jnp.abs(matmul(geometry.mean, x)).max() for x in (theta, step))
         distance = jnp.maximum(distance, shift / jnp.maximum(largest, level))

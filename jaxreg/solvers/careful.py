@@ -56,9 +56,10 @@ def careful(problem: Problem) -> Solution:
         geometry = survey.measure(objective, null, survey.blank(null))
         outcome = refine(problem, frame, rows, ridge, geometry, problem.limit(50, can_run))
     else:
-        init = None if problem.init is None else frame.inward(problem.init)
-        outcome = _descend(problem, objective, survey, null, init, can_run)
-        outcome = outcome._replace(theta=frame.outward(outcome.theta))
+        spreads = _spreads(objective)
+        outcome = _descend(problem, frame, objective, survey, spreads, null, can_run)
+        runaway = outcome.runaway * spreads[:, None]
+        outcome = outcome._replace(theta=frame.outward(outcome.theta), runaway=runaway)
 
     separated = lacks_class | (outcome.runaway != 0).any()
     converged = can_run & outcome.converged & jnp.isfinite(outcome.theta).all()
@@ -67,7 +68,6 @@ def careful(problem: Problem) -> Solution:
         [Status.INVALID_INPUT, Status.SEPARATED, Status.OK],
         Status.NOT_CONVERGED,
     )
-    outcome = outcome._replace(runaway=outcome.runaway * _spreads(objective)[:, None])
     return leave(frame, outcome, status, columns.aliased & valid)
 
 
@@ -81,26 +81,30 @@ def _examine_columns(problem: Problem, frame: Frame, rows: Dense) -> _Columns:
     if len(factor) <= MAX_HESSIAN_SIZE:
         free = jnp.where(is_free, factor, 0)
         centre = jnp.zeros_like(free) if frame.centre is None else jnp.pad(frame.centre, (1, 0))
-        aliased, certain = find_aliased(rescale(frame, rows, free)[1].cached(), centre * free)
+        aliased, certain = find_aliased(
+            rescale(frame, rows, free)[1].cached(), centre * free, problem.family.quadratic
+        )
     aliased &= is_free
     return _Columns(jnp.where(aliased, 0, factor), aliased, jnp.isfinite(extents).all(), certain)
 
 
 def _spreads(objective: Objective) -> Array:
-    """Each column's standard deviation, by which a separating direction is made comparable."""
+    """Each column's standard deviation, and a little above 0 for a constant one."""
     mean, square = objective.rows.reduce(lambda block: block.moments(block.weights))
     return jnp.sqrt(jnp.maximum(square - mean**2, 1e-6 * square))
 
 
 def _descend(
     problem: Problem,
+    frame: Frame,
     objective: Objective,
     survey: Survey,
+    spreads: Array,
     null: Theta,
-    init: Theta | None,
     can_run: Bool[Array, ""],
 ) -> Outcome:
     """Minimise with the default steps, or with the user's optimizer."""
+    init = None if problem.init is None else frame.inward(problem.init)
     is_exact = survey.features == "fully" and (null.shape[1] == 1 or survey.joint)
     is_exact &= not problem.firth
     method = Method(
@@ -108,12 +112,15 @@ def _descend(
         survey=survey,
         intercept=problem.intercept,
         is_exact=is_exact,
+        spreads=spreads,
         seeks_separation=not (problem.family.quadratic or problem.firth),
     )
     if problem.firth or problem.optimizer is not None:
         metric = survey.measure(objective, null, survey.blank(null)).metric
     if problem.firth:
-        objective = replace(objective, firth=Firth(0.5 / problem.total_weight, metric.features))
+        objective = replace(
+            objective, firth=Firth(0.5 / problem.total_weight, metric.features, frame.factor)
+        )
 
     def by_default(start: Theta, limit: Array) -> Outcome:
         return iterate(method, objective, before_start(start), problem.tol, limit)

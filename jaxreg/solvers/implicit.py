@@ -120,9 +120,9 @@ def _objective(problem: Problem, setting: _Setting, reversible: bool) -> Objecti
     ridge, factor, firth = problem.ridge, None, None
     if problem.firth:
         # The determinant leaves the aliased columns out.
-        factor = (~setting.aliased[int(problem.intercept) :]).astype(ridge.dtype)
-        ridge = jnp.where(setting.aliased, 1, ridge)
-        firth = Firth(0.5 / problem.total_weight, setting.metric.features)
+        kept = (~setting.aliased).astype(ridge.dtype)
+        ridge, factor = jnp.where(setting.aliased, 1, ridge), kept[int(problem.intercept) :]
+        firth = Firth(0.5 / problem.total_weight, setting.metric.features, kept)
     rows = Dense(
         *(problem.X, problem.y, shares(problem), problem.offset),
         *(setting.in_use, setting.frame.centre, factor, problem.intercept),

@@ -35,6 +35,8 @@ class Method:
     intercept: bool
     # Whether the survey measures the objective's true Hessian. If not, the result is probed.
     is_exact: bool
+    # The columns' plain standard deviations, if accuracy is to be judged by those as well.
+    spreads: Float[Array, " d"] | None = None
     seeks_separation: bool = False
     # Whether to add the last Newton step, which is already computed and sharpens the result.
     finishes: bool = True
@@ -161,7 +163,9 @@ class _Run(NamedTuple):
 
     def error(self, state: _State, point: Point) -> Error:
         step = state.geometry.metric.newton_step(point.gradient) / state.floor
-        return estimate_error(state.geometry, point, step, self.method.intercept)
+        return estimate_error(
+            state.geometry, point, step, self.method.intercept, self.method.spreads
+        )
 
     def move(self, state: _State, step: Array, needed: Flag) -> Float[Array, ""]:
         """The step's largest move of a logit, among the rows that were surveyed."""

@@ -69,10 +69,16 @@ def bare_newton(
         return _State(state.theta + step, step, gram, root, moved, state.steps + 1)
 
     # A step leaves an error of about its own square, which this keeps far below the tolerance.
-    goal = jnp.inf if family.quadratic else tol / 1000
+    # Least squares needs one step, and a second to remove the rounding of the first.
+    goal, fewest = (jnp.inf, 2) if family.quadratic else (tol / 1000, 1)
+
+    def unfinished(state: _State) -> Array:
+        is_far = (state.moved >= goal) | (state.steps < fewest)
+        return is_far & (state.steps < limit)
+
     zeros, square = jnp.zeros_like(ridge), jnp.zeros((len(ridge),) * 2, ridge.dtype)
     first = _State(start[:, 0], zeros, square, square, jnp.full_like(tol, jnp.inf), jnp.int32(0))
-    end = lax.while_loop(lambda s: (s.moved >= goal) & (s.steps < limit), improve, first)
+    end = lax.while_loop(unfinished, improve, first)
 
     z = logits(end.theta)
     losses, slopes = family.loss_and_gradient(z[None], y)
@@ -89,7 +95,7 @@ def bare_newton(
     move = jnp.zeros_like(move) if family.quadratic else move
     # The step was exact but for the curvature's change along it, and the Gram matrix's rounding.
     inflation = total * matmul(geometry.mean_square, geometry.deviations**2)
-    left = (move + 10 * epsilon(move) * inflation) * end.step
+    left = (move + 100 * epsilon(move) * inflation) * end.step
     theta = end.theta[:, None]
     point = Point(theta, loss, jnp.zeros_like(theta), jnp.sqrt(matmul(residuals, residuals)))
     error = estimate_error(geometry, point, left[:, None], intercept)

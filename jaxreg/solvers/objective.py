@@ -26,9 +26,18 @@ class Point(NamedTuple):
 class Firth(NamedTuple):
     """Firth's term, minus `strength` times the log-determinant of the information."""
 
+    # Half the reciprocal of the total weight.
     strength: Float[Array, ""]
-    # Any basis gives the same optimum. One that whitens the rows keeps the most digits.
+    # A triangular basis to take the determinant in. One that whitens the rows keeps most digits.
     basis: Float[Array, "d d"]
+    # What the user's columns were multiplied by, and 0 for those that are left out.
+    factor: Float[Array, " d"]
+
+    def change_of_units(self) -> Float[Array, ""]:
+        """From the mean information in `basis` to the total in the user's units, as a log-det."""
+        kept = self.factor != 0
+        scale = jnp.log(jnp.abs(jnp.diag(self.basis))) + jnp.log(jnp.where(kept, self.factor, 1))
+        return -2 * scale.sum() - kept.sum(dtype=scale.dtype) * jnp.log(2 * self.strength)
 
 
 @jax.tree_util.register_dataclass
@@ -77,7 +86,7 @@ class Objective:
             leverage = (block.times(root) ** 2).sum(1, keepdims=True) * block.weights[:, None]
             return block.transposed_times(leverage * slope)
 
-        log_determinant = 2 * jnp.log(jnp.diag(factor)).sum()
+        log_determinant = 2 * jnp.log(jnp.diag(factor)).sum() + firth.change_of_units()
         return -firth.strength * log_determinant, -firth.strength * self.rows.reduce(gradient)
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from jaxreg.design.block import Block
 from jaxreg.design.dense import Dense
+from jaxreg.design.sums import HESSIAN_RUN
 from jaxreg.errors import Status
 from jaxreg.solvers.frame import Frame, enter, leave, null_model
 from jaxreg.solvers.iterate import Guide, Method, iterate
@@ -76,14 +77,15 @@ def _large(problem: Problem, rows: Dense, start: Theta) -> Outcome:
 
     advance = newton if guide is None and is_exact and d * k <= _NEWTON_PARAMETERS else lbfgs
     method = Method(advance, survey, problem.intercept, is_exact)
-    limit = problem.limit(20 if advance is newton else 60 if is_exact else 2000)
+    # Separated data use up every step, so the careful route should not be kept waiting.
+    limit = problem.limit(20 if advance is newton else 60 if is_exact else 400)
     return iterate(method, objective, before_start(start), problem.tol, limit, guide)
 
 
 def _guide(problem: Problem, rows: Dense) -> Guide | None:
     """Cheaper rows to take the curvature from. They only steer, so fast float32 is enough."""
     n, (d, _) = len(problem.y), problem.shape
-    size = max(n // 16, 25 * d, 2000)
+    size = -(-max(n // 16, 25 * d, 2000) // HESSIAN_RUN) * HESSIAN_RUN
     if n * d <= _UNSAMPLED_ENTRIES:
         return None
     if n >= 2 * size and not problem.family.quadratic:

@@ -14,6 +14,7 @@ from jaxreg.precision import epsilon, matmul
 RowWeights = Callable[[Block], Float[Array, " m"]]
 
 _MAX_ROUNDS = 16
+_MAX_INFLATION = {"float32": 1.5e5, "float64": 5e9}
 
 
 class Whitening(NamedTuple):
@@ -44,7 +45,7 @@ def inverse_root(
 
 def is_well_conditioned(inflation: Float[Array, " d"]) -> Bool[Array, ""]:
     """Whether a Gram matrix is far enough from singular to survive its own rounding."""
-    return jnp.less(inflation.sum(), epsilon(inflation) ** -0.75)
+    return jnp.less(inflation.sum(), _MAX_INFLATION[inflation.dtype.name])
 
 
 def whiten_once(rows: Rows, weigh: RowWeights, ridge: Float[Array, " d"]) -> Whitening:
@@ -121,12 +122,17 @@ def rank_cutoff(x: Array) -> float:
     return float(epsilon(x) ** 0.85)
 
 
-def find_aliased(rows: Rows, centre: Float[Array, " d"]) -> tuple[Bool[Array, " d"], Array]:
+def find_aliased(
+    rows: Rows, centre: Float[Array, " d"], is_refined: bool = False
+) -> tuple[Bool[Array, " d"], Array]:
     """Which columns repeat earlier ones to within rounding, and whether that is certain.
 
     A ridge the size of the inputs' rounding error makes any columns independent. Whitening keeps
     their order, so basis vector j is what column j adds to those before it. The column is aliased
     if the ridge, and not the data, supplies most of that.
+
+    A fit that is not refined in double words cannot resolve as much, so its ridge is no less than
+    1e-11 of the centred column (1e-5 in float32).
     """
 
     def counts(block: Block) -> Array:
@@ -135,6 +141,9 @@ def find_aliased(rows: Rows, centre: Float[Array, " d"]) -> tuple[Bool[Array, " 
 
     (_, squares), n = _moments(rows, counts)
     uncentred = squares + n * centre**2
-    ridge = jnp.where(uncentred == 0, 1, rank_cutoff(centre) ** 2 * uncentred)
+    ridge = rank_cutoff(centre) ** 2 * uncentred + (
+        0 if is_refined else epsilon(centre) ** 1.4 * squares
+    )
+    ridge = jnp.where(uncentred == 0, 1, ridge)
     basis, certain, *_ = whiten_fully(rows, counts, ridge, jnp.eye(len(ridge), dtype=ridge.dtype))
     return matmul(ridge, basis**2) > 0.5, certain

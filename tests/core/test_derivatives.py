@@ -110,9 +110,14 @@ def test_firth():
     (data, _), rng = arguments("logistic"), np.random.default_rng(0)
     data["weights"], data["l2"] = data["weights"] + 0.1, data["l2"] + 0.01
     fit = partial(jaxreg.fit_logistic, y=data["X"][:, 0] > 0, firth=True, tol=1e-10)
-    gradient = jax.grad(lambda d: fit(**d).coef[0])(data)
+
+    def value(**data):
+        result = fit(**data)
+        return result.coef[0] + result.loss
+
+    gradient = jax.grad(lambda d: value(**d))(data)
     direction = {name: rng.normal(size=value.shape) for name, value in data.items()}
-    expected = difference(lambda **d: fit(**d).coef[0], data, direction)
+    expected = difference(value, data, direction)
     assert_allclose(sum((gradient[k] * direction[k]).sum() for k in data), expected, rtol=1e-6)
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from data import MODELS, SCHEMES, K, N, P, fitter, reference, simulate, stacked
+from data import MODELS, SCHEMES, K, N, P, fitter, reference, simulate, stacked, standardised_error
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
@@ -148,6 +148,24 @@ def test_a_penalty_shares_collinear_columns(model):
     fit = fitter(model)(X, y, weights=ONES, l2=1e-6)
     assert not fit.aliased.any()
     assert_same(stacked(fit), reference(model, X, y, l2=1e-6), 1e-6)
+
+
+def test_a_derived_column_saved_with_twelve_digits_is_collinear():
+    X, y = simulate("logistic")
+    X[:, 2] = (X[:, 0] / 3 + X[:, 1] / 7).round(12)
+    fit = jaxreg.fit_logistic(X, y, weights=ONES, check=False)
+    assert_same(stacked(fit), [*reference("logistic", X[:, :2], y), 0])
+
+
+@pytest.mark.parametrize("fold", [0, 1, 2])
+def test_interleaved_folds_of_float32_timestamps(fold):
+    X, y = simulate("logistic")
+    X, weights = (
+        (X * [1e5, 1, 1] + [1.7e9, 0, 0]).astype(np.float32),
+        1.0 * (np.arange(N) % 3 == fold),
+    )
+    fit = jaxreg.fit_logistic(X, y, weights=weights, l2=0.1)
+    assert standardised_error(fit, reference("logistic", X, y, weights, l2=0.1), X) < 1e-5
 
 
 def test_a_column_that_varies_in_its_last_digit_is_constant():

@@ -61,9 +61,16 @@ def test_features_keep_their_precision(convert, kind, dtype):
     assert not jax.enable_x64.value
 
 
-def test_a_float64_response_is_not_rounded():
-    fit = jaxreg.fit_linear(X.astype(np.float32), 1e12 + Y, weights=ONES)
-    assert_allclose(fit.coef, reference("linear", X.astype(np.float32), Y)[1:], rtol=1e-9)
+@pytest.mark.parametrize("kind", ["float64", "integer", "offset"])
+def test_a_precise_response_is_not_rounded_to_the_features_precision(kind):
+    features, y = X.astype(np.float32), 10**12 + Y.astype(np.int64)
+    y, offset = {
+        "float64": (1.0 * y, None),
+        "integer": (y, None),
+        "offset": (np.float32(0 * Y), -1.0 * y),
+    }[kind]
+    fit = jaxreg.fit_linear(features, y, weights=ONES, offset=offset)
+    assert_allclose(fit.coef, reference("linear", features, Y)[1:], rtol=1e-9)
 
 
 @pytest.mark.parametrize("labels", [Y > 0, Y.astype(np.uint8), Y[:, None], Y.tolist()])
@@ -89,7 +96,7 @@ def test_labels_in_any_form(labels):
         ({"offset": np.ones((N, 2))}, "offset has shape"),
         ({"l2": [1, 2]}, "l2 must be one number, or one for each of the 3 columns"),
         ({"tol": [1, 2]}, "tol must be one number"),
-        ({"max_steps": 2.5}, "max_steps must be a whole number"),
+        ({"max_steps": 2.5}, "max_steps must be an int"),
         ({"init": np.zeros(3)}, "init must be a Params"),
         ({"init": jaxreg.Params(np.zeros(2), 0.0)}, "init has coef of shape"),
         ({"intercept": "no"}, "intercept must be True or False"),
@@ -170,7 +177,7 @@ def test_counting_classes():
     ).coef.shape == (3, 3)
     with pytest.raises(SeparationError, match=r"classes 3, 4, .*\.\.\."):
         jaxreg.fit_multiclass(X, with_value(y, 0, 999))
-    with pytest.raises(InputError, match="num_classes must be"):
+    with pytest.raises(InputError, match="y has the label 1000000000"):
         jaxreg.fit_multiclass(X, with_value(y, 0, 1e9))
     with pytest.raises(InputError, match="Pass num_classes"):
         jax.jit(jaxreg.fit_multiclass)(X, y)
@@ -188,6 +195,23 @@ def test_separation_names_the_column_and_the_remedy(model):
     assert model == "logistic" or 2 in caught.value.classes
     fit = fitter(model)(X, y, weights=ONES, l2=1e-5)
     assert standardised_error(fit, reference(model, X, y, l2=1e-5), X) < 1e-6
+
+
+@pytest.mark.parametrize("model", ["logistic", "softmax"])
+def test_complete_separation_names_only_the_columns_that_it_needs(model):
+    y = np.where(X[:, 1] > 0, 1, 0 if model == "logistic" else 2 * Y)
+    with pytest.raises(SeparationError) as caught:
+        fitter(model)(X, 1.0 * y, weights=ONES)
+    assert caught.value.columns == (1,)
+
+
+def test_baseline_aliases_a_column_only_in_the_pairs_where_it_is_constant():
+    X, y = simulate("baseline")
+    X[y != 2, 2] = 0
+    with pytest.warns(jaxreg.CollinearityWarning, match="some class against class 0: column 2"):
+        fit = fitter("baseline")(X, y, weights=ONES)
+    assert fit.coef[2, 1] == 0
+    assert_allclose(stacked(fit)[:, 2], reference("logistic", X, y == 2, y != 1), atol=1e-8)
 
 
 def test_running_out_of_steps():

@@ -126,6 +126,18 @@ def test_the_dummy_trap_among_a_million_rows(model, dtype, tol):
     assert standardised_error(fit, expected, X) <= tol
 
 
+@pytest.mark.parametrize("model", ["linear", "logistic", "softmax"])
+@pytest.mark.parametrize("n", [8000, 60_000, ROWS])
+def test_float32_sums_over_a_sorted_table_of_dummies(model, n):
+    """Few distinct terms in long runs, and no signal: rounding errors add up and show."""
+    rng = np.random.default_rng(1)
+    X, y = 1.0 * (rng.random((n, 2)) < 0.4), rng.choice(3 if model == "softmax" else 2, n)
+    expected = reference(model, X, y)
+    for order in (np.argsort(y, kind="stable"), np.lexsort((*X.T, y))):
+        fit = fitter(model)(*(a[order].astype(np.float32) for a in (X, y)))
+        assert standardised_error(fit, expected, X) <= 1e-3
+
+
 @both_precisions
 def test_one_separating_column_among_500(dtype, tol):
     X, y = simulate("logistic", n=26_000, p=500)

@@ -46,6 +46,15 @@ def test_in_float32_under_jit_and_vmap(name):
         assert standardised_error(one, reference("logistic", X, y, l2=l2), X) <= 1e-3
 
 
+@pytest.mark.parametrize("seed", [1, 2])
+def test_a_heavy_tailed_column_is_as_accurate_as_promised(seed):
+    X, rng = simulate("logistic", seed, n=1000)[0], np.random.default_rng(seed)
+    X[:, 0] = np.exp(3 * rng.normal(size=1000))
+    X, y = X.astype(np.float32), X[:, 0] / 100 + 3 * X[:, 1] + rng.logistic(size=1000) > 0
+    fit = jaxreg.fit_logistic(X, y, optimizer=OPTIMIZERS["adam"])
+    assert standardised_error(fit, reference("logistic", X, y), X) <= 1e-3
+
+
 def test_the_steps_are_the_optimizers_own():
     X, y = simulate("linear")
     # In whitened coordinates each step at rate 0.5 halves the distance to the optimum.
@@ -75,10 +84,16 @@ def test_descend_follows_the_textbook_rule_on_any_pytree():
     def loss(params):
         return (params["a"] ** 2).sum() / 2 + params["b"][0] ** 2
 
-    params, history = jaxreg.descend(loss, {"a": jnp.ones(2), "b": (1,)}, optax.sgd(0.1), 5)
+    params, history = jaxreg.descend(loss, {"a": jnp.ones(2), "b": [1]}, optax.sgd(0.1), 5)
     steps = np.arange(5)
     assert_allclose(history, 0.81**steps + 0.64**steps, rtol=1e-6)
     assert_allclose([*params["a"], params["b"][0]], [0.9**5, 0.9**5, 0.8**5], rtol=1e-6)
+
+
+def test_descend_returns_a_list_for_a_list():
+    params, _ = jaxreg.descend(lambda p: p[0] * p[1], [1.0, 2.0], optax.sgd(0.25), 1)
+    assert isinstance(params, list)
+    assert params == [0.5, 1.75]
 
 
 def test_descend_with_a_line_search_in_float64():

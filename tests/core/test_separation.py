@@ -78,6 +78,12 @@ def test_firth_solves_the_adjusted_score(labels, dtype, tol):
     expected = firth_by_scipy(X, y, weights)
     assert_allclose(stacked(fit), expected, atol=tol * np.abs(expected[1:]).max())
 
+    Z = np.column_stack([np.ones(N), X])
+    z = Z @ expected
+    information = Z.T @ (Z * (weights * special.expit(z) * special.expit(-z))[:, None])
+    total = weights @ (np.logaddexp(0, z) - y * z) - np.linalg.slogdet(information)[1] / 2
+    assert_allclose(fit.loss, total / weights.sum(), atol=tol / 10)
+
 
 def test_firth_adds_a_half_to_each_cell_of_a_table():
     X, y, counts = [[0, 0], [0, 0], [1, 2], [1, 2]], [0, 1, 0, 1], [10, 3, 0, 7]
