@@ -1,6 +1,7 @@
 """Inference against textbook formulas in NumPy, statsmodels, exact arithmetic and refitting."""
 
 import functools
+import re
 from typing import NamedTuple
 
 import jax
@@ -434,6 +435,18 @@ def test_forward_derivative_matches_a_difference(x64):
 
     (above, _), (below, _) = (error_and_slope(Y + step * PRECISIONS) for step in (1e-5, -1e-5))
     assert_allclose(error_and_slope(Y)[1], (above - below) / 2e-5, rtol=1e-6)
+
+
+def test_a_batch_factorises_its_scores_one_at_a_time():
+    """Two batched LAPACK calls at once can block all of XLA's threads."""
+
+    def errors(y):
+        return infer(jaxreg.fit_linear(X, Y), X, y, cov="HC0").se
+
+    program = jax.jit(jax.vmap(errors)).lower(np.stack([Y] * 7)).as_text()
+    shapes = re.findall(r"geqrf.*: \(tensor<([\dx]+)xf\d+>", program)
+    assert shapes
+    assert all(shape.count("x") == 1 for shape in shapes)
 
 
 def test_float32_years_stay_in_float32():

@@ -64,6 +64,7 @@ def infer(
     Linear models get t tests, and classifiers normal ones. Softmax and baseline fits are reported
     as contrasts with class 0. At most 4,096 parameters may share one covariance matrix. It
     works under ``jit``, ``vmap`` and forward-mode differentiation (``jvp``, ``jacfwd``).
+    Reverse mode fails inside JAX, so in place of ``jax.grad`` use ``jax.jacfwd``.
 
     Parameters
     ----------

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.analysis.clusters import Clusters
@@ -85,7 +86,9 @@ def small_sample_factor(
 
 def _absorb(triangle: Array, scores: Float[Array, "b groups r"]) -> Float[Array, "groups r r"]:
     """QR keeps a small variance beside a large one, and a singular meat exactly singular."""
-    return jnp.linalg.qr(jnp.concatenate([triangle, scores.swapaxes(0, 1)], axis=1), mode="r")
+    # One at a time: a batched LAPACK call waits for XLA's threads, so two at once can deadlock.
+    factorise = jax.vmap(sequential_vmap(lambda matrix: jnp.linalg.qr(matrix, mode="r")))
+    return jnp.asarray(factorise(jnp.concatenate([triangle, scores.swapaxes(0, 1)], axis=1)))
 
 
 def _totals(scores: Array, starts: Bool[Array, " b"], open_cluster: Array) -> tuple[Array, Array]:
