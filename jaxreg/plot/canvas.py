@@ -15,6 +15,8 @@ from jaxreg.errors import InputError
 
 GUIDE: dict[str, Any] = {"color": "0.55", "linewidth": 0.8, "linestyle": "--", "zorder": 1}
 """The style of a line that marks no effect, chance or perfect agreement."""
+BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+"""Where a legend goes if it would hide something anywhere inside the axes."""
 
 # matplotlib's own font has no Chinese. These ship with Linux, macOS and Windows.
 _CHINESE_FONTS = (

@@ -49,7 +49,7 @@ def coefficients(model: "Model", *, odds_ratios: bool = False, ax: Axes | None =
         _ratio_axis(ax)
     canvas.name_axes(ax, _coefficient_label(model, odds_ratios), "")
     if len(groups) > 1:
-        canvas.legend(ax, points, list(groups))
+        canvas.legend(ax, points, list(groups), **canvas.BESIDE)
     return ax
 
 

@@ -67,14 +67,7 @@ def decision_regions(
         own, marker = plane.points[plane.labels == k], "o^sDv"[k % 5]
         dots.append(ax.scatter(own[:, 0], own[:, 1], size, f"C{k}", marker=marker, linewidths=0))
     canvas.name_axes(ax, *plane.names)
-    canvas.legend(
-        ax,
-        dots,
-        plane.classes,
-        loc="upper left",
-        bbox_to_anchor=(1, 1),
-        markerscale=(30 / size) ** 0.5,
-    )
+    canvas.legend(ax, dots, plane.classes, markerscale=(30 / size) ** 0.5, **canvas.BESIDE)
     return ax
 
 

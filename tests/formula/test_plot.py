@@ -35,6 +35,7 @@ def test_odds_ratios_with_intervals(survey, ax):
     )
     assert [label.get_text() for label in ax.get_yticklabels()] == table["term"].to_list()
     assert (legend(ax), ax.get_xscale()) == (["bus", "car"], "log")
+    assert ax.get_legend().get_window_extent().x0 >= ax.get_window_extent().x1
 
 
 def test_prediction_and_band(survey, ax):
