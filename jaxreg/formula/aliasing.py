@@ -42,3 +42,30 @@ def undetermined(
         return np.zeros(len(X), dtype=bool)
     rows = np.column_stack([np.full(len(X), constant), X])
     return np.asarray(_net(rows, combinations, tolerance=1e-6).any(axis=1))
+
+
+def restrictions(
+    tested: Bool[np.ndarray, " p"],
+    aliased: Bool[np.ndarray, " p"],
+    combinations: Float[np.ndarray, "p1 a"],
+) -> Float[np.ndarray, "r p1"]:
+    """The combinations of the parameters that are 0 if the tested columns can be dropped.
+
+    Without those columns, an aliased one that depended on them would take over part of their
+    work. Only what it could not take over is tested.
+    """
+    own = np.r_[False, tested & ~aliased]
+    taken_over = combinations[own][:, ~tested[aliased]]
+    matrix = np.eye(len(own))[own]
+    if not taken_over.any():
+        return matrix
+    # Columns and then rows are scaled to 1, so that the rank does not depend on units.
+    taken_over = taken_over / _largest(taken_over, axis=0)
+    size = _largest(taken_over, axis=1)
+    axes, singular, _ = np.linalg.svd(taken_over / size)
+    return np.asarray(axes[:, np.sum(singular > 1e-8) :].T @ (matrix / size))
+
+
+def _largest(matrix: np.ndarray, axis: int) -> np.ndarray:
+    largest = np.abs(matrix).max(axis=axis, keepdims=True)
+    return np.where(largest > 0, largest, 1)

@@ -13,7 +13,7 @@ from jaxreg.formula.expressions import columns_of, evaluate, learn, numbers
 from jaxreg.formula.frames import DataFrame, Frame
 from jaxreg.formula.messages import listing, suggestion
 from jaxreg.formula.rows import Rows, account_for, select_rows
-from jaxreg.formula.screening import refuse_total_row, refuse_twins, screen_labels
+from jaxreg.formula.screening import screen_groups, screen_labels
 from jaxreg.formula.specification import Specification
 from jaxreg.formula.syntax import Factor, parse_formula, parse_offset
 from jaxreg.models.result import Model as Kind
@@ -42,7 +42,7 @@ def specify(
     predictors = _columns([*formula.factors, *(factor for _, factor in offsets)])
     weights = [named[role] for role in ("freq_weights", "var_weights") if role in named]
     names = [*_columns([formula.response]), *predictors, *named.values()]
-    rows = _training_rows(select_rows(frame, names, weights), named.get("clusters"))
+    rows = _training_rows(select_rows(frame, names, weights, pooled=True), named.get("clusters"))
     counts = rows.weights(named.get("freq_weights"))
 
     references = _references(reference, formula.response)
@@ -87,11 +87,8 @@ def _training_rows(rows: Rows, clusters: str | None) -> Rows:
         name: as_categories(values) if isinstance(values, Categories) else values
         for name, values in rows.columns.items()
     }
-    for name, values in columns.items():
-        if not isinstance(values, Categories):
-            refuse_total_row(values, name, rows.positions)
     if clusters is not None and isinstance(labels := columns[clusters], Categories):
-        refuse_twins(labels, clusters, cure="number the clusters")
+        screen_groups(labels, clusters, cure="number the clusters")
     return replace(rows, columns=columns)
 
 

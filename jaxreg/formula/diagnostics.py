@@ -11,6 +11,7 @@ import jaxreg
 from jaxreg import distributions
 from jaxreg.errors import InputError
 from jaxreg.formula import links
+from jaxreg.formula.aliasing import restrictions
 from jaxreg.formula.fitted import NO_ERRORS, Fitted
 from jaxreg.formula.specification import Arrays
 
@@ -18,14 +19,14 @@ from jaxreg.formula.specification import Arrays
 def term_tests(model: Fitted) -> dict[str, Any]:
     """Type II Wald tests: what a term adds to all the terms that do not contain it."""
     inference, encoding = model.joint_inference("tests"), model.specification.encoding
-    term_of_parameter = np.tile(np.r_[-1, encoding.term_of_column], len(links.estimates(model.fit)))
-    is_linear = model.fit.model == "linear"
+    each_outcome, is_linear = np.eye(len(links.estimates(model.fit))), model.fit.model == "linear"
 
     def chi_squared(terms: Sequence[int]) -> tuple[float, int]:
-        mask = np.isin(term_of_parameter, terms)
-        test = jaxreg.wald_test(inference, mask) if mask.any() else None
-        if test is None or not test.df:
+        tested = np.isin(encoding.term_of_column, terms)
+        matrix = restrictions(tested, np.asarray(model.fit.aliased), model.dependences)
+        if not len(matrix):
             return 0.0, 0
+        test = jaxreg.wald_test(inference, np.kron(each_outcome, matrix))
         return float(test.statistic * (test.df if is_linear else 1)), int(test.df)
 
     factors = [set(term.factors) for term in encoding.terms]
@@ -61,7 +62,7 @@ def variance_inflation(model: Fitted) -> dict[str, Any]:
     owns = [term_of_column[kept] == index for index in range(len(encoding.terms))]
     whole = log_volume(np.ones(kept.sum(), dtype=bool))
     vif = np.exp([log_volume(own) + log_volume(~own) - whole for own in owns])
-    vif[term_of_column[~kept]] = np.inf
+    vif[term_of_column[model.dependences[1:].any(axis=1)]] = np.inf
     df = np.bincount(term_of_column, minlength=len(owns))
     names = [term.name for term in encoding.terms]
     return {"term": names, "df": df, "vif": vif, "se_inflation": vif ** (0.5 / np.maximum(df, 1))}
@@ -126,17 +127,18 @@ def _require_nested(smaller: Fitted, larger: Fitted) -> None:
     pair = (smaller, larger)
     names = " and ".join(repr(model.specification.formula) for model in pair)
     rows = [model.training_rows("a comparison") for model in pair]
-    if not np.array_equal(rows[0].positions, rows[1].positions):
+    small, large = (m.specification.arrays(r) for m, r in zip(pair, rows, strict=True))
+    # By their values, as the same rows have other positions in a frame without the incomplete ones.
+    is_same = all(
+        np.array_equal(np.asarray(a), np.asarray(b))
+        for a, b in zip(small[1:], large[1:], strict=True)
+    )
+    if not is_same and not np.array_equal(rows[0].positions, rows[1].positions):
         raise InputError(
             f"{names} were fitted to different rows ({len(rows[0]):,} and {len(rows[1]):,}). "
             "Leave out the rows that are incomplete for either, and fit both again."
         )
-    small, large = (m.specification.arrays(r) for m, r in zip(pair, rows, strict=True))
-    same = (
-        np.array_equal(np.asarray(a), np.asarray(b))
-        for a, b in zip(small[1:], large[1:], strict=True)
-    )
-    if smaller.fit.model != larger.fit.model or not all(same):
+    if smaller.fit.model != larger.fit.model or not is_same:
         raise InputError(f"{names} differ in their response, weights, offset or kind of model.")
     inner, outer = (
         _unit_columns(arrays.X[: len(rows[0])], model, centre=larger.fit.has_intercept)

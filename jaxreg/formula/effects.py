@@ -12,7 +12,7 @@ from jaxreg.formula import links
 from jaxreg.formula.aliasing import undetermined
 from jaxreg.formula.columns import Categories, Columns, Level, Values, recode, take
 from jaxreg.formula.expressions import Column, columns_of
-from jaxreg.formula.fitted import Fitted
+from jaxreg.formula.fitted import Fitted, require_level
 from jaxreg.formula.messages import suggestion, warn
 from jaxreg.formula.rows import Rows
 from jaxreg.formula.specification import Specification
@@ -153,8 +153,7 @@ def intervals(
     """Each row's prediction and the ends of its interval, with a column for each outcome."""
     inference = model.joint_inference("intervals")
     level = float(inference.level) if level is None else level
-    if not 0 < level < 1:
-        raise InputError(f"level must be between 0 and 1, such as 0.95, but is {level}.")
+    require_level(level)
     quantile = distributions.t_isf((1 - level) / 2, inference.df_test)
     X, z = model.design(rows)
     if model.fit.model == "linear":
@@ -181,6 +180,8 @@ def typical_rows(
     model: Fitted, varying: Mapping[str, Sequence[Any]], at: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Columns in which some variables vary, and the others are given or else typical."""
+    if not varying or any(np.ndim(values) != 1 for values in varying.values()):
+        raise InputError("varying must map variables to lists of values, as in {'age': [20, 40]}.")
     specification, length = model.specification, len(next(iter(varying.values())))
     for name in (*varying, *at):
         require_variable(specification, name)

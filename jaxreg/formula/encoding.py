@@ -20,6 +20,7 @@ from jaxreg.formula.messages import listing, suggestion
 from jaxreg.formula.screening import refuse_twins, screen_factor
 from jaxreg.formula.syntax import Factor, Formula
 from jaxreg.formula.transforms import TRANSFORMS, NoSlopeError, Numbers
+from jaxreg.models.inputs import aligned_zeros
 
 MAX_COLUMNS = 2_000
 """The most columns in a design matrix, which is dense."""
@@ -94,14 +95,6 @@ class Encoding:
                 X[block, first : first + product.shape[1]] = product
                 first += product.shape[1]
         return X
-
-
-def aligned_zeros(shape: tuple[int, ...], dtype: Any = float) -> Numbers:
-    """Zeros at a multiple of 64 bytes, which JAX takes without a copy."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + 64, dtype=np.uint8)
-    start = -memory.ctypes.data % 64
-    return np.asarray(memory[start : start + size].view(dtype).reshape(shape))
 
 
 def _values(factor: Factor, columns: Columns) -> Numbers:

@@ -27,6 +27,11 @@ NO_ERRORS = (
 )
 
 
+def require_level(level: float) -> None:
+    if not isinstance(np.asarray(level).tolist(), float) or not 0 < level < 1:
+        raise InputError(f"level must be between 0 and 1, such as 0.95, but is {level!r}.")
+
+
 def infer_rows(
     specification: Specification, fit: Fit, rows: Rows, arrays: Arrays, **options: Any
 ) -> Inference:

@@ -16,7 +16,7 @@ from jaxreg.formula import links
 from jaxreg.formula.aliasing import dependences
 from jaxreg.formula.arguments import Offset, Reference, specify
 from jaxreg.formula.encoding import subject
-from jaxreg.formula.fitted import infer_rows
+from jaxreg.formula.fitted import infer_rows, require_level
 from jaxreg.formula.frames import DataFrame
 from jaxreg.formula.messages import listing, suggestion, warn
 from jaxreg.formula.model import Model
@@ -32,7 +32,6 @@ _SCHEMES = get_args(Scheme)
 class SolverOptions(TypedDict, total=False):
     """Passed to the array fitters as they are."""
 
-    l1: ArrayLike
     l2: ArrayLike
     tol: float
     max_steps: int
@@ -168,8 +167,7 @@ def _covariance(cov: str | None, clusters: str | None, level: float, solver: Sol
         raise InputError(
             "cov='cluster' goes with clusters, the column that names each row's group."
         )
-    if not 0 < level < 1:
-        raise InputError(f"level must be between 0 and 1, such as 0.95, but is {level}.")
+    require_level(level)
     return cov
 
 
@@ -232,15 +230,26 @@ def _null_loglik(specification: Specification, arrays: Arrays) -> float:
     return float(weights @ log_p[y, np.arange(len(y))]) if fit.status == Status.OK else np.nan
 
 
-def _penalty(options: Any) -> str:
-    given = {name: np.asarray(options[name]) for name in ("l1", "l2") if name in options}
-    return ", ".join(f"{name} = {value.tolist()}" for name, value in given.items() if value.any())
+def _require_counts(specification: Specification, rows: Rows) -> None:
+    """Only errors that are clustered stay right when the weights are not counts."""
+    name = specification.freq_weights
+    if name is None or specification.clusters:
+        return
+    counts = rows.weights(name)
+    if (fractions := counts[~np.isclose(counts, counts.round(), rtol=1e-6, atol=0)]).size:
+        raise InputError(
+            f"freq_weights counts observations, but column {name!r} holds {fractions[0]:g}, so the "
+            "standard errors would be wrong. For survey weights, also pass clusters, naming the "
+            "sampling unit or a column that numbers the rows."
+            + ("" if specification.classes else " For precisions, use var_weights.")
+        )
 
 
 def _model(specification: Specification, rows: Rows, cov: str, level: float, options: Any) -> Model:
     arrays, n = specification.arrays(rows), len(rows)
     fit, inference, scores = _fit(specification, arrays, options), None, None
     if not fit.penalised:
+        _require_counts(specification, rows)
         inference = infer_rows(specification, fit, rows, arrays, cov=cov, level=level)
     X, y, counts = arrays.X[:n], arrays.y[:n], arrays.weights[:n]
     offset = None if arrays.offset is None else arrays.offset[:n]
@@ -261,7 +270,7 @@ def _model(specification: Specification, rows: Rows, cov: str, level: float, opt
         specification=specification,
         fit=fit,
         inference=inference,
-        penalty=_penalty(options),
+        penalty=f"l2 = {np.asarray(options['l2']).tolist()}" if fit.penalised else "",
         dependences=dependences(X, np.asarray(fit.aliased), fit.has_intercept),
         figures=figures,
         scores=scores,

@@ -92,12 +92,22 @@ class Frame:
         if isinstance(self._data, pd.DataFrame):
             return self._data.iloc[:, position]
         column = self._data.get_column(self._data.columns[position])
+        if column.dtype.is_integer() and (column.null_count() or column.dtype == nw.Int128):
+            floats = column.cast(nw.Float64).to_numpy()
+            return (
+                pd.Series(column.to_list(), dtype=object) if _is_long(floats) else pd.Series(floats)
+            )
         cells = column.to_numpy()
         if isinstance(column.dtype, nw.Enum):
             return pd.Series(pd.Categorical(cells, categories=column.dtype.categories))
         if column.dtype == nw.Categorical:
             return pd.Series(pd.Categorical(cells))
         return pd.Series(cells, dtype=object if cells.dtype == object else None, copy=False)
+
+
+def _is_long(integers: NDArray[np.float64]) -> bool:
+    """Whether floats would merge some of these integers, which are then identifiers."""
+    return bool(np.any(np.abs(integers) >= 2**53))
 
 
 def _from_pandas(series: pd.Series, name: str) -> Values:
@@ -108,9 +118,12 @@ def _from_pandas(series: pd.Series, name: str) -> Values:
     if kind == "c":
         raise InputError(f"Column {name!r} holds complex numbers. Use their real part or size.")
     if kind in "iu" and not series.hasnans:
-        return np.array(series.to_numpy())  # Not as floats, which would merge long identifiers.
-    if kind in "iuf" or pd.api.types.infer_dtype(series) in _NUMERIC_OBJECTS:
-        return np.array(series.to_numpy(dtype=float, na_value=np.nan))
+        return np.array(series.to_numpy())
+    holds = pd.api.types.infer_dtype(series)
+    if kind in "iuf" or holds in _NUMERIC_OBJECTS:
+        floats = np.array(series.to_numpy(dtype=float, na_value=np.nan))
+        if holds != "integer" or not _is_long(floats):
+            return floats
     try:
         codes, uniques = series.factorize()
     except (TypeError, NotImplementedError):

@@ -265,13 +265,14 @@ class Model(Fitted):
     def _repr_html_(self) -> str:
         return self.summary().to_html()
 
-    def _rows(self, frame: DataFrame, response: bool = False, weights: str | None = None) -> Rows:
+    def _rows(self, frame: DataFrame, **options: Any) -> Rows:
         if frame is None:
             return self.training_rows("a call without a frame")
-        return self.specification.read(frame, response, weights)
+        return self.specification.read(frame, **options)
 
     def _counted_rows(self, frame: DataFrame, response: bool) -> Rows:
-        rows = self._rows(frame, response, self.specification.freq_weights)
+        weights = self.specification.freq_weights
+        rows = self._rows(frame, response=response, weights=weights, pooled=True)
         if frame is not None:
             account_for(rows)
         return rows

@@ -11,7 +11,7 @@ from jaxreg.errors import InputError
 from jaxreg.formula.columns import Categories, Columns, Level, is_missing, recode, take
 from jaxreg.formula.frames import Frame
 from jaxreg.formula.messages import IncompleteRowsWarning, warn
-from jaxreg.formula.screening import as_numbers, require_finite
+from jaxreg.formula.screening import as_numbers, refuse_total_row, require_finite
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,12 @@ def select_rows(
     names: Iterable[str],
     weights: Iterable[str] = (),
     levels: Mapping[str, tuple[Level, ...] | None] | None = None,
+    pooled: bool = False,
 ) -> Rows:
     """Read the named columns and the weights, and keep the complete rows of positive weight.
 
     ``levels`` gives what a fitted model expects of a column: its levels, or None for numbers.
+    Rows that are ``pooled`` into one answer must not end with their totals.
     """
     columns: Columns = {name: frame.read(name) for name in dict.fromkeys(names)}
     counted = np.ones(len(frame), dtype=bool)
@@ -74,6 +76,8 @@ def select_rows(
     for missing in gaps.values():
         complete &= ~missing
     positions, dropped = np.flatnonzero(complete), Dropped()
+    if pooled and len(positions):
+        refuse_total_row(columns, positions[-1])
     if len(positions) < len(frame):
         dropped = _count_dropped(frame, gaps, counted, len(positions))
         columns = take(columns, positions)

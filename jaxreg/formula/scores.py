@@ -62,8 +62,9 @@ class Scores:
 def likeliest(probabilities: Float[np.ndarray, "n K"], threshold: float | None) -> np.ndarray:
     if threshold is None and probabilities.shape[1] > 2:
         return np.asarray(probabilities.argmax(axis=1))
-    threshold = 0.5 if threshold is None else threshold
-    if probabilities.shape[1] != 2 or not 0 <= threshold <= 1:
+    threshold = 0.5 if threshold is None else np.asarray(threshold).tolist()
+    is_probability = isinstance(threshold, int | float) and 0 <= threshold <= 1
+    if probabilities.shape[1] != 2 or not is_probability:
         raise InputError("threshold must be from 0 to 1, and applies only to two classes.")
     return (probabilities[:, 1] > threshold).astype(np.intp)
 
@@ -84,7 +85,8 @@ def score(outcomes: Outcomes, threshold: float | None, in_sample: bool, dropped:
         "accuracy": float(table.accuracy),
         "majority_accuracy": float(confusion.sum(axis=1).max() / confusion.sum()),
         "auc": float(auc.mean()),
-        "log_loss": float(metrics.log_loss(y, chance, weights=weights)),
+        # From both columns, as 1 - p would round a small chance of the first class to 0.
+        "log_loss": float(metrics.log_loss(y, predicted, weights=weights)),
         "brier_score": float(metrics.brier_score(y, chance, weights=weights)),
     }
     by_class = {name: np.asarray(getattr(table, name)) for name in ("precision", "recall", "f1")}

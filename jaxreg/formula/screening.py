@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxreg.errors import InputError
-from jaxreg.formula.columns import Categories, Values, as_categories
+from jaxreg.formula.columns import Categories, Columns, Values, as_categories
 from jaxreg.formula.messages import listing
 
 MAX_LEVELS = 100
@@ -20,14 +20,31 @@ FEW_LEVELS = 20
 
 _DIGITS = r"[-+\u2212]?\s*[$€£¥]?\s*[-\u2212]?[.,]?\d[\d.,'\u2019\s]*(e[-+]?\d+)?"
 _NUMBER = re.compile(rf"['(]?{_DIGITS}\s*[-%$€£¥)]?|[-+]?inf(inity)?")
-_MEASUREMENT = re.compile(rf"([a-z]{{3}} )?{_DIGITS}\s*[^\d\s]{{0,8}}")
+_CURRENCY = "usd|eur|gbp|cny|rmb|jpy|chf|cad|aud|nzd|hkd|sgd|inr|krw|brl|mxn|zar|sek|nok|dkk|pln"
+# Ordinals and the names of months, such as 3rd and 3月, are levels.
+_MEASUREMENT = re.compile(rf"(({_CURRENCY}) ?)?{_DIGITS}\s*(?!(st|nd|rd|th|月)$)[^\d\s]{{0,8}}")
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_DATE = re.compile(
-    r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3(\d{4}|\d\d)|\d{4}年\d\d?月\d\d?日"
-    rf"|([a-z]+,? )?(\d\d?[a-z.]*[- ]{_MONTH}|{_MONTH} \d\d?[a-z]*),?[- ](\d{{4}}|\d\d))([ t,].*)?"
-    r"|(\d+ days?,? )?\d\d?:\d\d(:[\d.]+)?( ?[ap]m)?"
+# With no year beside it, a word must be a month's whole name: "market 3" is no date.
+_MONTH_ALONE = (
+    r"(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?"
+    r"|(sept?|nov|dec)(ember)?|oct(ober)?)\.?"
 )
-_NO_VALUE = {"na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "\\n", "-", "--", "—", "?", "."}
+_DAY, _YEAR = r"\d\d?(st|nd|rd|th|\.)?", r"(\d{4}|\d\d)"
+_CALENDAR = (
+    r"\d{4}(?P<a>[-/.])\d\d?(?P=a)\d\d?",
+    rf"\d\d?(?P<b>[-/.])\d\d?(?P=b){_YEAR}",
+    r"(\d{4}年)?\d\d?月\d\d?日",
+    rf"\d{{4}}[-/ ]{_MONTH}[-/ ]{_DAY}",
+    rf"([a-z]+,? )?({_DAY}[-/ ]?{_MONTH},?[-/ ]?|{_MONTH}[-/ ]{_DAY},?[-/ ]){_YEAR}",
+    rf"{_DAY}[-/ ]{_MONTH_ALONE}|{_MONTH_ALONE}[-/ ]{_DAY}",
+)
+_DATE = re.compile(
+    rf"({'|'.join(_CALENDAR)})([ t,:].*)?|(\d+ days?,? )?\d\d?:\d\d(:[\d.]+)?( ?[ap]m)?"
+)
+_NO_VALUE = {
+    *("na", "n/a", "n.a.", "<na>", "nan", "null", "\\n", "-", "--", "—", "?", "."),
+    *("#n/a", "#ref!", "#value!", "#div/0!", "#name?", "#num!", "#null!"),  # A spreadsheet's errors
+}
 
 
 def _plain(level: object) -> str:
@@ -65,15 +82,24 @@ def require_finite(values: NDArray[Any], name: str, rows: NDArray[np.intp]) -> N
         )
 
 
-def refuse_total_row(values: NDArray[Any], name: str, rows: NDArray[np.intp]) -> None:
-    """Refuse a spreadsheet's closing row of totals, which would swamp the fit."""
-    others, last = values[:-1], float(values[-1])
-    is_sum = len(others) >= 5 and math.isclose(last, others.sum(dtype=float), rel_tol=1e-4)
-    if is_sum and abs(last) > 3 * float(np.abs(others).max()):
-        raise InputError(
-            f"In column {name!r}, row {rows[-1]} (counting from 0) holds {last:g}, the sum of the "
-            "rows above it. Leave out a row of totals. If it is an observation, move it up."
-        )
+def refuse_total_row(columns: Columns, last: int) -> None:
+    """Refuse a spreadsheet's row of totals, which would swamp the fit, as the last row in use.
+
+    The columns are whole, as a total includes the rows that are left out for a gap elsewhere.
+    """
+    numbers = {name: v for name, v in columns.items() if not isinstance(v, Categories)}
+    labels = (v.codes for v in columns.values() if isinstance(v, Categories))
+    # Totals belong to none of the groups above them.
+    if last < 5 or any(codes[last] in codes[:last] for codes in labels):
+        return
+    for name, values in numbers.items():
+        others, total = values[:last], float(values[last])
+        size = max(abs(float(extreme.reduce(others))) for extreme in (np.fmin, np.fmax))
+        if abs(total) > 3 * size and math.isclose(total, np.nansum(others), rel_tol=1e-4):
+            raise InputError(
+                f"In column {name!r}, row {last} (counting from 0) holds {total:g}, the sum of the "
+                "rows above it. Leave out a row of totals. If it is an observation, move it up."
+            )
 
 
 def screen_factor(column: Categories, name: str) -> None:
@@ -97,6 +123,12 @@ def screen_labels(column: Categories, name: str) -> None:
         )
     _refuse_identifier(column, name, f" For a measurement, use formula.linear.{cure}")
     _refuse_placeholders(column, name, cure)
+
+
+def screen_groups(column: Categories, name: str, cure: str) -> None:
+    """Check text that sorts the rows into groups without being a factor."""
+    refuse_twins(column, name, cure)
+    _refuse_placeholders(column, name, f" If not, {cure}.")
 
 
 def refuse_twins(column: Categories, name: str, cure: str = "") -> None:

@@ -7,11 +7,12 @@ import numpy as np
 from jaxtyping import Float, Inexact
 
 from jaxreg.formula.columns import Columns, Level, recode
-from jaxreg.formula.encoding import Encoding, aligned_zeros, subject
+from jaxreg.formula.encoding import Encoding, subject
 from jaxreg.formula.expressions import columns_of, evaluate, numbers
 from jaxreg.formula.frames import DataFrame, Frame
 from jaxreg.formula.rows import Rows, select_rows
 from jaxreg.formula.syntax import Factor
+from jaxreg.models.inputs import aligned_zeros
 from jaxreg.models.result import Model as Kind
 
 
@@ -73,10 +74,16 @@ class Specification:
         """The classes that have coefficients of their own."""
         return self.classes if self.kind == "one_vs_rest" else self.classes[1:]
 
-    def read(self, data: DataFrame, response: bool = False, weights: str | None = None) -> Rows:
+    def read(
+        self,
+        data: DataFrame,
+        response: bool = False,
+        weights: str | None = None,
+        pooled: bool = False,
+    ) -> Rows:
         """The complete rows of another frame, checked against the training levels."""
         names = [*(columns_of(self.response.expression) if response else ()), *self.levels]
-        return select_rows(Frame(data), names, [weights] if weights else [], self.levels)
+        return select_rows(Frame(data), names, [weights] if weights else [], self.levels, pooled)
 
     def observed(self, columns: Columns) -> np.ndarray:
         """The response: numbers, or the number of each row's class."""

@@ -40,6 +40,11 @@ _OPERATORS: dict[type, str] = {
     **{ast.FloorDiv: "//", ast.Mod: "%", ast.BitAnd: "&", ast.BitOr: "|"},
     **{ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="},
 }
+_R_NAMES = {
+    **dict.fromkeys(("factor", "as.factor"), "Mark a factor with C()."),
+    "relevel": "Choose a reference level with the reference option.",
+    "ns": "A natural spline is cr().",
+}
 _PARSER = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.TWOSIDED)
 
 
@@ -73,12 +78,14 @@ def parse_formula(text: str, frame: Frame, reserved: Collection[str] = ()) -> Fo
     response, terms = reader.expand(reserved)
     intercept = ["1"] in terms
     terms = [term for term in terms if term != ["1"]]
-    offsets = [term[0] for term in terms if len(term) == 1 and term[0].startswith("offset(")]
+    offsets = [term for term in terms if any(code.startswith("offset(") for code in term)]
+    if any(len(term) > 1 for term in offsets):
+        raise InputError("An offset has no coefficient, so it cannot be part of an interaction.")
     formula = Formula(
         reader.factor(response),
-        tuple(tuple(map(reader.factor, term)) for term in terms if term[0] not in offsets),
+        tuple(tuple(map(reader.factor, term)) for term in terms if term not in offsets),
         intercept,
-        tuple(reader.factor(code.removeprefix("offset(")[:-1]) for code in offsets),
+        tuple(reader.factor(code.removeprefix("offset(")[:-1]) for (code,) in offsets),
     )
     if formula.response.expression in [factor.expression for factor in formula.factors]:
         raise InputError(f"The response {formula.response.name!r} is also a predictor.")
@@ -208,6 +215,11 @@ class _Reader:
                 return math.pi
             case ast.UnaryOp(op=ast.USub(), operand=operand):
                 return Call("-", (0, self._expression(operand)))
+            case ast.Compare(a, _, rest) if any(map(_is_logical, (a, *rest))):
+                raise ValueError(
+                    "& and | bind more tightly than a comparison, so put each comparison in "
+                    "parentheses, as in (a > 1) & (b > 2)."
+                )
             case ast.BinOp(a, op, b) | ast.Compare(a, [op], [b]) if type(op) in _OPERATORS:
                 return Call(_OPERATORS[type(op)], (self._expression(a), self._expression(b)))
             case ast.Call():
@@ -228,13 +240,18 @@ class _Reader:
         functions = SMOOTH | STEPS
         if function not in functions:
             known = [name for name in (*functions, *TRANSFORMS) if name.isidentifier()]
+            advice = _R_NAMES.get(function) or suggestion(function, known)
             raise ValueError(
                 f"{self._restore(function)} is not a function that may be used there. "
-                f"{suggestion(function, known)} Compute anything else as a column of the frame."
+                f"{advice} Compute anything else as a column of the frame."
             )
         if len(node.args) != functions[function][0] or node.keywords:
             raise ValueError(f"{function} takes {functions[function][0]} unnamed argument(s).")
         return Call(function, tuple(map(self._expression, node.args)))
+
+
+def _is_logical(node: ast.expr) -> bool:
+    return isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitAnd | ast.BitOr)
 
 
 def _keywords(call: ast.Call) -> dict[str, ast.expr]:

@@ -153,6 +153,13 @@ def test_storage_type_changes_nothing(survey, convert):
         (["2024-01-05", "2024-01-06"], "dates"),
         (["5/1/2024", "6/1/2024"], "dates"),
         (["5 Jan 2024", "Jan 6, 2024"], "dates"),
+        (["05jan2024", "06jan2024"], "dates"),
+        (["2024-Jan-05", "2024-Jan-06"], "dates"),
+        (["5-Jan", "6-Jan"], "dates"),
+        (["January 5", "January 6"], "dates"),
+        (["1月5日", "1月6日"], "dates"),
+        ([f"USD {k}" for k in range(15)], "numbers stored as text"),
+        (["male", "female", "#REF!"], "'#REF!', which may stand for a missing value"),
         (["2024年1月5日", "2024年1月6日"], "dates"),
         (list(pd.date_range("2024-01-01", periods=3)), "dates"),
         (list(pd.date_range("2024-01-01", periods=3, tz="UTC")), "dates"),
@@ -184,6 +191,44 @@ def test_suspect_column_is_refused_by_name(survey, kind, values, message):
 def test_intended_factor_is_accepted(survey, values, term):
     survey["g"] = cycle(values)
     assert formula.linear(f"minutes ~ {term}", survey).levels("g") == tuple(values)
+
+
+@pytest.mark.parametrize("pattern", ["{}th", "Day {}", "{}月", "market {}"])
+def test_numbered_levels_are_not_taken_for_numbers_or_dates(survey, pattern):
+    survey["g"] = cycle([pattern.format(k) for k in range(1, 13)])
+    assert len(formula.linear("minutes ~ g", survey).levels("g")) == 12
+
+
+def test_totals_are_found_despite_gaps_and_in_held_out_rows(survey):
+    text, frame = "minutes ~ age + income", survey[["minutes", "age", "income"]].astype(float)
+    model = formula.linear(text, frame)
+    frame.loc[0, "minutes"] = frame.loc[1, "age"] = frame.loc[2, "income"] = np.nan
+    frame.loc[300] = frame.sum()
+    for use in (lambda f: formula.linear(text, f), model.evaluate, model.marginal_effects):
+        with pytest.raises(InputError, match=r"row 300.*row of totals"):
+            use(frame)
+    assert len(model.predict(frame)) == 301
+
+
+def test_count_that_happens_to_be_a_sum_is_not_a_total():
+    trial = {"arm": list("aabbcc"), "cured": [True, False] * 3, "n": [8, 12, 10, 10, 10, 50]}
+    assert formula.logistic("cured ~ arm", trial, freq_weights="n").statistics()["nobs"] == 100
+
+
+@pytest.mark.parametrize(
+    ("start", "build"),
+    [
+        (2**60, lambda f, ids: f.assign(id=pd.array(ids, "Int64"))),
+        (2**60, lambda f, ids: pl.from_pandas(f).with_columns(id=pl.Series(ids))),
+        (2**70, lambda f, ids: f.assign(id=pd.Series(ids, dtype=object))),
+        (2**70, lambda f, ids: pl.from_pandas(f).with_columns(id=pl.Series(ids, dtype=pl.Int128))),
+    ],
+)
+def test_long_identifiers_with_a_gap_stay_distinct(survey, start, build):
+    frame = build(survey, [None, *(start + k for k in survey.street[1:].tolist())])
+    with pytest.warns(formula.IncompleteRowsWarning):
+        model = formula.linear(LINEAR, frame, clusters="id")
+    assert model.inference.num_clusters == survey.street[1:].nunique()
 
 
 @pytest.mark.parametrize(
@@ -238,6 +283,14 @@ def test_unseen_number_or_class_is_refused(survey):
         (lambda f: formula.linear(LINEAR, f, cov="hc3"), "Did you mean 'HC3'"),
         (lambda f: formula.linear(LINEAR, f, cov="cluster"), "goes with clusters"),
         (lambda f: formula.linear(LINEAR, f, level=95), "such as 0.95"),
+        (lambda f: formula.linear(LINEAR, f, level="95%"), "such as 0.95"),
+        (lambda f: formula.linear(LINEAR, f).intervals(level="95%"), "such as 0.95"),
+        (lambda f: formula.logistic(BINARY, f).predict(threshold="half"), "from 0 to 1"),
+        (lambda f: formula.linear(LINEAR, f).typical({"age": 30}), "lists of values"),
+        (lambda f: formula.linear(LINEAR, f, l1=0.1), "no option 'l1'"),
+        (lambda f: formula.linear(LINEAR, f, freq_weights="precision"), "For survey weights"),
+        (lambda f: formula.linear(LINEAR, f.assign(c=cycle(["a", "NA"])), clusters="c"), "'NA'"),
+        (lambda f: formula.linear("age ~ I(g == 'a')", f.assign(g=cycle(["a", "NA"]))), "'NA'"),
         (
             lambda f: formula.linear(LINEAR, f, reference={"age": 30}),
             "'age', which is not a factor",

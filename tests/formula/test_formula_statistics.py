@@ -12,7 +12,7 @@ from sklearn import metrics
 from statsmodels.stats.outliers_influence import variance_inflation_factor
 
 import jaxreg
-from jaxreg import InputError, formula
+from jaxreg import CollinearityWarning, InputError, formula
 
 LINEAR, BINARY, MULTI = (f"{y} ~ age + income + region" for y in ("minutes", "drives", "mode"))
 SCHEMES = ["softmax", "one_vs_rest", "baseline"]
@@ -215,6 +215,53 @@ def test_term_tests_are_type_two(survey):
     table = formula.linear(text, survey).term_tests().set_index("term")
     expected = sm.stats.anova_lm(smf.ols(text, survey).fit(), typ=2)
     close(table, expected.loc[table.index, ["df", "F", "PR(>F)"]])
+
+
+@pytest.mark.parametrize("terms", ["district + region", "region + district", "age + born + region"])
+def test_aliased_terms_are_tested_for_what_the_others_lack(survey, terms):
+    survey["district"] = survey.region + np.where(survey.gender == "male", " A", " B")
+    survey["born"] = 1e6 * (2020 - survey.age) + 5e6 * (survey.region == "west")
+    with pytest.warns(CollinearityWarning):
+        model = formula.linear(f"minutes ~ {terms}", survey)
+
+    def rss_and_rank(names):
+        X = np.c_[np.ones(300), pd.get_dummies(survey[names]).astype(float)]
+        X /= np.linalg.norm(X, axis=0)
+        coef, _, rank, _ = np.linalg.lstsq(X, survey.minutes, rcond=1e-10)
+        return np.array([((survey.minutes - X @ coef) ** 2).sum(), rank])
+
+    names = terms.split(" + ")
+    rss, rank = full = rss_and_rank(names)
+    for row in model.term_tests().itertuples():
+        rise, lost = rss_and_rank([name for name in names if name != row.term]) - full
+        assert row.df == -lost
+        close(row.statistic, rise / -lost / (rss / (300 - rank)) if lost else np.nan)
+    assert np.isinf(model.vif().vif).all()
+
+
+def test_log_loss_of_a_confident_mistake_is_finite(survey):
+    model, row = formula.logistic(BINARY, survey), survey[:1].assign(income=200, drives=0)
+    logit = model.fit.intercept + design(row)[0] @ model.fit.coef
+    assert logit > 40
+    close(pick(model.evaluate(row), "log_loss"), [logit])
+
+
+def test_survey_weights_with_clusters_give_the_sandwich(survey):
+    survey["row"] = range(300)
+    model = formula.logistic(BINARY, survey, freq_weights="precision", clusters="row")
+    X, w = sm.add_constant(design(survey)), survey.precision.to_numpy()
+    p = sm.GLM(survey.drives, X, sm.families.Binomial(), var_weights=w).fit().mu
+    scores = X * (w * (survey.drives.to_numpy() - p))[:, None]
+    influence = scores @ np.linalg.inv(X.T * (w * p * (1 - p)) @ X)
+    close(model.coefficients().std_error, np.sqrt(300 / 299 * (influence**2).sum(axis=0)))
+
+
+def test_same_rows_compare_wherever_they_lie_in_the_frame(survey):
+    survey.loc[3, "income"] = np.nan
+    with pytest.warns(formula.IncompleteRowsWarning):
+        large = formula.linear(LINEAR, survey)
+    table = formula.compare(formula.linear("minutes ~ 1", survey.dropna()), large)
+    close(table.statistic[1], large.statistics()["f"])
 
 
 def test_comparison_of_nested_models(survey):
