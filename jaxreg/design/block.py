@@ -10,7 +10,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
-from jaxreg.design.sums import GRADIENT_RUN, HESSIAN_RUN, sum_over_rows
+from jaxreg.design.sums import GRADIENT_RUN, HESSIAN_RUN, gram, sum_over_rows
 from jaxreg.precision import matmul
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ def add(a: T, b: T) -> T:
 class Rows(Protocol):
     """The seam between the solvers and the data: a pass over all rows, a block at a time.
 
-    The solvers hold nothing whose size grows with the number of rows.
+    What a pass returns does not grow with the number of rows.
     """
 
     def reduce(self, visit: Callable[["Block"], T], combine: Callable[[T, T], T] = add) -> T:
@@ -93,11 +93,6 @@ class Columns(NamedTuple):
 
     def gram(self, weights: Float[Array, " m"]) -> Float[Array, "d d"]:
         return _batched_gram(self.transposed, weights, by_columns=True)
-
-
-def gram(Z: Float[Array, "m d"], weights: Float[Array, " m"]) -> Float[Array, "d d"]:
-    """Z' diag(weights) Z, in a form that reverse-mode autodiff can go through."""
-    return sum_over_rows(Z.T, Z * weights[:, None], HESSIAN_RUN)
 
 
 def _batched_gram(Z: Array, weights: Array, by_columns: bool = False) -> Float[Array, "d d"]:

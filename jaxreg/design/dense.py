@@ -47,7 +47,7 @@ class Dense:
         if count == 1:
             return visit(self.whole())
         # Whole runs for the sums, which would otherwise copy the block to cut off the rest.
-        run = HESSIAN_RUN if n // count > 2 * HESSIAN_RUN else GRADIENT_RUN
+        run = HESSIAN_RUN if n // count > HESSIAN_RUN else GRADIENT_RUN
         length = min(-(-n // (count * run)) * run, n)
         count = -(-n // length)
 

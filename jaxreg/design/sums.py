@@ -7,14 +7,26 @@ In float64 that never matters. In float32 the rows are summed in short runs.
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from jaxreg.maths.double_word import exactly
 from jaxreg.precision import einsum, matmul
 
 # A gradient decides the answer. A Hessian only steers, so its runs can be long enough to be fast.
-GRADIENT_RUN, HESSIAN_RUN = 32, 1024
+GRADIENT_RUN, HESSIAN_RUN = 32, 2048
 _PLAIN_TERMS = 64
+
+
+def gram(Z: Float[Array, "m d"], weights: Float[Array, " m"]) -> Float[Array, "d d"]:
+    """Z' diag(weights) Z."""
+    count = len(Z) // HESSIAN_RUN
+    if Z.dtype == jnp.float64 or count < 2:
+        return matmul(Z.T, Z * weights[:, None])
+    whole = count * HESSIAN_RUN
+    runs = Z[:whole].reshape(count, HESSIAN_RUN, -1), weights[:whole].reshape(count, -1)
+    rest = gram(Z[whole:], weights[whole:])
+    return lax.scan(lambda total, run: (total + gram(*run), None), rest, runs)[0]
 
 
 def sum_over_rows(
@@ -23,10 +35,6 @@ def sum_over_rows(
     """`left @ right`, with no float32 running sum much longer than `run`."""
     if right.dtype == jnp.float64 or len(right) < 2 * run:
         return matmul(left, right)
-    return _in_runs(left, right, run)
-
-
-def _in_runs(left: Array, right: Array, run: int) -> Array:
     count = len(right) // run
     whole = count * run
     runs = einsum(

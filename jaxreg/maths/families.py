@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxreg.maths.links import sigmoid, softmax
+from jaxreg.maths.links import over_classes, sigmoid, softmax
 from jaxreg.maths.losses import is_class, logistic_loss, softmax_loss, squared_loss
 from jaxreg.precision import matmul
 
@@ -121,7 +121,7 @@ class Categorical(_Family):
         observed = is_class(y, self.num_logits, axis=0)
         others = jnp.where(observed, 0, softmax(z, axis=0))
         return softmax_loss(z, y, axis=0), jnp.where(
-            observed, -others.sum(0, keepdims=True), others
+            observed, -over_classes(jnp.add, others, 0), others
         )
 
     def curvature(self, z: Logits) -> Logits:

@@ -5,7 +5,8 @@ here never subtract nearly equal numbers, so derivatives of every order hold far
 """
 
 import math
-from functools import partial
+from functools import partial, reduce
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -107,6 +108,16 @@ def as_class_logits(z: ArrayLike, axis: int) -> Float[Array, "..."]:
     return z
 
 
+def over_classes(operation: Any, x: Array, axis: int) -> Array:
+    """Reduce by a ufunc along the class axis, and keep that axis.
+
+    A few classes are combined one by one, which fuses with the arithmetic around it.
+    """
+    if x.shape[axis] > 5:
+        return cast(Array, operation.reduce(x, axis, keepdims=True))
+    return reduce(operation, [jax.lax.index_in_dim(x, k, axis) for k in range(x.shape[axis])])
+
+
 def nan_unless(valid: Array, like: Array) -> Array:
     """A factor of 1 or NaN, so that bad input spoils the derivatives as well as the value."""
     return jnp.where(valid, jnp.ones((), like.dtype), jnp.nan)
@@ -125,16 +136,16 @@ def _log_sigmoid(z: Array) -> Array:
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _softmax(z: Array, axis: int) -> Array:
-    powers = jnp.exp(z - z.max(axis, keepdims=True))
-    return powers / powers.sum(axis, keepdims=True)
+    powers = jnp.exp(z - over_classes(jnp.maximum, z, axis))
+    return powers / over_classes(jnp.add, powers, axis)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _log_softmax(z: Array, axis: int) -> Array:
-    gap = z - z.max(axis, keepdims=True)
+    gap = z - over_classes(jnp.maximum, z, axis)
     # The leader's term is exactly 1. Leaving it to log1p keeps the digits of the others.
-    ties = (gap == 0).sum(axis, keepdims=True, dtype=z.dtype) - 1
-    return gap - jnp.log1p(ties + jnp.where(gap == 0, 0, jnp.exp(gap)).sum(axis, keepdims=True))
+    ties = over_classes(jnp.add, (gap == 0).astype(z.dtype), axis) - 1
+    return gap - jnp.log1p(ties + over_classes(jnp.add, jnp.where(gap == 0, 0, jnp.exp(gap)), axis))
 
 
 def _exp_of_minus_abs(z: Array) -> Array:
@@ -165,8 +176,8 @@ def _(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, 
 
 def _less_mean(dz: Array, p: Array, axis: int) -> Array:
     """dz minus its mean under p. Measuring from a clear leader avoids computing 1 - p for it."""
-    dz = dz - jnp.where(p > 0.75, dz, 0).sum(axis, keepdims=True)
-    return dz - (p * dz).sum(axis, keepdims=True)
+    dz = dz - over_classes(jnp.add, jnp.where(p > 0.75, dz, 0), axis)
+    return dz - over_classes(jnp.add, p * dz, axis)
 
 
 _sigmoid.defjvps(lambda dz, p, z: p * _sigmoid(-z) * dz)

@@ -7,7 +7,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxreg.errors import InputError
-from jaxreg.maths.links import as_class_logits, log_sigmoid, log_softmax, nan_unless, sigmoid
+from jaxreg.maths.links import (
+    as_class_logits,
+    log_sigmoid,
+    log_softmax,
+    nan_unless,
+    over_classes,
+    sigmoid,
+)
 from jaxreg.precision import as_float, keeps_precision, matmul
 
 
@@ -102,8 +109,8 @@ def softmax_loss(z: ArrayLike, y: ArrayLike, axis: int = -1) -> Float[Array, "..
     z = as_class_logits(z, axis)
     y = _responses(y, z.max(axis).shape, z)
     observed = is_class(y, z.shape[axis], axis)
-    share = observed.astype(z.dtype) * nan_unless(observed.any(axis, keepdims=True), z)
-    return -_weighted(share, log_softmax(z, axis)).sum(axis)
+    share = observed.astype(z.dtype) * nan_unless(over_classes(jnp.logical_or, observed, axis), z)
+    return -over_classes(jnp.add, _weighted(share, log_softmax(z, axis)), axis).squeeze(axis)
 
 
 @keeps_precision

@@ -42,30 +42,37 @@ def estimate_error(
     Columns are standardised with the rows weighted by curvature, so that a far, well-predicted
     row cannot loosen the test. With `plain` standard deviations, it must pass by those too.
     """
-    eps, theta = epsilon(step), point.theta
-    magnitude, spread = jnp.sqrt(geometry.mean_square), spreads(geometry, intercept)
-    distances, sizes = spread[:, None] * jnp.abs(step), spread[:, None] * jnp.abs(theta)
+    theta, features = point.theta, slice(int(intercept and len(step) > 1), None)
+    spread = spreads(geometry, intercept)
+    deviation = (spread * geometry.deviations)[features].max()
+    # Below 1 only where a ridge, and not the data, holds every coefficient.
+    data_share = jnp.minimum(deviation**2 * geometry.curvature, 1)
+
+    def size(x: Array, spread: Array) -> Array:
+        return (spread[:, None] * jnp.abs(x))[features].max()
 
     # Coefficients that are exactly zero cannot be matched relatively. So a tenth of a standard
     # error, as the ridge shrinks it, is the least that counts as the largest.
-    deviation = (spread * geometry.deviations)[int(intercept and len(theta) > 1) :].max()
-    least = 0.1 * point.scatter * jnp.minimum(1 / geometry.curvature, deviation**2)
-    least = jnp.clip(least, jnp.finfo(step.dtype).tiny, 0.1)
-    largest = jnp.maximum(sizes[int(intercept) :].max(initial=0), least)
-    if intercept and len(theta) == 1:
-        largest = jnp.maximum(largest, sizes.max())
-    distance = distances[int(intercept) :].max(initial=0) / largest
+    least = jnp.minimum(0.1 * point.scatter / geometry.curvature, 0.1)
+    largest = jnp.maximum(size(theta, spread), least * data_share) + jnp.finfo(step.dtype).tiny
+    distance = size(step, spread) / largest
     if plain is not None:
-        moved, size = ((plain[:, None] * jnp.abs(x))[int(intercept) :] for x in (step, theta))
-        distance = jnp.maximum(distance, moved.max(initial=0) / size.max(initial=largest))
+        distance = jnp.maximum(
+            distance, size(step, plain) / jnp.maximum(size(theta, plain), largest)
+        )
     if intercept:
         level, shift = (jnp.abs(matmul(geometry.mean, x)).max() for x in (theta, step))
-        distance = jnp.maximum(distance, shift / jnp.maximum(largest, level))
+        distance = jnp.maximum(distance, shift / jnp.maximum(jnp.maximum(largest, least), level))
+    amplification = deviation * jnp.sqrt(data_share)
+    return Error(distance, amplification * _rounding(geometry, point) / largest)
 
-    # Rounding in the gradient's sums, and in the logits, as the inverse Hessian amplifies it.
-    in_gradient = 4 * eps * point.scatter * jnp.linalg.norm(magnitude * geometry.deviations)
-    in_logits = eps * jnp.sqrt(geometry.curvature) * (magnitude[:, None] * jnp.abs(theta)).max()
-    return Error(distance, deviation * (in_gradient + in_logits) / largest)
+
+def _rounding(geometry: Geometry, point: Point) -> Float[Array, ""]:
+    """The rounding in the gradient's sums and in the logits, in whitened coordinates."""
+    magnitude = jnp.sqrt(geometry.mean_square)
+    in_sums = 4 * point.scatter * jnp.linalg.norm(magnitude * geometry.deviations)
+    in_logits = jnp.sqrt(geometry.curvature) * (magnitude[:, None] * jnp.abs(point.theta)).max()
+    return jnp.add(in_sums, in_logits) * epsilon(magnitude)
 
 
 def spreads(geometry: Geometry, intercept: bool) -> Float[Array, " d"]:

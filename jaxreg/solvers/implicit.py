@@ -124,8 +124,14 @@ def _objective(problem: Problem, setting: _Setting, reversible: bool) -> Objecti
         ridge, factor = jnp.where(setting.aliased, 1, ridge), kept[int(problem.intercept) :]
         firth = Firth(0.5 / problem.total_weight, setting.metric.features, kept)
     rows = Dense(
-        *(problem.X, problem.y, shares(problem), problem.offset),
-        *(setting.in_use, setting.frame.centre, factor, problem.intercept),
+        X=problem.X,
+        y=problem.y,
+        weights=shares(problem),
+        offset=problem.offset,
+        in_use=setting.in_use,
+        centre=setting.frame.centre,
+        factor=factor,
+        intercept=problem.intercept,
         lenient=True,
     )
     return Objective(Reversible(rows) if reversible else rows, ridge, problem.family, firth)

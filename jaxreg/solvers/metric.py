@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxreg.design.block import Block, gram, upper_triangle
+from jaxreg.design.block import Block, upper_triangle
+from jaxreg.design.sums import gram
 from jaxreg.precision import einsum, epsilon, matmul
 from jaxreg.solvers.objective import Objective
 from jaxreg.solvers.whitening import (

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
-from jaxreg.design.block import Block, Rows, gram
+from jaxreg.design.block import Block, Rows
+from jaxreg.design.sums import gram
 from jaxreg.maths.families import Family
 from jaxreg.precision import matmul
+from jaxreg.solvers.cholesky import cholesky_inverse
 
 
 class Point(NamedTuple):
@@ -77,8 +78,8 @@ class Objective:
             curvature = self.family.curvature(self.logits(block, theta))[:, 0]
             return gram(block.times(firth.basis), block.weights * curvature)
 
-        factor = jnp.linalg.cholesky(self.rows.reduce(information) + gram(firth.basis, self.ridge))
-        root = solve_triangular(factor, firth.basis.T, lower=True).T
+        correction = cholesky_inverse(self.rows.reduce(information) + gram(firth.basis, self.ridge))
+        root = matmul(firth.basis, correction)
 
         def gradient(block: Block) -> Array:
             z = self.logits(block, theta)
@@ -86,7 +87,7 @@ class Objective:
             leverage = (block.times(root) ** 2).sum(1, keepdims=True) * block.weights[:, None]
             return block.transposed_times(leverage * slope)
 
-        log_determinant = 2 * jnp.log(jnp.diag(factor)).sum() + firth.change_of_units()
+        log_determinant = firth.change_of_units() - 2 * jnp.log(jnp.diag(correction)).sum()
         return -firth.strength * log_determinant, -firth.strength * self.rows.reduce(gradient)
 
 

@@ -58,11 +58,9 @@ def quick(problem: Problem) -> Solution:
 
 
 def _small(problem: Problem, rows: Dense, start: Theta) -> Outcome:
-    return bare_newton(
-        *(rows.whole(), problem.ridge, problem.family, start, problem.tol, problem.limit(15)),
-        intercept=problem.intercept,
-        from_null=problem.init is None,
-    )
+    objective = Objective(rows.whole(), problem.ridge, problem.family)
+    limit, from_null = problem.limit(15), problem.init is None
+    return bare_newton(objective, start, problem.tol, limit, problem.intercept, from_null)
 
 
 def _large(problem: Problem, rows: Dense, start: Theta) -> Outcome:
@@ -101,15 +99,12 @@ def _sample(rows: Dense, size: int) -> Block:
 
 def _warm_start(problem: Problem, sample: Block, null: Theta) -> Theta:
     """The sample's own optimum, if it improves on the null model by more than chance would."""
-    start, ridge = null.astype(jnp.float32), problem.ridge.astype(jnp.float32)
-    outcome = bare_newton(
-        *(sample, ridge, problem.family, start, jnp.float32(0.9), jnp.int32(10)),
-        intercept=problem.intercept,
-        from_null=True,
-    )
-    is_useful = outcome.geometry.trusted & (outcome.steps < 10)
+    start, tol, limit = null.astype(jnp.float32), jnp.float32(0.9), jnp.int32(10)
+    objective = Objective(sample, problem.ridge.astype(jnp.float32), problem.family)
+    outcome = bare_newton(objective, start, tol, limit, problem.intercept, from_null=True)
+    is_useful = outcome.geometry.trusted & (outcome.steps < limit)
     if not problem.family.quadratic:
-        gain = Objective(sample, ridge, problem.family).evaluate(start).loss - outcome.loss
+        gain = objective.evaluate(start).loss - outcome.loss
         is_useful &= gain * len(sample.y) > 2 * null.size
     return jnp.where(is_useful, outcome.theta.astype(null.dtype), null)
 

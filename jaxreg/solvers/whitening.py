@@ -8,8 +8,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxreg.design.batching import when
-from jaxreg.design.block import Block, Rows, gram
+from jaxreg.design.block import Block, Rows
+from jaxreg.design.sums import gram
 from jaxreg.precision import epsilon, matmul
+from jaxreg.solvers.cholesky import cholesky_inverse
 
 RowWeights = Callable[[Block], Float[Array, " m"]]
 
@@ -25,13 +27,6 @@ class Whitening(NamedTuple):
     # The sums of h * Z and of h * Z**2. The first stands only if Z starts with a column of ones.
     moments: Float[Array, "2 d"]
     total: Float[Array, ""]
-
-
-def cholesky_inverse(matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:
-    """The upper-triangular T with `T.T @ matrix @ T = I`; NaN if there is none."""
-    factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
-    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    return lax.linalg.triangular_solve(factor, identity, lower=True, transpose_a=True)
 
 
 def inverse_root(

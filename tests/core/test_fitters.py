@@ -150,6 +150,15 @@ def test_a_penalty_shares_collinear_columns(model):
     assert_same(stacked(fit), reference(model, X, y, l2=1e-6), 1e-6)
 
 
+@pytest.mark.parametrize("model", ["linear", "logistic", "softmax"])
+@pytest.mark.parametrize("l2", [1e3, 1e6, 1e12])
+@pytest.mark.parametrize(("dtype", "tol"), [(np.float64, 1e-6), (np.float32, 1e-3)])
+def test_a_ridge_that_dwarfs_the_data(model, l2, dtype, tol):
+    X, y = (a.astype(dtype) for a in simulate(model))
+    fit = fitter(model)(X, y, weights=ONES, l2=l2)
+    assert standardised_error(fit, reference(model, X, y, l2=l2), X) <= tol
+
+
 def test_a_derived_column_saved_with_twelve_digits_is_collinear():
     X, y = simulate("logistic")
     X[:, 2] = (X[:, 0] / 3 + X[:, 1] / 7).round(12)

@@ -1,5 +1,7 @@
 """Fits under jit and vmap."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -102,6 +104,15 @@ def test_constants_under_jit_give_a_status_and_no_error():
     assert np.isnan(fit.loss)
 
 
+@pytest.fixture
+def frozen_heap():
+    """JAX's leak check collects garbage after every trace, which is slow on a large heap."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.mark.usefixtures("frozen_heap")
 @pytest.mark.parametrize("model", ["linear", "logistic", "softmax", "baseline"])
 def test_traces_cleanly_under_jaxs_strictest_settings(model):
     X, y = (jnp.asarray(a, jnp.float32) for a in simulate(model))
