@@ -437,6 +437,16 @@ def test_forward_derivative_matches_a_difference(x64):
     assert_allclose(error_and_slope(Y)[1], (above - below) / 2e-5, rtol=1e-6)
 
 
+def test_jacobian_of_an_error_matches_a_difference(x64):
+    def error(X):
+        fit = jaxreg.fit_logistic(X, LABELS, weights=COUNTS)
+        return infer(fit, X, LABELS, COUNTS, cov="HC3").se.coef[0]
+
+    direction = np.random.default_rng(1).normal(size=X.shape)
+    difference = (error(X + 1e-5 * direction) - error(X - 1e-5 * direction)) / 2e-5
+    assert_allclose(np.vdot(jax.jit(jax.jacfwd(error))(X), direction), difference, rtol=1e-5)
+
+
 def test_a_batch_factorises_its_scores_one_at_a_time():
     """Two batched LAPACK calls at once can block all of XLA's threads."""
 

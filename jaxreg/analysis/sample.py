@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Bool
 
 from jaxreg.analysis.host import namespace
@@ -135,7 +136,16 @@ def _run(
 
     n, p = sample.inputs.X.shape
     elements = n * (p + 1) * int(np.prod(spec.outputs))
-    return in_chunks(one, lambda _: _ELEMENTS_PER_CHUNK // elements)((sample, extra))
+    chunked = in_chunks(one, lambda _: _ELEMENTS_PER_CHUNK // elements)
+    return _one_tangent_at_a_time(chunked)((sample, extra))
+
+
+def _one_tangent_at_a_time(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    """`jacfwd` batches the tangents alone, which a custom rule for `vmap` cannot follow."""
+    wrapped = jax.custom_jvp(function)
+    slope = sequential_vmap(lambda primals, tangents: jax.jvp(function, primals, tangents)[1])
+    wrapped.defjvp(lambda primals, tangents: (wrapped(*primals), slope(primals, tangents)))
+    return wrapped
 
 
 def _applies(fit: Fit, information: Information) -> Bool[Array, ""]:

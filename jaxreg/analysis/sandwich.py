@@ -46,7 +46,9 @@ def robust_root(
         if cov in ("HC2", "HC3"):
             residuals = leverage(terms, root, spec.family, halfway=cov == "HC2").restored
         # Copies of a row are independent, unless they lie in one cluster.
-        copies = jnp.sqrt(terms.frequencies) if clusters is None else terms.frequencies
+        copies = terms.frequencies
+        if clusters is None:
+            copies = jnp.sqrt(jnp.where(copies > 0, copies, 1))  # The slope at 0 is infinite.
         return einsum("bd,bk,dkr->br", terms.Z, residuals * (copies * terms.share)[:, None], root)
 
     def visit(meat: Meat, terms: Terms, position: Array) -> tuple[Meat, None]:
