@@ -112,7 +112,9 @@ def _measure_one(problem: Problem, sample: Sample, spec: Spec, thorough: bool) -
     survey = Survey("fully" if thorough else "once", joint=True)
     geometry = survey.measure(objective, theta, survey.blank(theta))
     if problem.firth:
-        objective = replace(objective, firth=Firth(0.5 / total, geometry.metric.features, frame.factor))
+        objective = replace(
+            objective, firth=Firth(0.5 / total, geometry.metric.features, frame.factor)
+        )
     point = objective.evaluate(theta)
     white = geometry.metric.whiten(point.gradient)
     step, decrement = -geometry.metric.colour(white), (white**2).sum()
