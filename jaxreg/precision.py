@@ -32,7 +32,7 @@ def is_traced(*values: Any) -> bool:
 
 def epsilon(x: Array) -> float:
     """The relative spacing of numbers in the precision of `x`."""
-    return float(jnp.finfo(x.dtype).eps)
+    return float(np.finfo(x.dtype).eps)
 
 
 def as_float(x: ArrayLike) -> Float[Array, "..."]:

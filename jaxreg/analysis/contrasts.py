@@ -1,5 +1,6 @@
 """Combinations of the parameters: their standard errors, and joint tests of them."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ from jaxreg.analysis.distributions import f_logsf
 from jaxreg.analysis.host import Values, namespace, nan_unless, on_host
 from jaxreg.analysis.result import Inference, stacked
 from jaxreg.errors import InputError
+from jaxreg.solvers.factorise import one_at_a_time
 
 _ROWS_PER_BLOCK = 4096
 
@@ -67,7 +69,7 @@ def prediction_se(inference: Inference, X: Values) -> Float[Values, "n ..."]:
         raise InputError(f"X has shape {X.shape}, but needs shape (n, {q - 1}).")
     root = inference.root
     if root.shape[2] > q:
-        root = xp.linalg.qr(root.mT, mode="r").mT
+        root = one_at_a_time(partial(xp.linalg.qr, mode="r"), root.mT).mT
 
     def errors(rows: Values) -> Values:
         spread = root[:, :1] + (rows - inference.centre) @ root[:, 1:]
@@ -186,10 +188,11 @@ def _squared_distance(
     # A row that is not tested gets a direction of its own, in which its gap is 0.
     spread = xp.concatenate([spread, xp.diag(~tested).astype(gap.dtype)], axis=1)
     size = xp.linalg.norm(spread, axis=1)
-    triangle = xp.linalg.qr((spread / size[:, None]).T, mode="r")
+    triangle = one_at_a_time(partial(xp.linalg.qr, mode="r"), (spread / size[:, None]).T)
     regular = (abs(xp.diagonal(triangle)) > eps ** (2 / 3)).all()
     triangle = xp.where(regular, triangle, xp.eye(len(gap), dtype=gap.dtype))
-    return xp.where(regular, (xp.linalg.solve(triangle.T, gap / size) ** 2).sum(), xp.nan)
+    white = one_at_a_time(xp.linalg.solve, triangle.T, gap / size)
+    return xp.where(regular, (white**2).sum(), xp.nan)
 
 
 def _spread(inference: Inference, contrasts: Float[Values, "... m q"]) -> Float[Values, "... r"]:

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 from jaxreg.analysis.information import Terms
 from jaxreg.maths.families import Family
 from jaxreg.precision import einsum, epsilon, matmul
+from jaxreg.solvers.factorise import one_at_a_time
 
 
 class Leverage(NamedTuple):
@@ -33,10 +34,9 @@ def leverage(terms: Terms, root: Float[Array, "d k dk"], family: Family, halfway
     curvature = family.contract(family.contract(curvature).mT)
     # With a = C C', powers of D a are D C (C' D C)ⁿ C', and C' D C is symmetric.
     jitter = epsilon(p) * jnp.trace(reach, axis1=1, axis2=2) + epsilon(p) ** 3
-    factor = jnp.linalg.cholesky(
-        reach + jitter[:, None, None] * identity[None, 1:, 1:].astype(p.dtype)
-    )
-    h, axes = jnp.linalg.eigh(matmul(factor.mT, matmul(curvature, factor)))
+    regular = reach + jitter[:, None, None] * identity[None, 1:, 1:].astype(p.dtype)
+    factor = one_at_a_time(jnp.linalg.cholesky, regular)
+    h, axes = one_at_a_time(jnp.linalg.eigh, matmul(factor.mT, matmul(curvature, factor)))
     axes, remainder = matmul(factor, axes), _remainder(h, halfway)
     gain = 1 / (remainder * (1 + remainder) if halfway else remainder)  # (1 / remainder - 1) / h
     along = gain * einsum("bka,bk->ba", axes, terms.residuals)

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.analysis.clusters import Clusters
@@ -13,6 +12,7 @@ from jaxreg.analysis.leverage import leverage
 from jaxreg.analysis.result import Covariance
 from jaxreg.models.program import Spec
 from jaxreg.precision import einsum
+from jaxreg.solvers.factorise import one_at_a_time
 
 
 class Meat(NamedTuple):
@@ -88,9 +88,8 @@ def small_sample_factor(
 
 def _absorb(triangle: Array, scores: Float[Array, "b groups r"]) -> Float[Array, "groups r r"]:
     """QR keeps a small variance beside a large one, and a singular meat exactly singular."""
-    # One at a time: a batched LAPACK call waits for XLA's threads, so two at once can deadlock.
-    factorise = jax.vmap(sequential_vmap(lambda matrix: jnp.linalg.qr(matrix, mode="r")))
-    return jnp.asarray(factorise(jnp.concatenate([triangle, scores.swapaxes(0, 1)], axis=1)))
+    stacked = jnp.concatenate([triangle, scores.swapaxes(0, 1)], axis=1)
+    return jnp.asarray(one_at_a_time(lambda matrix: jnp.linalg.qr(matrix, mode="r"), stacked))
 
 
 def _totals(scores: Array, starts: Bool[Array, " b"], open_cluster: Array) -> tuple[Array, Array]:

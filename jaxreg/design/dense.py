@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
@@ -139,7 +140,7 @@ class Reversible(NamedTuple):
 
 def harmless(x: Array, matters: Array | bool) -> Array:
     """Zero what would turn a zero derivative into NaN: values not finite, or huge and idle."""
-    largest = float(jnp.finfo(x.dtype).max)
+    largest = float(np.finfo(x.dtype).max)
     limit = jnp.where(matters, jnp.asarray(largest, x.dtype), largest**0.45)
     return jnp.where(jnp.abs(x) <= limit, x, 0)
 

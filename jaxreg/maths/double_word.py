@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -41,6 +42,6 @@ def exactly(x: Array) -> DoubleWord:
 
 
 def _halves(x: Array) -> tuple[Array, Array]:
-    info = jnp.finfo(x.dtype)
+    info = np.finfo(x.dtype)
     high = lax.reduce_precision(x, info.nexp, (info.nmant + 1) // 2 - 1)
     return high, x - high

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypedDict, Unpack, get_args
+from typing import Any, TypedDict, TypeVar, Unpack, get_args
 
 import jax
 import numpy as np
@@ -29,7 +29,9 @@ from jaxreg.precision import holds_tracer, in_float64, is_traced
 from jaxreg.solvers.implicit import solve_differentiably
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 from jaxreg.solvers.optimizers import check_optimizer
-from jaxreg.solvers.solve import has_quick_route, solve_carefully
+from jaxreg.solvers.solve import Solver, has_quick_route, solve_carefully
+
+T = TypeVar("T")
 
 # Softmax factorises a matrix with a row and a column for each class.
 MAX_CLASSES = MAX_HESSIAN_SIZE
@@ -223,26 +225,28 @@ def _fit(
 
 
 def _run(inputs: Inputs, spec: Spec, check: bool) -> Fit:
-    def compute(program: Callable[..., Any], *arguments: Any) -> Any:
+    def compute(program: Callable[..., T], *arguments: Any) -> T:
         call = partial(program, inputs, *arguments, spec)
         return in_float64(call) if spec.dtype == np.float64 else call()
 
-    fit: Fit
+    def run_with(solver: Solver) -> tuple[Fit, Any]:
+        result: tuple[Fit, Any] = compute(run, np.bool_(not check), solver)
+        return result
+
     if not holds_tracer(inputs):
         if check:
             diagnosis.refuse_hopeless(inputs, spec)
         if has_quick_route(spec.firth, spec.optimizer):
             # Most concrete fits end here, and never compile the careful route.
-            fit = compute(run_quickly)
+            fit: Fit = compute(run_quickly)
             if not holds_tracer(fit.status) and np.asarray(fit.status).item() == Status.OK:
                 return fit
     if is_traced(inputs):
-        fit, _ = compute(run, np.bool_(not check), solve_differentiably)
-        return fit
+        return run_with(solve_differentiably)[0]
 
     if check:
         diagnosis.check_values(inputs, spec)
-    fit, runaway = compute(run, np.bool_(not check), solve_carefully)
+    fit, runaway = run_with(solve_carefully)
     if check:
         diagnosis.raise_for_status(fit, runaway, inputs, spec)
         diagnosis.warn_of_aliasing(fit)

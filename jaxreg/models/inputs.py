@@ -106,22 +106,22 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any = float) -> np.ndarray:
     """Zeros in memory that JAX can use without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % _ALIGNMENT)
 
 
 def read_features(X: Any) -> Numbers:
-    X = as_numbers("X", X)
-    if X.ndim != 2:
-        hint = " For one feature, pass X[:, None]." if X.ndim == 1 else ""
-        raise InputError(f"X must have shape (rows, columns), but has shape {X.shape}.{hint}")
-    return X
+    array = as_numbers("X", X)
+    if array.ndim != 2:
+        hint = " For one feature, pass X[:, None]." if array.ndim == 1 else ""
+        raise InputError(f"X must have shape (rows, columns), but has shape {array.shape}.{hint}")
+    return array
 
 
 def read_per_row(name: str, value: Any, shape: tuple[int, ...]) -> Numbers:
     """An array of this shape. A single column may stand for a vector, and nothing is broadcast."""
     array = as_numbers(name, value)
     if array.shape == (*shape, 1) and len(shape) == 1:
-        return array[:, 0]
+        return array.squeeze(1)
     if array.shape != shape:
         raise InputError(
             f"{name} has shape {array.shape}, but needs shape {shape}, as X has {shape[0]} rows."

@@ -54,7 +54,7 @@ def estimate_error(
     # Coefficients that are exactly zero cannot be matched relatively. So a tenth of a standard
     # error, as the ridge shrinks it, is the least that counts as the largest.
     least = jnp.minimum(0.1 * point.scatter / geometry.curvature, 0.1)
-    largest = jnp.maximum(size(theta, spread), least * data_share) + jnp.finfo(step.dtype).tiny
+    largest = jnp.maximum(size(theta, spread), least * data_share) + np.finfo(step.dtype).tiny
     distance = size(step, spread) / largest
     if plain is not None:
         distance = jnp.maximum(

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 from jaxreg.design.block import Block, upper_triangle
 from jaxreg.design.sums import gram
 from jaxreg.precision import einsum, epsilon, matmul
+from jaxreg.solvers.factorise import one_at_a_time
 from jaxreg.solvers.objective import Objective
 from jaxreg.solvers.whitening import (
     inverse_root,
@@ -148,7 +149,7 @@ def _with_classes(objective: Objective, theta: Array, features: Array) -> Metric
         return _with_diagonal(-gram(family.mean(z), block.weights), diagonal)
 
     average = objective.rows.reduce(visit).astype(theta.dtype)
-    values, classes = jnp.linalg.eigh(family.contract(family.contract(average).T))
+    values, classes = one_at_a_time(jnp.linalg.eigh, family.contract(family.contract(average).T))
     relative = jnp.maximum(values / values.mean(), epsilon(theta))
     ridge_share = jnp.minimum(_apply(features.T**2, objective.ridge[:, None]), 1)
     return Metric(features, classes, lax.rsqrt((1 - ridge_share) * relative[None] + ridge_share))

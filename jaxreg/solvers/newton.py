@@ -14,7 +14,7 @@ from jaxreg.design.block import Block, Columns
 from jaxreg.maths.families import Family
 from jaxreg.precision import epsilon, matmul
 from jaxreg.solvers.accuracy import MAX_MOVE, estimate_error
-from jaxreg.solvers.cholesky import cholesky_inverse
+from jaxreg.solvers.factorise import cholesky_inverse
 from jaxreg.solvers.metric import Geometry, Metric
 from jaxreg.solvers.objective import Objective, Point
 from jaxreg.solvers.problem import Outcome, Theta

@@ -11,7 +11,7 @@ from jaxreg.design.block import Block, Rows
 from jaxreg.design.sums import gram
 from jaxreg.maths.families import Family
 from jaxreg.precision import matmul
-from jaxreg.solvers.cholesky import cholesky_inverse
+from jaxreg.solvers.factorise import cholesky_inverse
 
 
 class Point(NamedTuple):

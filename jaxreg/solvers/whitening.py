@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
@@ -11,7 +12,7 @@ from jaxreg.design.batching import when
 from jaxreg.design.block import Block, Rows
 from jaxreg.design.sums import gram
 from jaxreg.precision import epsilon, matmul
-from jaxreg.solvers.cholesky import cholesky_inverse
+from jaxreg.solvers.factorise import cholesky_inverse
 
 RowWeights = Callable[[Block], Float[Array, " m"]]
 
@@ -64,7 +65,7 @@ def vetted(
     """Judge a basis that whitens the Gram matrix `data` plus the ridge, as they were computed."""
     diagonal = jnp.diag(data) + ridge
     inflation = (basis**2).sum(1) * diagonal
-    smallest = float(jnp.finfo(data.dtype).tiny) / epsilon(data) ** 2
+    smallest = float(np.finfo(data.dtype).tiny) / epsilon(data) ** 2
     trusted = is_well_conditioned(jnp.where(diagonal > smallest, inflation, jnp.inf))
 
     def is_as_curved_as_it_looks() -> Array:
