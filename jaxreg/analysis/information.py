@@ -23,9 +23,10 @@ from jaxreg.models.result import Fit
 from jaxreg.precision import epsilon, matmul
 from jaxreg.solvers.accuracy import estimate_error
 from jaxreg.solvers.frame import Frame, enter, power_of_two, rescale
-from jaxreg.solvers.metric import Geometry, Survey
+from jaxreg.solvers.metric import Geometry
 from jaxreg.solvers.objective import Firth, Objective, Point
 from jaxreg.solvers.problem import Problem
+from jaxreg.solvers.survey import Survey
 from jaxreg.solvers.whitening import find_aliased
 
 C = TypeVar("C")

@@ -80,7 +80,7 @@ def enter(problem: Problem) -> tuple[Frame, Dense]:
 
 def leave(frame: Frame, outcome: Outcome, status: Array, aliased: Array) -> Solution:
     """The solution for an outcome whose theta is already in the user's units."""
-    features, classes, scale, _ = outcome.geometry.metric
+    features, classes, scale, *_ = outcome.geometry.metric
     features = frame.step_outward(features) if features.ndim == 2 else features * frame.factor
     return Solution(
         theta=outcome.theta,

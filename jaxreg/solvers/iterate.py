@@ -13,15 +13,16 @@ from jaxreg.design.batching import when
 from jaxreg.design.block import Rows
 from jaxreg.solvers.accuracy import MAX_MOVE, Error, estimate_error, largest_move
 from jaxreg.solvers.conjugate import least_curvature
-from jaxreg.solvers.metric import Geometry, Survey
+from jaxreg.solvers.metric import Geometry
 from jaxreg.solvers.objective import Objective, Point, dot
 from jaxreg.solvers.problem import Outcome
 from jaxreg.solvers.separation import find_runaway
 from jaxreg.solvers.steps import Advance, Progress
+from jaxreg.solvers.survey import Survey
 
 Flag = Bool[Array, ""]
 
-_FLOOR_BEFORE_PROBING = 0.01
+_FLOOR_BEFORE_PROBING = 0.1
 # With a sample's exact Hessian a fit needs a dozen steps, unless the sample misleads.
 _PATIENCE = 25
 
@@ -61,7 +62,8 @@ class _State(NamedTuple):
     # A lower bound on the true curvature, as a share of the geometry's.
     floor: Float[Array, ""]
     runaway: Float[Array, "d K"]
-    settled: Flag
+    # Whether the optimum is so near that the curvature, and so a probed floor, will still hold.
+    is_near: Flag
     converged: Flag
     finished: Flag
 
@@ -141,14 +143,13 @@ class _Run(NamedTuple):
         step = geometry.metric.newton_step(point.gradient)
         settled = geometry.trusted & self.error(state, point).is_settled(self.tol) & ~state.finished
         if not self.method.is_exact:
-            hessian_times = partial(objective.hessian_times, point.theta)
-            probe = partial(least_curvature, hessian_times, geometry.metric, step)
-            state = state._replace(floor=when(settled & ~state.settled, probe, state.floor))
+            probe = partial(self.probe, state)
+            state = state._replace(floor=when(settled & ~state.is_near, probe, state.floor))
 
-        error = self.error(state, point)
-        at_rest = settled & error.is_settled(self.tol)
+        is_near, error = settled, self.error(state, point)
         if not objective.family.quadratic:
-            at_rest &= self.move(state, step / state.floor, at_rest) <= MAX_MOVE
+            is_near &= self.move(state, step / state.floor, settled) <= MAX_MOVE
+        at_rest = is_near & error.is_settled(self.tol)
         runaway = state.runaway
         if self.method.seeks_separation:
             runaway = find_runaway(objective, point.theta, step)
@@ -156,7 +157,7 @@ class _Run(NamedTuple):
         hopeless = state.progress.stalled | ~geometry.trusted | (state.floor == 0)
         return state._replace(
             runaway=runaway,
-            settled=settled,
+            is_near=is_near,
             converged=at_rest & error.is_within(self.tol) & ~separated,
             finished=at_rest | separated | hopeless | (state.progress.steps >= self.limit),
         )
@@ -165,6 +166,12 @@ class _Run(NamedTuple):
         step = state.geometry.metric.newton_step(point.gradient) / state.floor
         return estimate_error(
             state.geometry, point, step, self.method.intercept, self.method.spreads
+        )
+
+    def probe(self, state: _State) -> Float[Array, ""]:
+        theta = state.progress.point.theta
+        return least_curvature(
+            partial(self.objective.hessian_times, theta), state.geometry.metric, theta
         )
 
     def move(self, state: _State, step: Array, needed: Flag) -> Float[Array, ""]:

@@ -16,11 +16,12 @@ from jaxreg.errors import Status
 from jaxreg.solvers.frame import Frame, enter, leave, null_model
 from jaxreg.solvers.iterate import Guide, Method, iterate
 from jaxreg.solvers.least_squares import refine
-from jaxreg.solvers.metric import MAX_HESSIAN_SIZE, Survey
+from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 from jaxreg.solvers.newton import bare_newton
 from jaxreg.solvers.objective import Objective
 from jaxreg.solvers.problem import Outcome, Problem, Solution, Theta
 from jaxreg.solvers.steps import before_start, lbfgs, newton
+from jaxreg.solvers.survey import Survey
 from jaxreg.solvers.whitening import rank_cutoff
 
 # Up to this many parameters, a new Hessian at every step costs less than the steps that it saves.
