@@ -126,6 +126,7 @@ def fit_logistic(
         Labels 0 and 1, or Booleans, of shape ``(n,)``.
     firth
         Whether to add Firth's bias reduction, which gives finite estimates for separated data.
+        With ``l2``, the information whose determinant it takes includes the ridge.
     **options
         See :class:`Options`.
 

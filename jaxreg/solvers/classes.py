@@ -1,6 +1,5 @@
 """The part of the curvature that couples several logits, as softmax has."""
 
-
 import jax
 import jax.numpy as jnp
 from jax import lax
