@@ -6,8 +6,10 @@ from jaxtyping import Array, Bool, Float
 
 from jaxreg.design.block import Block
 from jaxreg.maths.families import Gaussian
-from jaxreg.precision import epsilon
 from jaxreg.solvers.objective import Objective
+
+# A margin this small beside its terms is a tie: the computed direction is no more accurate.
+_TIE = {"float32": 5e-6, "float64": 5e-14}
 
 
 def find_runaway(objective: Objective, theta: Array, step: Array) -> Float[Array, "d K"]:
@@ -18,7 +20,7 @@ def find_runaway(objective: Objective, theta: Array, step: Array) -> Float[Array
     def judge(block: Block, direction: Array) -> Bool[Array, "2"]:
         margins = family.margins(block.times(direction), block.y)
         terms = block.absolute().times(jnp.abs(direction)).max(1, keepdims=True)
-        counts, rounding = block.weights[:, None] > 0, 8 * epsilon(theta) * terms
+        counts, rounding = block.weights[:, None] > 0, _TIE[theta.dtype.name] * terms
         harmed, helped = ~(margins >= -rounding), margins > 100 * rounding
         return jnp.stack([(counts & harmed).any(), (counts & helped).any()])
 

@@ -47,6 +47,18 @@ def test_agrees_with_a_linear_program(model, num_classes, dtype):
     assert not wrong.any(), [(i, separated[i], status[i]) for i in np.flatnonzero(wrong)]
 
 
+@pytest.mark.parametrize(("dtype", "overlap"), [(np.float64, 1e-9), (np.float32, 1e-3)])
+def test_a_slight_overlap_is_not_separation(dtype, overlap):
+    X, _ = simulate("logistic")
+    X[:8] = [[side * overlap, a, b] for side in (1, -1) for a in (1, -1) for b in (1, -1)]
+    y = (X[:, 0] > 0) != (np.arange(N) < 8)
+    X[8:16], y[8:16] = X[:8] * [3, 1, 1], ~y[:8]
+    fit = jaxreg.fit_logistic(X.astype(dtype), 1.0 * y, weights=np.ones(N))
+    # The other rows are too far away to count, so the slope solves 3 expit(-3t) = expit(t).
+    slope = optimize.brentq(lambda t: 3 * special.expit(-3 * t) - special.expit(t), 0, 5) / overlap
+    assert_allclose(fit.coef[0], slope, rtol=1e-3)
+
+
 def firth_by_scipy(X, y, weights):
     """The root of the adjusted score, as Firth (1993) defines it."""
     Z = np.column_stack([np.ones(len(y)), X])
