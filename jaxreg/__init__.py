@@ -26,7 +26,8 @@ from jaxreg.maths.losses import (
     softmax_negative_log_likelihood,
     squared_loss,
 )
-from jaxreg.models.fitters import Options, fit_linear, fit_logistic, fit_multiclass
+from jaxreg.models.call import Options
+from jaxreg.models.fitters import fit_linear, fit_logistic, fit_multiclass
 from jaxreg.models.prediction import predict, predict_proba
 from jaxreg.models.result import Fit
 from jaxreg.solvers.optimizers import descend

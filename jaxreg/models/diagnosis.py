@@ -49,7 +49,7 @@ def warn_of_aliasing(fit: Fit) -> None:
             "before, and got a coefficient of 0. See fit.aliased; drop such columns, or use "
             "l2 > 0."
         )
-        warnings.warn(message, CollinearityWarning, stacklevel=5)
+        warnings.warn(message, CollinearityWarning, stacklevel=4)
 
 
 def check_values(inputs: Inputs, spec: Spec) -> None:

@@ -36,7 +36,7 @@ class _Columns(NamedTuple):
 @jax.jit
 def careful(problem: Problem) -> Solution:
     """Check every value, settle the rank, then take exact Newton steps and watch for separation."""
-    n, (d, k) = len(problem.y), problem.shape
+    n, (d, k) = problem.num_rows, problem.shape
     joint = d * k <= MAX_HESSIAN_SIZE and n * k**2 * (d**2 + 4 * k) <= _MAX_JOINT_WORK
     survey = Survey("fully" if d <= MAX_HESSIAN_SIZE else "diagonally", joint)
 

@@ -75,7 +75,7 @@ def enter(problem: Problem) -> tuple[Frame, Dense]:
     in_use = used_rows(X, problem.weights)
     centre = safe_centre(X, in_use) if problem.intercept else None
     rows = Dense(X, y, shares(problem), offset, in_use, centre, None, problem.intercept)
-    return Frame(centre, jnp.ones(d, X.dtype), level, unit), rows
+    return Frame(centre, jnp.ones(d, X.dtype), level, unit), problem.all_rows(rows)
 
 
 def leave(frame: Frame, outcome: Outcome, status: Array, aliased: Array) -> Solution:

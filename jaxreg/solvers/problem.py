@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxreg.design.dense import Dense
 from jaxreg.maths.families import Family
 from jaxreg.solvers.metric import Geometry, Metric
 
@@ -37,6 +38,14 @@ class Problem:
     def shape(self) -> tuple[int, int]:
         """The shape of theta."""
         return self.X.shape[1] + self.intercept, self.family.num_free
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.y)
+
+    def all_rows(self, held: Dense) -> Dense:
+        """The rows to pass over, given those in X. A stream holds only a sample there."""
+        return held
 
     @property
     def ridge(self) -> Float[Array, " d"]:

@@ -37,7 +37,7 @@ _REFINED_ENTRIES = 20_000
 @jax.jit
 def quick(problem: Problem) -> Solution:
     """Newton's method on small problems. On large ones, L-BFGS whitened by a sample's Hessian."""
-    n, (d, k) = len(problem.y), problem.shape
+    n, (d, k) = problem.num_rows, problem.shape
     frame, rows = enter(problem)
     rows = replace(rows, workspace=4 * (k - 1))
     start = null_model(problem, rows) if problem.init is None else frame.inward(problem.init)
@@ -65,14 +65,14 @@ def _small(problem: Problem, rows: Dense, start: Theta) -> Outcome:
 
 
 def _large(problem: Problem, rows: Dense, start: Theta) -> Outcome:
-    n, (d, k) = len(problem.y), problem.shape
+    n, (d, k) = problem.num_rows, problem.shape
     objective = Objective(rows.cached(), problem.ridge, problem.family)
     joint = d * k <= _JOINT_PARAMETERS and k <= _JOINT_LOGITS
     survey = Survey("once" if d <= MAX_HESSIAN_SIZE else "diagonally", joint)
     is_exact = survey.features == "once" and (k == 1 or survey.joint)
     guide = _guide(problem, rows) if survey.features == "once" else None
     if k == 1 and problem.init is None and n // 64 >= 40 * d:
-        start = _warm_start(problem, _sample(rows, n // 64), start)
+        start = _warm_start(problem, _sample(problem, rows, n // 64), start)
 
     advance = newton if guide is None and is_exact and d * k <= _NEWTON_PARAMETERS else lbfgs
     method = Method(advance, survey, problem.intercept, is_exact)
@@ -83,19 +83,19 @@ def _large(problem: Problem, rows: Dense, start: Theta) -> Outcome:
 
 def _guide(problem: Problem, rows: Dense) -> Guide | None:
     """Cheaper rows to take the curvature from. They only steer, so fast float32 is enough."""
-    n, (d, _) = len(problem.y), problem.shape
+    n, (d, _) = problem.num_rows, problem.shape
     size = -(-max(n // 16, 25 * d, 2000) // HESSIAN_RUN) * HESSIAN_RUN
     if n * d <= _UNSAMPLED_ENTRIES:
         return None
     if n >= 2 * size and not problem.family.quadratic:
-        return Guide(_sample(rows, size), size / n)
+        return Guide(_sample(problem, rows, size), size / n)
     # Least squares needs only one Hessian, and taking it from all rows saves several passes.
     return Guide(replace(rows, single=True), 1.0) if rows.X.dtype == jnp.float64 else None
 
 
-def _sample(rows: Dense, size: int) -> Block:
+def _sample(problem: Problem, rows: Dense, size: int) -> Block:
     sample = replace(rows, single=True).sample(size)
-    return sample._replace(weights=sample.weights * (len(rows.y) / size))
+    return sample._replace(weights=sample.weights * (problem.num_rows / size))
 
 
 def _warm_start(problem: Problem, sample: Block, null: Theta) -> Theta:

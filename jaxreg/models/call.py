@@ -1,0 +1,187 @@
+"""A fitter's arguments, read into traced inputs and a static specification."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypedDict, TypeVar, get_args
+
+import jax
+import numpy as np
+import optax
+from jaxtyping import ArrayLike
+
+from jaxreg.errors import InputError
+from jaxreg.maths.losses import Params
+from jaxreg.models.inputs import (
+    Inputs,
+    Numbers,
+    as_numbers,
+    exact_responses,
+    read_features,
+    read_options,
+    read_per_row,
+    working_dtype,
+)
+from jaxreg.models.program import Spec
+from jaxreg.models.result import Fit, Model, Scheme
+from jaxreg.precision import in_float64, is_traced
+from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
+from jaxreg.solvers.optimizers import check_optimizer
+
+T = TypeVar("T")
+
+# Softmax factorises a matrix with a row and a column for each class.
+MAX_CLASSES = MAX_HESSIAN_SIZE
+
+
+class Options(TypedDict, total=False):
+    """The keyword options that every fitter takes.
+
+    Attributes
+    ----------
+    weights
+        Frequencies of shape ``(n,)``: 3 equals three copies of the row, and 0 equals deleting it.
+    offset
+        Added to the linear predictor, and of its shape: ``(n,)``, or ``(n, K)``.
+    l2
+        The ridge penalty ``l2 / 2 * coef**2``, on the columns as given: one number, or one for
+        each column. It is added to the weighted *mean* loss. The default is 0.
+    intercept
+        Whether to fit an intercept, which is never penalised. The default is True.
+    optimizer
+        An optax optimizer to take the steps in place of the default solver. It works in whitened
+        coordinates and answers to the same convergence test. Each new object compiles anew.
+    init
+        A :class:`Params` or :class:`Fit` to start from.
+    tol
+        The accuracy to reach, relative to the largest standardised coefficient. The default is
+        1e-6 in float64 and 1e-3 in float32.
+    max_steps
+        The most steps to take. The default suits the solver, and is 10,000 for an ``optimizer``.
+    check
+        With False, a failed fit holds its last iterate and status, and no value raises or warns.
+
+    Examples
+    --------
+    >>> import jaxreg
+    >>> options = jaxreg.Options(l2=1.0, intercept=False)
+    >>> jaxreg.fit_linear([[1.0], [-1.0]], [2.0, -2.0], **options).coef.round(6).tolist()
+    [1.0]
+    """
+
+    weights: ArrayLike | None
+    offset: ArrayLike | None
+    l2: ArrayLike | None
+    intercept: bool
+    optimizer: optax.GradientTransformation | None
+    init: Params | Fit | None
+    tol: ArrayLike | None
+    max_steps: ArrayLike | None
+    check: bool
+
+
+_DEFAULTS: dict[str, Any] = dict.fromkeys(Options.__annotations__) | {
+    "intercept": True,
+    "check": True,
+}
+
+
+class Call(NamedTuple):
+    """A request for a fit, with checked shapes and unchecked values."""
+
+    inputs: Inputs
+    spec: Spec
+    check: bool
+
+    def compute(self, computation: Callable[[], T]) -> T:
+        """Run a computation in this call's precision."""
+        return in_float64(computation) if self.spec.dtype == np.float64 else computation()
+
+
+def read_call(
+    model: Model,
+    X: Any,
+    y: Any,
+    given: Options,
+    num_classes: int | None = None,
+    firth: bool = False,
+) -> Call:
+    """Check everything about a call that does not depend on its values."""
+    if not isinstance(model, str) or model not in get_args(Model):
+        raise InputError(f"model must be one of {get_args(Model)}, but is {model!r}.")
+    X, options = read_features(X), _DEFAULTS | given
+    y, outputs = _read_responses(model, y, X.shape[0], num_classes, options["weights"])
+    _check_structure(model, options, firth, X.shape)
+    precise = [X, *([exact_responses(y)] if model == "linear" else [])]
+    if options["offset"] is not None:
+        precise.append(as_numbers("offset", options["offset"]))
+    dtype = working_dtype(not jax.enable_x64.value and is_traced(X, y, given), *precise)
+    inputs = read_options(X, y, outputs, dtype, **options)
+    spec = Spec(
+        model, outputs, dtype, bool(options["intercept"]), bool(firth), options["optimizer"]
+    )
+    return Call(inputs, spec, bool(options["check"]))
+
+
+def _read_responses(
+    model: Model, y: Any, n: int, num_classes: int | None, weights: Any
+) -> tuple[Numbers, tuple[int, ...]]:
+    """y, and the shape of one row's logits."""
+    if model not in get_args(Scheme) and num_classes is not None:
+        raise InputError(f"num_classes applies to multiclass models, but this one is {model}.")
+    if model == "linear":
+        y = as_numbers("y", y)
+        if y.shape[1:2] == (0,):
+            raise InputError("y has no columns, so there is nothing to fit.")
+        return read_per_row("y", y, (n, *y.shape[1:2])), y.shape[1:2]
+    y = read_per_row("y", y, (n,))
+    if model == "logistic":
+        return y, ()
+    if num_classes is None:
+        num_classes = _count_classes(y, weights)
+    is_fixed = hasattr(num_classes, "__index__") and not isinstance(num_classes, jax.core.Tracer)
+    if not (is_fixed and 2 <= num_classes <= MAX_CLASSES):
+        raise InputError(
+            f"num_classes must be a fixed whole number from 2 to {MAX_CLASSES:,}, but is "
+            f"{num_classes!r}. Labels are codes from 0 to num_classes - 1."
+        )
+    return y, (operator.index(num_classes),)
+
+
+def _count_classes(y: Numbers, weights: Any) -> int:
+    if isinstance(y, jax.core.Tracer):
+        raise InputError("y is traced, so its classes cannot be counted. Pass num_classes.")
+    labels = np.asarray(y)
+    counts = np.isfinite(labels)
+    if weights is not None and not isinstance(weights, jax.core.Tracer):
+        counts &= np.asarray(read_per_row("weights", weights, labels.shape)) > 0
+    largest = int(labels[counts].max(initial=0))
+    if largest >= MAX_CLASSES:
+        raise InputError(
+            f"y has the label {largest}, but labels are codes from 0 to at most {MAX_CLASSES - 1}. "
+            "numpy.unique(y, return_inverse=True) gives such codes."
+        )
+    return max(largest + 1, 2)
+
+
+def _check_structure(
+    model: Model, options: dict[str, Any], firth: bool, shape: tuple[int, ...]
+) -> None:
+    if unknown := options.keys() - _DEFAULTS.keys():
+        raise InputError(
+            f"{min(unknown)} is not an option. The options are {', '.join(_DEFAULTS)}."
+        )
+    flags = {"intercept": options["intercept"], "check": options["check"], "firth": firth}
+    for name, flag in flags.items():
+        if not isinstance(flag, bool | np.bool_):
+            raise InputError(f"{name} must be True or False, and not traced, but is {flag!r}.")
+    if firth and model != "logistic":
+        raise InputError(f"firth applies to binary logistic models, but this one is {model}.")
+    if options["optimizer"] is not None:
+        check_optimizer(options["optimizer"])
+    if shape[1] == 0 and not options["intercept"]:
+        raise InputError("X has no columns and intercept is False, so there is nothing to fit.")
+    if firth and shape[1] >= MAX_HESSIAN_SIZE:
+        raise InputError(
+            f"firth needs the whole Hessian, {8e-9 * shape[1] ** 2:.2g} GB for {shape[1]:,} "
+            f"columns, and is limited to fewer than {MAX_HESSIAN_SIZE:,}. Use l2 > 0 instead."
+        )
