@@ -11,15 +11,18 @@ from pathlib import Path
 import jax
 
 from benchmarks import frames, report
+from benchmarks.contest import Cells, Suite
 from benchmarks.data import DataOptions
-from benchmarks.frames import FRAME_WORKLOADS
 from benchmarks.measure import Comparison, say
 from benchmarks.problem import NoOptimumError
 from benchmarks.tuning import Cache
 from benchmarks.workloads import WORKLOADS
 
 CACHE = Path(__file__).parent.parent / ".cache" / "benchmarks"
-NAMES = [*WORKLOADS, *FRAME_WORKLOADS]
+SUITES = [
+    frames.SUITE,
+]
+NAMES = [*WORKLOADS, *(name for suite in SUITES for name in suite.contests)]
 LIBRARIES = sorted({peer.library for workload in WORKLOADS.values() for peer in workload.peers})
 
 
@@ -64,19 +67,20 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     return args
 
 
-def _time_frames(
-    names: Sequence[str], args: argparse.Namespace, options: DataOptions, libraries: Sequence[str]
-) -> list[dict[str, str]]:
-    """The workloads that start from a data frame. Their only peer is statsmodels."""
-    rows: list[dict[str, str]] = []
-    for name in names:
-        workload = FRAME_WORKLOADS[name]
+def _run_suite(suite: Suite, args: argparse.Namespace, options: DataOptions) -> str:
+    """The suite's part of the report. Its contests choose and tune their own peers."""
+    rows: list[Cells] = []
+    for name, contest in suite.contests.items():
+        if args.workloads and name not in args.workloads:
+            continue
         if args.list:
-            print(f"{name:<12} {workload.describe(options)}; goal {workload.goal:.2g}x")
-        elif "statsmodels" in libraries and not args.only_search:
-            say(f"{name}: {workload.describe(options)}")
-            rows += workload.run(options, args.rounds)
-    return rows
+            print(f"{name:<12} {contest.describe(options)}; goal {contest.goal:.3g}x")
+        elif args.only_search or args.only_jaxreg or args.peer:
+            say(f"{name}: skipped, as it runs only with all of its peers")
+        else:
+            say(f"{name}: {contest.describe(options)}")
+            rows += contest.run(options, args.rounds)
+    return suite.markdown(rows)
 
 
 def main(argv: Sequence[str]) -> None:
@@ -101,10 +105,10 @@ def main(argv: Sequence[str]) -> None:
             if not args.only_search:
                 result = comparison.run(workload.fitter(problem), args.rounds)
                 rows.append(report.Row(label, workload.goal, result))
-    frame_rows = _time_frames([n for n in names if n in FRAME_WORKLOADS], args, options, libraries)
-    if rows or frame_rows:
+    more = "\n\n".join(filter(None, (_run_suite(suite, args, options) for suite in SUITES)))
+    if rows or more:
         command = shlex.join(["python", "-m", "benchmarks", *argv])
-        text = report.markdown(rows, args.rounds, command, machine, frames.markdown(frame_rows))
+        text = report.markdown(rows, args.rounds, command, machine, more)
         print(text, end="")
         if args.output:
             args.output.write_text(text)

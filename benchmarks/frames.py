@@ -16,6 +16,7 @@ import statsmodels.formula
 import statsmodels.formula.api as smf
 
 from benchmarks import report, timing
+from benchmarks.contest import Suite
 from benchmarks.data import DataOptions
 from jaxreg import formula
 
@@ -137,12 +138,11 @@ class FrameWorkload:
             }
 
 
-def markdown(rows: list[dict[str, str]]) -> str:
-    return f"{report.table(rows)}\n\n{LEGEND}" if rows else ""
-
-
-FRAME_WORKLOADS = {
-    "formula": FrameWorkload("Formula and summary", 500, goal=2),
-    "formula_tall": FrameWorkload("Formula and summary", 1_000_000, goal=5),
-    "script": FrameWorkload("Whole script", 500, goal=1 / 1.5, is_script=True),
-}
+SUITE = Suite(
+    {
+        "formula": FrameWorkload("Formula and summary", 500, goal=2),
+        "formula_tall": FrameWorkload("Formula and summary", 1_000_000, goal=5),
+        "script": FrameWorkload("Whole script", 500, goal=1 / 1.5, is_script=True),
+    },
+    LEGEND,
+)

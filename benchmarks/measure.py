@@ -105,7 +105,7 @@ class Comparison:
         for peer, found in tuned.items():
             if found.accurate and (found.seconds or 0) <= limit:
                 calls[peer.name] = self._call(peer, found)
-        medians = timing.interleave(calls, rounds, _say_round)
+        medians = timing.interleave(calls, rounds, say_round)
         peers = [
             PeerResult(p.name, t, medians.get(p.name, t.seconds or math.nan), p.name in medians)
             for p, t in tuned.items()
@@ -148,5 +148,5 @@ def _best_time(tuned: dict[Peer, Tuned]) -> float:
     return min((t.seconds for t in tuned.values() if t.accurate and t.seconds), default=math.inf)
 
 
-def _say_round(number: int, times: dict[str, float]) -> None:
+def say_round(number: int, times: dict[str, float]) -> None:
     say(f"  round {number}: " + "; ".join(f"{name} {t:.3g} s" for name, t in times.items()))

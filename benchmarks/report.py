@@ -110,7 +110,8 @@ def table(rows: Iterable[dict[str, str]]) -> str:
     records = list(rows)
     if not records:
         return ""
-    lines = [list(records[0]), *(list(record.values()) for record in records)]
+    header = list(dict.fromkeys(name for record in records for name in record))
+    lines = [header, *([record.get(name, "") for name in header] for record in records)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
