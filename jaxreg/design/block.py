@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxreg.design.sums import GRADIENT_RUN, HESSIAN_RUN, gram, sum_over_rows
 from jaxreg.precision import matmul
@@ -59,6 +59,9 @@ class Block(NamedTuple):
 
     def in_basis(self, basis: Float[Array, "d d"]) -> "Block":
         return self._replace(Z=self.times(basis))
+
+    def columns(self, chosen: Int[Array, " c"]) -> "Block":
+        return self._replace(Z=self.Z[:, chosen])
 
     def by_columns(self) -> "Columns":
         # Only a flat array pins the order in memory. Otherwise the compiler keeps both orders.

@@ -95,23 +95,25 @@ class Bernoulli(_OneLogit):
 class Categorical(_Family):
     """Softmax regression.
 
-    Adding a constant to all K logits changes nothing, so there are K - 1 free directions.
+    Adding a constant to all K logits changes nothing, so there are K - 1 free directions. An L1
+    penalty tells such shifts apart, and takes all K: `reduced` is then False.
     """
 
     num_logits: int
+    reduced: bool = True
     quadratic: ClassVar[bool] = False
 
     @property
     def num_free(self) -> int:
-        return self.num_logits - 1
+        return self.num_logits - self.reduced
 
     def expand(self, free: Array) -> Array:
         """From K - 1 free values on the last axis to K that sum to zero, keeping their norm."""
-        return matmul(free, self._contrasts(free).T)
+        return matmul(free, self._contrasts(free).T) if self.reduced else free
 
     def contract(self, full: Array) -> Array:
         """The transpose of `expand`, and its inverse up to a common shift."""
-        return matmul(full, self._contrasts(full))
+        return matmul(full, self._contrasts(full)) if self.reduced else full
 
     def mean(self, z: Logits) -> Logits:
         return softmax(z)

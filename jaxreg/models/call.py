@@ -42,9 +42,10 @@ class Options(TypedDict, total=False):
         Frequencies of shape ``(n,)``: 3 equals three copies of the row, and 0 equals deleting it.
     offset
         Added to the linear predictor, and of its shape: ``(n,)``, or ``(n, K)``.
-    l2
-        The ridge penalty ``l2 / 2 * coef**2``, on the columns as given: one number, or one for
-        each column. It is added to the weighted *mean* loss. The default is 0.
+    l1, l2
+        The lasso penalty ``l1 * abs(coef)`` and the ridge penalty ``l2 / 2 * coef**2``, on the
+        columns as given. Each is one number, or one for each column, and is added to the weighted
+        *mean* loss. The defaults are 0. ``l1`` gives exact zeros.
     intercept
         Whether to fit an intercept, which is never penalised. The default is True.
     optimizer
@@ -70,6 +71,7 @@ class Options(TypedDict, total=False):
 
     weights: ArrayLike | None
     offset: ArrayLike | None
+    l1: ArrayLike | None
     l2: ArrayLike | None
     intercept: bool
     optimizer: optax.GradientTransformation | None
@@ -116,6 +118,11 @@ def read_call(
         precise.append(as_numbers("offset", options["offset"]))
     dtype = working_dtype(not jax.enable_x64.value and is_traced(X, y, given), *precise)
     inputs = read_options(X, y, outputs, dtype, **options)
+    if inputs.l1 is not None and (firth or options["optimizer"] is not None):
+        raise InputError(
+            "l1 needs a solver of its own to give exact zeros, so it cannot be combined with "
+            f"{'firth' if firth else 'optimizer'}."
+        )
     spec = Spec(
         model, outputs, dtype, bool(options["intercept"]), bool(firth), options["optimizer"]
     )

@@ -19,10 +19,11 @@ def refuse_hopeless(inputs: Inputs, spec: Spec) -> None:
     """Fail at once where a long fit could only end in failure."""
     n, p = inputs.X.shape
     if p >= MAX_HESSIAN_SIZE:
-        l2 = np.broadcast_to(0 if inputs.l2 is None else inputs.l2, p)
-        if np.count_nonzero(l2 == 0) > n:
+        l1, l2 = (np.broadcast_to(0 if x is None else x, p) for x in (inputs.l1, inputs.l2))
+        if np.count_nonzero((l1 == 0) & (l2 == 0)) > n:
             raise InputError(
-                f"X has more unpenalised columns than its {n:,} rows. {_too_wide(p)} Use l2 > 0."
+                f"X has more unpenalised columns than its {n:,} rows. {_too_wide(p)} "
+                "Use l1 > 0 or l2 > 0."
             )
     if spec.model != "linear" and spec.outputs and spec.outputs[0] > 100:
         check_values(inputs, spec)
@@ -75,8 +76,12 @@ def check_values(inputs: Inputs, spec: Spec) -> None:
     if spec.model != "linear":
         check_labels(np.asarray(inputs.y), counts, *spec.outputs)
 
-    l2 = np.asarray(0 if inputs.l2 is None else inputs.l2)
-    require("l2", l2, _is_amount(l2), "a penalty must be finite and not negative.")
+    for name in ("l1", "l2"):
+        if (penalty := getattr(inputs, name)) is not None:
+            penalty = np.asarray(penalty)
+            require(
+                name, penalty, _is_amount(penalty), "a penalty must be finite and not negative."
+            )
     for name, part in zip(("init.coef", "init.intercept"), inputs.init or (), strict=False):
         require(name, np.asarray(part), np.isfinite(part), "values must be finite.")
     if inputs.tol is not None:
@@ -180,8 +185,8 @@ def _non_convergence(fit: Fit, inputs: Inputs, spec: Spec) -> ConvergenceError:
         remedies.append("a larger tol")
     if spec.dtype == np.float32:
         remedies.append("float64 input")
-    note = f" {_too_wide(p)}" if p >= MAX_HESSIAN_SIZE else ""
-    remedies += ["a larger l2", "fewer columns"]
+    note = f" {_too_wide(p)}" if p >= MAX_HESSIAN_SIZE and inputs.l1 is None else ""
+    remedies += ["a larger l2" if inputs.l1 is None else "a larger l1 or l2", "fewer columns"]
     return ConvergenceError(f"{cause} Try {', '.join(remedies[:-1])} or {remedies[-1]}.{note}")
 
 

@@ -84,8 +84,9 @@ def fit_multiclass(
         K, at most 4,096. Needed only when ``y`` is traced.
     scheme
         ``"softmax"`` minimises the weighted mean of :func:`softmax_loss`, with coefficients that
-        sum to zero over the classes. ``"one_vs_rest"`` makes K binary fits. ``"baseline"`` fits
-        each class against class 0 on those two classes' rows, and leaves column 0 at zero.
+        sum to zero over the classes, unless ``l1`` applies to them. ``"one_vs_rest"`` makes K
+        binary fits. ``"baseline"`` fits each class against class 0 on those two classes' rows, and
+        leaves column 0 at zero.
     **options
         See :class:`Options`.
 

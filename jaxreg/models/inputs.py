@@ -25,6 +25,7 @@ class Inputs(NamedTuple):
     y: Any
     weights: Any
     offset: Any
+    l1: Any
     l2: Any
     init: Params | None
     tol: Any
@@ -148,22 +149,32 @@ def read_options(
         value = options[name]
         return None if value is None else cast(name, read_per_row(name, value, shape), dtype)
 
-    l2 = None if options["l2"] is None else cast("l2", as_numbers("l2", options["l2"]), dtype)
-    if l2 is not None and l2.shape not in ((), (p,)):
-        raise InputError(
-            f"l2 must be one number, or one for each of the {p} columns, but has shape {l2.shape}. "
-            "To try several penalties, use jax.vmap."
-        )
+    def per_column(name: str) -> Numbers | None:
+        value = options.get(name)
+        penalty = None if value is None else cast(name, as_numbers(name, value), dtype)
+        if penalty is not None and penalty.shape not in ((), (p,)):
+            raise InputError(
+                f"{name} must be one number, or one for each of the {p} columns, but has shape "
+                f"{penalty.shape}. To try several penalties, use fit_path or jax.vmap."
+            )
+        return penalty
+
     return Inputs(
         X=cast("X", X, dtype),
         y=cast("y", y, dtype),
         weights=per_row("weights", (n,)),
         offset=per_row("offset", (n, *outputs)),
-        l2=l2,
+        l1=_unless_zero(per_column("l1")),
+        l2=per_column("l2"),
         init=None if init is None else _read_init(init, (p, *outputs), dtype),
         tol=None if tol is None else cast("tol", read_scalar("tol", tol), dtype),
         max_steps=None if options["max_steps"] is None else _read_steps(options["max_steps"]),
     )
+
+
+def _unless_zero(l1: Numbers | None) -> Numbers | None:
+    """None for an L1 penalty that is known to be zero, which leaves the objective smooth."""
+    return l1 if holds_tracer(l1) or (l1 is not None and np.any(np.asarray(l1))) else None
 
 
 def _read_init(init: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Params:

@@ -34,8 +34,12 @@ class Spec(NamedTuple):
     @property
     def family(self) -> Family:
         if self.model == "softmax":
-            return Categorical(*self.outputs)
+            return Categorical(self.outputs[0])
         return Gaussian() if self.model == "linear" else Bernoulli()
+
+    @property
+    def has_separate_fits(self) -> bool:
+        return self.model != "softmax" and bool(self.outputs)
 
 
 @partial(jax.jit, static_argnums=(2, 3))
@@ -44,9 +48,13 @@ def run(
 ) -> tuple[Fit, Float[Array, "p K"]]:
     """The fit, and the direction in which its coefficients run away if it is separated."""
     fit, runaway = _fit_with(solver, inputs, spec)
+    return spoil_if_failed(fit, keep_failed), runaway
+
+
+def spoil_if_failed(fit: Fit, keep_failed: Bool[Array, ""]) -> Fit:
     ok = fit.status == Status.OK
     params, loss = jax.tree.map(lambda x: spoil(x, ok, keep_failed), (fit.params, fit.loss))
-    return replace(fit, params=params, loss=loss), runaway
+    return replace(fit, params=params, loss=loss)
 
 
 @partial(jax.jit, static_argnums=1)
@@ -57,11 +65,16 @@ def run_quickly(inputs: Inputs, spec: Spec) -> Fit:
 
 def _fit_with(solver: Solver, inputs: Inputs, spec: Spec) -> tuple[Fit, Array]:
     problem = as_problem(inputs, spec)
-    if spec.model == "softmax" or not spec.outputs:
-        solution = solver(problem)
-        theta, runaway = spec.family.expand(solution.theta), solution.runaway
+    separate = spec.has_separate_fits
+    solution = one_fit_per_output(solver, problem, spec) if separate else solver(problem)
+    return as_fit(solution, problem, spec)
+
+
+def as_fit(solution: Solution, problem: Problem, spec: Spec) -> tuple[Fit, Array]:
+    """The fit and its runaway direction. Separate fits lie along the solution's leading axis."""
+    if not spec.has_separate_fits:
+        theta, runaway = problem.family.expand(solution.theta), solution.runaway
     else:
-        solution = one_fit_per_output(solver, problem, spec)
         theta, runaway = solution.theta[..., 0].T, solution.runaway[..., 0].T
     if spec.model == "baseline":
         theta, runaway = (jnp.pad(x, ((0, 0), (1, 0))) for x in (theta, runaway))
@@ -74,7 +87,7 @@ def _fit_with(solver: Solver, inputs: Inputs, spec: Spec) -> tuple[Fit, Array]:
         aliased=jnp.atleast_2d(solution.aliased).any(0)[first:],
         steps=solution.steps.max(),
         loss=solution.loss.sum(),
-        penalised=(problem.l2 > 0).any(),
+        penalised=problem.is_penalised.any(),
         model=spec.model,
         has_intercept=spec.intercept,
         firth=spec.firth,
@@ -85,23 +98,27 @@ def _fit_with(solver: Solver, inputs: Inputs, spec: Spec) -> tuple[Fit, Array]:
 def as_problem(inputs: Inputs, spec: Spec) -> Problem:
     """A problem whose offset and init have a column for each output."""
     floats = jax.tree.map(lambda x: x.astype(spec.dtype), inputs._replace(max_steps=None))
-    X, y, weights, offset, l2, init, tol, _ = floats
+    X, y, weights, offset, l1, l2, init, tol, _ = floats
     (n, p), width = X.shape, int(np.prod(spec.outputs))
     if offset is not None and spec.model == "linear":
         y, offset = y - offset, None
+    family = spec.family
+    if l1 is not None and isinstance(family, Categorical):
+        family = replace(family, reduced=False)
     if init is not None:
         intercept = jnp.broadcast_to(init.intercept, (int(spec.intercept), width))
-        init = spec.family.contract(jnp.concatenate([intercept, init.coef.reshape(p, width)]))
+        init = family.contract(jnp.concatenate([intercept, init.coef.reshape(p, width)]))
     return Problem(
         X=X,
         y=y,
         weights=weights,
         offset=None if offset is None else offset.reshape(n, width),
+        l1=None if l1 is None else jnp.broadcast_to(l1, (p,)),
         l2=jnp.zeros(p, spec.dtype) if l2 is None else jnp.broadcast_to(l2, (p,)),
         init=init,
         tol=jnp.asarray(DEFAULT_TOL[spec.dtype], spec.dtype) if tol is None else tol,
         max_steps=None if inputs.max_steps is None else inputs.max_steps.astype(jnp.int32),
-        family=spec.family,
+        family=family,
         intercept=spec.intercept,
         firth=spec.firth,
         optimizer=spec.optimizer,
@@ -122,7 +139,7 @@ def one_fit_per_output(solver: Any, problem: Problem, spec: Spec) -> Solution:
         if spec.model == "linear":
             return solver(replace(own, y=y[:, k]))
         # A stray label becomes NaN, and keeps its weight, so that the binary fit refuses it.
-        is_label, is_own = Categorical(*spec.outputs).accepts(y), y == k.astype(y.dtype)
+        is_label, is_own = Categorical(spec.outputs[0]).accepts(y), y == k.astype(y.dtype)
         own = replace(own, y=jnp.where(is_label, is_own.astype(y.dtype), jnp.nan))
         if is_baseline:
             weights = jnp.ones_like(y) if own.weights is None else own.weights

@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from jaxreg.design.batching import when
+from jaxreg.design.batching import select, when
 from jaxreg.design.block import Block
 from jaxreg.design.dense import Dense
 from jaxreg.errors import Status
+from jaxreg.maths.families import Categorical
 from jaxreg.solvers.frame import Frame, enter, leave, null_model, power_of_two, rescale
 from jaxreg.solvers.iterate import Method, iterate
+from jaxreg.solvers.lasso.route import Lasso
 from jaxreg.solvers.least_squares import refine
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 from jaxreg.solvers.objective import Firth, Objective
@@ -35,6 +37,30 @@ class _Columns(NamedTuple):
 
 @jax.jit
 def careful(problem: Problem) -> Solution:
+    return _smooth(problem) if problem.l1 is None else _with_lasso(problem)
+
+
+def _with_lasso(problem: Problem) -> Solution:
+    """Only columns free of the L1 penalty can be aliased or separate, so fit those alone first."""
+    family, is_shrunk = problem.family, problem.lasso > 0
+    family = replace(family, reduced=True) if isinstance(family, Categorical) else family
+    base = _smooth(replace(problem, l1=None, init=None, family=family), left_out=is_shrunk)
+    status = jnp.where(problem.is_valid(), base.status, Status.INVALID_INPUT)
+    can_run, aliased = (status == Status.OK) & is_shrunk.any(), base.aliased & ~is_shrunk
+
+    frame, rows = enter(problem)
+    rows = replace(rows, workspace=4 * (problem.shape[1] - 1))
+    frame, rows = rescale(frame, rows, jnp.where(aliased, 0, _scaling(problem, rows)[0]))
+    start = family.expand(base.theta)
+    lasso = Lasso.start(problem, frame, rows.cached(), frame.inward(start))
+    outcome = lasso.solve(problem, can_run)[0]
+    converged = outcome.converged & jnp.isfinite(outcome.theta).all()
+    own = leave(frame, outcome, jnp.where(converged, Status.OK, Status.NOT_CONVERGED), aliased)
+    base = base._replace(theta=start, status=status, aliased=aliased, metric=own.metric)
+    return select(can_run, own, base)
+
+
+def _smooth(problem: Problem, left_out: Array | bool = False) -> Solution:
     """Check every value, settle the rank, then take exact Newton steps and watch for separation."""
     n, (d, k) = problem.num_rows, problem.shape
     joint = d * k <= MAX_HESSIAN_SIZE and n * k**2 * (d**2 + 4 * k) <= _MAX_JOINT_WORK
@@ -42,7 +68,7 @@ def careful(problem: Problem) -> Solution:
 
     frame, rows = enter(problem)
     rows = replace(rows, workspace=k * k if joint else 4 * k)
-    columns = _examine_columns(problem, frame, rows)
+    columns = _examine_columns(problem, frame, rows, left_out)
     frame, rows = rescale(frame, rows, columns.factor)
     # An aliased column now reads as zeros, and a ridge holds its coefficient at zero.
     ridge = jnp.where(columns.aliased, 1, problem.ridge * frame.factor * frame.factor)
@@ -72,12 +98,19 @@ def careful(problem: Problem) -> Solution:
     return leave(frame, outcome, status, columns.aliased & valid)
 
 
-def _examine_columns(problem: Problem, frame: Frame, rows: Dense) -> _Columns:
-    """Find factors that scale the columns to about 1, and are 0 for the aliased ones."""
+def _scaling(problem: Problem, rows: Dense) -> tuple[Array, Array]:
+    """Factors that scale the columns to about 1, and the columns' largest magnitudes."""
     extents = replace(rows, centre=None).reduce(Block.extents, jnp.maximum)
-    factor = 1 / power_of_two(jnp.maximum(extents, jnp.sqrt(problem.ridge)))
+    return 1 / power_of_two(jnp.maximum(extents, jnp.sqrt(problem.ridge))), extents
+
+
+def _examine_columns(
+    problem: Problem, frame: Frame, rows: Dense, left_out: Array | bool
+) -> _Columns:
+    """Scale the columns, with factors of 0 for those that are aliased or `left_out`."""
+    factor, extents = _scaling(problem, rows)
     # A penalty gives any column a unique coefficient, so only the others can be aliased.
-    is_free = problem.ridge == 0
+    is_free = (problem.ridge == 0) & jnp.logical_not(left_out)
     aliased, certain = extents == 0, jnp.array(True)
     if len(factor) <= MAX_HESSIAN_SIZE:
         free = jnp.where(is_free, factor, 0)
@@ -85,7 +118,7 @@ def _examine_columns(problem: Problem, frame: Frame, rows: Dense) -> _Columns:
         aliased, certain = find_aliased(
             rescale(frame, rows, free)[1].cached(), centre * free, problem.family.quadratic
         )
-    aliased &= is_free
+    aliased = (aliased & is_free) | left_out
     return _Columns(jnp.where(aliased, 0, factor), aliased, jnp.isfinite(extents).all(), certain)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxreg.solvers.metric import Metric
+from jaxreg.solvers.metric import Root
 from jaxreg.solvers.objective import dot
 
 _MAX_PRODUCTS = 2000
@@ -23,7 +23,7 @@ class _State(NamedTuple):
 
 
 def solve_whitened(
-    hessian_times: Callable[[Array], Array], metric: Metric, white: Array, rtol: float
+    hessian_times: Callable[[Array], Array], metric: Root, white: Array, rtol: Array | float
 ) -> tuple[Array, Bool[Array, ""], Float[Array, ""]]:
     """Solve `T.T @ H @ T @ x = white`, where T is the metric's root.
 
@@ -54,7 +54,7 @@ def solve_whitened(
     return end.solution, dot(end.residual, end.residual) <= goal, end.flattest
 
 
-def least_curvature(hessian_times: Callable[[Array], Array], metric: Metric, like: Array) -> Array:
+def least_curvature(hessian_times: Callable[[Array], Array], metric: Root, like: Array) -> Array:
     """How much flatter than the metric the objective is at worst; 0 if that cannot be found.
 
     A random right-hand side has a component near 1 in every direction, so the solve cannot

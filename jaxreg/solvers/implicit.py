@@ -21,46 +21,63 @@ from jaxreg.design.dense import Dense, Reversible, harmless, safe_centre, used_r
 from jaxreg.errors import Status
 from jaxreg.solvers.conjugate import solve_whitened
 from jaxreg.solvers.frame import Frame, shares
-from jaxreg.solvers.metric import Metric
-from jaxreg.solvers.objective import Firth, Objective, Point
+from jaxreg.solvers.lasso.penalty import centred, pinned
+from jaxreg.solvers.lasso.route import working_set_size
+from jaxreg.solvers.lasso.support import support_metric
+from jaxreg.solvers.metric import Metric, Root
+from jaxreg.solvers.objective import Firth, Objective, Point, dot
 from jaxreg.solvers.problem import Problem, Solution
-from jaxreg.solvers.solve import solve
+from jaxreg.solvers.solve import Solver, solve
 
-_DATA = ("X", "y", "weights", "offset", "l2")
+_DATA = ("X", "y", "weights", "offset", "l1", "l2")
 _RTOL = {"float32": 5e-5, "float64": 1e-8}
 
 
-@jax.custom_jvp
-def solve_differentiably(problem: Problem) -> Solution:
-    """`solve`, with derivatives of theta and the loss. Those of a failed fit are meaningless."""
-    return solve(problem)
+def differentiable(solver: Solver, tangents_of: Callable[..., tuple[Array, Array]]) -> Solver:
+    """`solver`, with derivatives of theta and the loss. Those of a failed fit are meaningless."""
+    wrapped = jax.custom_jvp(solver)
+
+    @partial(wrapped.defjvp, symbolic_zeros=True)
+    def _(primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Solution, Solution]:
+        solution = wrapped(primals[0])
+        changes = {name: getattr(tangents[0], name) for name in _DATA}
+        changes = {
+            k: v for k, v in changes.items() if v is not None and not isinstance(v, SymbolicZero)
+        }
+        tangent = jax.tree.map(partial(zero_from_primal, symbolic_zeros=True), solution)
+        if changes:
+            d_theta, d_loss = tangents_of(primals[0], solution, changes)
+            tangent = tangent._replace(theta=d_theta, loss=d_loss)
+        return solution, tangent
+
+    return wrapped
 
 
-@partial(solve_differentiably.defjvp, symbolic_zeros=True)
-def _(primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Solution, Solution]:
-    solution = solve_differentiably(primals[0])
-    changes = {name: getattr(tangents[0], name) for name in _DATA}
-    changes = {
-        k: v for k, v in changes.items() if v is not None and not isinstance(v, SymbolicZero)
-    }
-    tangent = jax.tree.map(partial(zero_from_primal, symbolic_zeros=True), solution)
-    if changes:
-        d_theta, d_loss = _tangents(primals[0], solution, changes)
-        tangent = tangent._replace(theta=d_theta, loss=d_loss)
-    return solution, tangent
-
-
-def _tangents(
+def tangents_at_optimum(
     problem: Problem, solution: Solution, changes: dict[str, Array]
 ) -> tuple[Array, Array]:
+    """How theta and the loss respond to these changes of the problem's data."""
     ok, free = solution.status == Status.OK, ~solution.aliased[:, None]
     setting = _setting(problem, solution, ok)
-    frame, metric = setting.frame, setting.metric
+    frame = setting.frame
+    metric: Root = setting.metric
     problem = _without_nan(problem, ok)
     theta = jnp.where(ok, frame.step_inward(solution.theta), 0)
 
+    if problem.l1 is not None:
+        # Zeros stay zero under a small change, and the other entries keep their signs.
+        lasso, ridge = lax.stop_gradient((problem.lasso, problem.ridge))
+        free &= ((theta != 0) | (lasso == 0)[:, None]) & ~pinned(lasso, ridge, theta.shape[1])
+        constant = lax.stop_gradient((_objective(problem, setting, reversible=False), theta))
+        metric = support_metric(*constant, free & ok, working_set_size(problem))
+
     def evaluate(data: dict[str, Any]) -> Point:
-        return _objective(replace(problem, **data), setting, reversible=True).evaluate(theta)
+        changed = replace(problem, **data)
+        point = _objective(changed, setting, reversible=True).evaluate(theta)
+        if problem.l1 is None:
+            return point
+        pull = changed.lasso[:, None] * jnp.sign(theta)
+        return point._replace(loss=point.loss + dot(pull, theta), gradient=point.gradient + pull)
 
     def hessian_times(vector: Array, reversible: bool) -> Array:
         objective = _objective(problem, setting, reversible)
@@ -76,8 +93,13 @@ def _tangents(
     change = jax.jvp(evaluate, ({name: getattr(problem, name) for name in changes},), (changes,))[1]
     pull, product = jnp.where(free, -change.gradient, 0), partial(hessian_times, reversible=True)
     step = lax.custom_linear_solve(product, pull, solve_hessian, symmetric=True)
+    if problem.l1 is not None:
+        step = centred(step, lasso, ridge)
     # The loss is stationary in theta, so only the data's direct effect on it remains.
     return frame.step_outward(step), change.loss
+
+
+solve_differentiably = differentiable(solve, tangents_at_optimum)
 
 
 class _Setting(NamedTuple):
@@ -111,6 +133,7 @@ def _without_nan(problem: Problem, ok: Array) -> Problem:
         y=jnp.where(problem.family.accepts(y), harmless(y, matters), 0),
         weights=None if weights is None else jnp.where(ok, weights, 1),
         offset=None if offset is None else harmless(offset, matters[:, None]),
+        l1=None if problem.l1 is None else jnp.where(ok, problem.l1, 1),
         l2=jnp.where(ok, problem.l2, 1),
     )
 

@@ -1,6 +1,6 @@
 """The Hessian, or a stand-in for it, held as a square root of its inverse."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -11,8 +11,18 @@ from jaxreg.precision import matmul
 MAX_HESSIAN_SIZE = 4096
 
 
+class Root(Protocol):
+    """A matrix T for which `T.T @ H @ T` is near the identity."""
+
+    def whiten(self, gradient: Float[Array, "d k"]) -> Float[Array, "d k"]:
+        """T.T @ gradient."""
+
+    def colour(self, white: Float[Array, "d k"]) -> Float[Array, "d k"]:
+        """T @ white."""
+
+
 class Metric(NamedTuple):
-    """A matrix T for which `T.T @ H @ T` is near the identity, as a product of factors.
+    """A `Root` that is a product of factors.
 
     With one logit, `features` is all of T. With several, `classes` rotates them and `scale`
     balances each pair of directions: a Kronecker approximation. `joint` makes it exact, either
@@ -26,14 +36,12 @@ class Metric(NamedTuple):
     subspace: Float[Array, "d r"] | None = None
 
     def whiten(self, gradient: Float[Array, "d k"]) -> Float[Array, "d k"]:
-        """T.T @ gradient."""
         white = multiply(self.features.T, gradient)
         if self.classes is not None and self.scale is not None:
             white = matmul(white, self.classes) * self.scale
         return white if self.joint is None else self._correct(self.joint.T, white)
 
     def colour(self, white: Float[Array, "d k"]) -> Float[Array, "d k"]:
-        """T @ white."""
         if self.joint is not None:
             white = self._correct(self.joint, white)
         if self.classes is not None and self.scale is not None:

@@ -1,6 +1,7 @@
 """The objective in the solver's coordinates: its value and gradient from one pass over the rows."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -55,13 +56,18 @@ class Objective:
         return block.logits(self.family.expand(theta))
 
     def evaluate(self, theta: Float[Array, "d k"]) -> Point:
-        def visit(block: Block) -> tuple[Array, Array, Array]:
-            losses, slopes = self.family.loss_and_gradient(self.logits(block, theta).T, block.y)
-            residuals = (block.weights[None] * slopes).ravel()
-            gradient = block.transposed_times(residuals.reshape(slopes.shape).T)
-            return dot(block.weights, losses), gradient, dot(residuals, residuals)
+        return self.point(theta, self.rows.reduce(partial(self.sums, theta)))
 
-        loss, gradient, squares = self.rows.reduce(visit)
+    def sums(self, theta: Float[Array, "d k"], block: Block) -> tuple[Array, Array, Array]:
+        """A block's loss, gradient and squared residuals."""
+        losses, slopes = self.family.loss_and_gradient(self.logits(block, theta).T, block.y)
+        residuals = (block.weights[None] * slopes).ravel()
+        gradient = block.transposed_times(residuals.reshape(slopes.shape).T)
+        return dot(block.weights, losses), gradient, dot(residuals, residuals)
+
+    def point(self, theta: Float[Array, "d k"], sums: tuple[Array, Array, Array]) -> Point:
+        """The objective, from the `sums` over all blocks."""
+        loss, gradient, squares = sums
         pull = self.ridge[:, None] * theta
         loss, gradient = loss + (pull * theta).sum() / 2, self.family.contract(gradient) + pull
         if self.firth is not None:

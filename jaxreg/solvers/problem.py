@@ -33,6 +33,7 @@ class Problem:
     intercept: bool = field(metadata={"static": True})
     firth: bool = field(metadata={"static": True})
     optimizer: optax.GradientTransformation | None = field(metadata={"static": True})
+    l1: Float[Array, " p"] | None = field(default=None, kw_only=True)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -49,8 +50,17 @@ class Problem:
 
     @property
     def ridge(self) -> Float[Array, " d"]:
-        """The penalty on each row of theta."""
+        """The L2 penalty on each row of theta."""
         return self.per_row_of_theta(self.l2, 0)
+
+    @property
+    def lasso(self) -> Float[Array, " d"]:
+        """The L1 penalty on each row of theta."""
+        return self.per_row_of_theta(jnp.zeros_like(self.l2) if self.l1 is None else self.l1, 0)
+
+    @property
+    def is_penalised(self) -> Bool[Array, " p"]:
+        return self.l2 > 0 if self.l1 is None else (self.l1 > 0) | (self.l2 > 0)
 
     @property
     def total_weight(self) -> Float[Array, ""]:
@@ -73,6 +83,8 @@ class Problem:
         if self.offset is not None:
             good &= jnp.isfinite(self.offset).all(1)
         valid = (jnp.isfinite(self.l2) & (self.l2 >= 0)).all() & (self.tol > 0)
+        if self.l1 is not None:
+            valid &= (jnp.isfinite(self.l1) & (self.l1 >= 0)).all()
         if self.weights is not None:
             good = (self.weights == 0) | (good & jnp.isfinite(self.weights) & (self.weights > 0))
             valid &= (self.weights > 0).any()

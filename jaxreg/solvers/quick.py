@@ -15,6 +15,7 @@ from jaxreg.design.sums import HESSIAN_RUN
 from jaxreg.errors import Status
 from jaxreg.solvers.frame import Frame, enter, leave, null_model
 from jaxreg.solvers.iterate import Guide, Method, iterate
+from jaxreg.solvers.lasso.route import Lasso
 from jaxreg.solvers.least_squares import refine
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 from jaxreg.solvers.newton import bare_newton
@@ -38,11 +39,11 @@ _REFINED_ENTRIES = 20_000
 def quick(problem: Problem) -> Solution:
     """Newton's method on small problems. On large ones, L-BFGS whitened by a sample's Hessian."""
     n, (d, k) = problem.num_rows, problem.shape
-    frame, rows = enter(problem)
-    rows = replace(rows, workspace=4 * (k - 1))
-    start = null_model(problem, rows) if problem.init is None else frame.inward(problem.init)
+    frame, rows, start = set_out(problem)
 
-    if problem.family.quadratic and n * d <= _REFINED_ENTRIES and d <= MAX_HESSIAN_SIZE:
+    if problem.l1 is not None:
+        outcome = Lasso.start(problem, frame, rows.cached(), start).solve(problem)[0]
+    elif problem.family.quadratic and n * d <= _REFINED_ENTRIES and d <= MAX_HESSIAN_SIZE:
         survey = Survey("once", joint=False)
         objective = Objective(rows.cached(), problem.ridge, problem.family)
         geometry = survey.measure(objective, start, survey.blank(start))
@@ -51,11 +52,23 @@ def quick(problem: Problem) -> Solution:
         is_small = k == 1 and d <= _NEWTON_PARAMETERS and n * d <= _UNSAMPLED_ENTRIES
         outcome = (_small if is_small else _large)(problem, rows, start)
         outcome = outcome._replace(theta=frame.outward(outcome.theta))
+    return certify(problem, frame, outcome)
 
+
+def set_out(problem: Problem) -> tuple[Frame, Dense, Theta]:
+    """The solver's coordinates, the rows in them, and the point to start from."""
+    frame, rows = enter(problem)
+    rows = replace(rows, workspace=4 * (problem.shape[1] - 1))
+    start = null_model(problem, rows) if problem.init is None else frame.inward(problem.init)
+    return frame, rows, start
+
+
+def certify(problem: Problem, frame: Frame, outcome: Outcome) -> Solution:
+    """The solution for an outcome in the user's units, which is OK only if nothing is in doubt."""
     certain = problem.is_valid() & jnp.isfinite(outcome.theta).all()
     certain &= _is_clear_of_rounding(problem, frame, outcome)
     status = jnp.where(outcome.converged & certain, Status.OK, Status.NOT_CONVERGED)
-    return leave(frame, outcome, status, aliased=jnp.zeros(d, bool))
+    return leave(frame, outcome, status, aliased=jnp.zeros(len(outcome.theta), bool))
 
 
 def _small(problem: Problem, rows: Dense, start: Theta) -> Outcome:
@@ -115,4 +128,4 @@ def _is_clear_of_rounding(problem: Problem, frame: Frame, outcome: Outcome) -> A
     if frame.centre is None:
         return True
     rounding = rank_cutoff(frame.centre) * frame.centre * outcome.geometry.deviations[1:]
-    return outcome.geometry.curvature * jnp.where(problem.l2 > 0, 0, rounding**2).sum() < 0.01
+    return outcome.geometry.curvature * jnp.where(problem.is_penalised, 0, rounding**2).sum() < 0.01

@@ -1,0 +1,1 @@
+"""Minimising with an L1 penalty: proximal Newton steps, which give exact zeros."""

@@ -1,0 +1,192 @@
+"""Proximal Newton: minimise the penalised quadratic model exactly, then search along the step.
+
+The model is kept for as long as it holds, also from one penalty of a path to the next. For least
+squares it holds for ever, so a whole path can come from one Gram matrix.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxreg.design.batching import when
+from jaxreg.precision import epsilon, matmul
+from jaxreg.solvers.accuracy import MAX_MOVE, estimate_error, largest_move
+from jaxreg.solvers.lasso.model import Model, choose, is_outside, measure
+from jaxreg.solvers.lasso.penalty import Penalised, Trial, least_slope, pinned
+from jaxreg.solvers.lasso.tableau import Quadratic, Tableau, minimise, sweep_all
+from jaxreg.solvers.objective import Point, dot
+from jaxreg.solvers.problem import Outcome, Theta
+
+Flag = Bool[Array, ""]
+
+# A logit that moves by this much changes its row's curvature by a factor of at most 1.65.
+_MAX_DRIFT = 0.5
+
+
+class Memory(NamedTuple):
+    """What one run leaves for the next."""
+
+    anchor: Trial
+    model: Model
+    tableau: Tableau
+    # The working set's values at the model's last minimum.
+    x: Float[Array, " m"]
+    is_factorised: Flag
+
+    @staticmethod
+    def at(point: Point, size: int) -> "Memory":
+        model, infinity = Model.blank(point.theta, size), jnp.full_like(point.loss, jnp.inf)
+        tableau = Tableau(model.hessian, jnp.zeros(size, bool), infinity)
+        x = model.take(point.theta)
+        return Memory(Trial(point, infinity), model, tableau, x, jnp.array(False))
+
+    def with_more_ridge(self, change: Float[Array, " d"]) -> "Memory":
+        theta, loss, gradient, scatter = self.anchor.point
+        pull = change[:, None] * theta
+        point = Point(theta, loss + dot(pull, theta) / 2, gradient + pull, scatter)
+        return self._replace(
+            anchor=self.anchor._replace(point=point),
+            is_factorised=self.is_factorised & (change == 0).all(),
+        )
+
+
+class _State(NamedTuple):
+    memory: Memory
+    # The smooth part of the objective at the model's minimum, by the model.
+    loss: Float[Array, ""]
+    steps: Int[Array, ""]
+    converged: Flag
+    finished: Flag
+
+
+class ProximalNewton(NamedTuple):
+    penalised: Penalised
+    intercept: bool
+    # Each column's largest magnitude, which bounds a step's move of the logits without a pass.
+    extents: Float[Array, " d"] | None
+    tol: Array
+    limit: Array
+
+    def run(self, memory: Memory) -> tuple[Outcome, Memory]:
+        """The outcome's loss includes the L1 penalty."""
+        loss = memory.anchor.point.loss
+        cannot_start = ~jnp.isfinite(loss) | (self.limit <= 0)
+        first = _State(memory, loss, jnp.int32(0), jnp.array(False), cannot_start)
+        end = lax.while_loop(lambda state: ~state.finished, self._one_round, first)
+
+        (point, _), model, tableau, x, _ = end.memory
+        theta = jnp.where(end.converged, model.put(x, point.theta), point.theta)
+        loss = jnp.where(end.converged, end.loss, point.loss) + self.penalised.penalty(theta)
+        geometry = model.geometry(tableau.variances())
+        outcome = Outcome(theta, loss, end.steps, end.converged, jnp.zeros_like(theta), geometry)
+        return outcome, end.memory
+
+    def _one_round(self, state: _State) -> _State:
+        memory, is_fresh = self._refresh(state.memory)
+        (point, _), model, tableau, x, _ = memory
+        ridge, lasso = model.take(self.penalised.objective.ridge), model.take(self.penalised.lasso)
+
+        def gradient_at(x: Array) -> Array:
+            step = x - model.take(point.theta)
+            return model.take(point.gradient) + matmul(model.hessian, step) + ridge * step
+
+        diagonal = jnp.diagonal(model.hessian) + ridge
+        movable = ~model.take(self._pinned(point.theta))
+        quadratic = Quadratic(diagonal, lasso, movable, self._noise(memory))
+        x, tableau, solved = minimise(quadratic, tableau, x, gradient_at(x))
+        memory = memory._replace(tableau=tableau, x=x)
+        slopes = model.take(point.gradient) + gradient_at(x)
+        loss = jnp.maximum(point.loss + dot(slopes, x - model.take(point.theta)) / 2, 0)
+
+        step = model.put(x, point.theta) - point.theta
+        is_accurate = _rounding(tableau.inflation) < 0.5
+        is_missing = self._is_violated_outside(memory)
+        converged, at_rest = self._judge(memory, step, solved & is_accurate & ~is_missing)
+        # The nonzero columns themselves are too nearly collinear, or too many for the working set.
+        hopeless = is_fresh & ~(_rounding(matmul(tableau.variances(), diagonal)) < 0.5)
+        hopeless |= is_missing & ((x != 0).sum() > 0.9 * len(x))
+
+        def advance() -> tuple[Trial, Flag]:
+            def along(size: Array) -> Theta:
+                return jnp.where(size == 1, model.put(x, point.theta), point.theta + size * step)
+
+            return self.penalised.search(memory.anchor, along, model.origin)
+
+        anchor, moved = when(~at_rest, advance, (memory.anchor, jnp.array(True)))
+        # A step that failed, or a tableau that lost its digits, calls for a new model.
+        is_spent = ~moved | ~is_accurate
+        anchor = anchor._replace(drift=jnp.where(is_spent, jnp.inf, anchor.drift))
+        finished = at_rest | hopeless | (~moved & is_fresh) | (state.steps + 1 >= self.limit)
+        return _State(memory._replace(anchor=anchor), loss, state.steps + 1, converged, finished)
+
+    def _refresh(self, memory: Memory) -> tuple[Memory, Flag]:
+        """Measure the curvature again if it has drifted, or if the working set lacks an entry."""
+        (point, drift), model, tableau, x, is_factorised = memory
+        objective, lasso = self.penalised.objective, self.penalised.lasso[:, None]
+        is_stale = ~(drift <= _MAX_DRIFT) | self._is_violated_outside(memory)
+        is_pinned = self._pinned(point.theta)
+        is_needed = ((point.theta != 0) | (lasso == 0)) & ~is_pinned
+
+        def remeasure() -> Model:
+            pull = jnp.minimum(jnp.abs(point.gradient) / jnp.where(lasso > 0, lasso, 1), 1e30)
+            priority = jnp.where(is_needed, jnp.inf, jnp.where(is_pinned, -1, pull))
+            return measure(objective, point.theta, choose(priority, len(x)))
+
+        def factorise() -> tuple[Tableau, Array]:
+            hessian = model.hessian + jnp.diag(model.take(objective.ridge))
+            return sweep_all(hessian, model.take(is_needed)), model.take(point.theta)
+
+        model = when(is_stale, remeasure, model)
+        tableau, x = when(is_stale | ~is_factorised, factorise, (tableau, x))
+        anchor = Trial(point, jnp.where(is_stale, 0, drift))
+        return Memory(anchor, model, tableau, x, jnp.array(True)), is_stale
+
+    def _judge(self, memory: Memory, step: Theta, is_minimum: Flag) -> tuple[Flag, Flag]:
+        """Whether the model's minimum is within the tolerance, and whether it can get no nearer."""
+        (point, drift), model, tableau, _, _ = memory
+        objective = self.penalised.objective
+        # The step is exact but for the model's errors, each a share of the step.
+        mismatch = _rounding(tableau.inflation) + (not model.is_complete)
+        if not objective.family.quadratic:
+            mismatch += MAX_MOVE + 1.5 * drift
+        after = point._replace(theta=point.theta + step)
+        geometry = model.geometry(tableau.variances())
+        error = estimate_error(geometry, after, mismatch * step, self.intercept)
+        at_rest = is_minimum & error.is_settled(self.tol)
+        if self.extents is not None:
+            bound = matmul(self.extents, jnp.abs(step)).max()
+            exactly = partial(largest_move, objective, point.theta, step)
+            at_rest &= when(at_rest & (bound > MAX_MOVE), exactly, bound) <= MAX_MOVE
+        return at_rest & error.is_within(self.tol), at_rest
+
+    def _is_violated_outside(self, memory: Memory) -> Flag:
+        """Whether an entry outside the working set fails its optimality condition."""
+        point, model = memory.anchor.point, memory.model
+        if model.is_complete:
+            return jnp.array(False)
+        lasso, rounding = self.penalised.lasso[:, None], jnp.sqrt(model.moments[1])[:, None]
+        slope = jnp.abs(least_slope(point.theta, point.gradient, lasso))
+        is_violated = (
+            (slope > 2 * self._noise(memory) * rounding) | (lasso == 0) | (point.theta != 0)
+        )
+        return (is_violated & is_outside(model) & ~self._pinned(point.theta)).any()
+
+    def _noise(self, memory: Memory) -> Float[Array, ""]:
+        """The rounding in a gradient's sums and logits, for a column of unit curvature."""
+        point, model = memory.anchor.point, memory.model
+        norms = jnp.sqrt(model.moments[1])[:, None]
+        in_sums = point.scatter / jnp.sqrt(model.total)
+        in_logits = jnp.linalg.norm(norms * point.theta)
+        in_model = jnp.where(norms > 0, jnp.abs(point.gradient) / jnp.where(norms > 0, norms, 1), 0)
+        return jnp.multiply(8 * epsilon(norms), in_sums + in_logits + in_model.max())
+
+    def _pinned(self, theta: Theta) -> Bool[Array, "d k"]:
+        return pinned(self.penalised.lasso, self.penalised.objective.ridge, theta.shape[1])
+
+
+def _rounding(inflation: Float[Array, ""]) -> Float[Array, ""]:
+    """The relative error of a solve with a Gram matrix of this total variance inflation."""
+    return 100 * epsilon(inflation) * inflation

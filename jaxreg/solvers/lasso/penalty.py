@@ -1,0 +1,96 @@
+"""The smooth objective plus an L1 penalty: its optimality conditions, and a line search on it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxreg.design.batching import select
+from jaxreg.design.block import Block, add
+from jaxreg.precision import epsilon
+from jaxreg.solvers.objective import Objective, Point, dot
+from jaxreg.solvers.problem import Theta
+
+Scalar = Float[Array, ""]
+
+_MAX_TRIALS = 30
+
+
+def least_slope(theta: Array, gradient: Array, lasso: Array) -> Array:
+    """The subgradient nearest to zero. It vanishes at an optimum, and nowhere else."""
+    at_zero = gradient - jnp.clip(gradient, -lasso, lasso)
+    return jnp.where(theta == 0, at_zero, gradient + lasso * jnp.sign(theta))
+
+
+def is_shiftable(lasso: Float[Array, " d"], ridge: Float[Array, " d"], k: int) -> Array:
+    """The rows of theta to which any one number can be added: softmax's unpenalised ones."""
+    return ((lasso == 0) & (ridge == 0) & (k > 1))[:, None]
+
+
+def pinned(lasso: Float[Array, " d"], ridge: Float[Array, " d"], k: int) -> Bool[Array, "d k"]:
+    """One entry in each shiftable row. Holding it still makes the others unique."""
+    return is_shiftable(lasso, ridge, k) & (jnp.arange(k) == 0)[None]
+
+
+def centred(theta: Theta, lasso: Float[Array, " d"], ridge: Float[Array, " d"]) -> Theta:
+    """Theta, with each shiftable row summing to zero."""
+    shiftable = is_shiftable(lasso, ridge, theta.shape[1])
+    return jnp.where(shiftable, theta - theta.mean(1, keepdims=True), theta)
+
+
+class Trial(NamedTuple):
+    point: Point
+    # The largest change in a logit since the curvature was measured.
+    drift: Scalar
+
+
+class Penalised(NamedTuple):
+    """`objective + sum(lasso * abs(theta))`."""
+
+    objective: Objective
+    lasso: Float[Array, " d"]
+
+    def penalty(self, theta: Theta) -> Scalar:
+        return (self.lasso[:, None] * jnp.abs(theta)).sum()
+
+    def evaluate(self, theta: Theta, origin: Theta | None) -> Trial:
+        """The smooth part at theta and, in the same pass, the logits' drift from `origin`."""
+        objective = self.objective
+        if origin is None or objective.family.quadratic:
+            return Trial(objective.evaluate(theta), jnp.zeros((), theta.dtype))
+
+        def visit(block: Block) -> tuple[Any, Scalar]:
+            moves = jnp.where(block.weights[:, None] > 0, jnp.abs(block.times(theta - origin)), 0)
+            return objective.sums(theta, block), moves.max()
+
+        sums, drift = objective.rows.reduce(
+            visit, lambda a, b: (add(a[0], b[0]), jnp.maximum(a[1], b[1]))
+        )
+        return Trial(objective.point(theta, sums), drift)
+
+    def search(
+        self, start: Trial, along: Callable[[Scalar], Theta], origin: Theta | None = None
+    ) -> tuple[Trial, Bool[Array, ""]]:
+        """The first of `along(1)`, `along(1/3)` and so on that is lower, and whether one was."""
+        theta, loss, gradient, _ = start.point
+
+        def attempt(state: tuple[Trial, Array, Array, Array]) -> tuple[Trial, Array, Array, Array]:
+            _, size, _, trials = state
+            trial = self.evaluate(along(size), origin)
+            step = trial.point.theta - theta
+            shrinkage = (self.lasso[:, None] * (jnp.abs(trial.point.theta) - jnp.abs(theta))).sum()
+            promised, rise = dot(gradient, step) + shrinkage, trial.point.loss - loss + shrinkage
+            # Near the optimum, rounding hides the change in the loss but not that in the slope.
+            hidden = rise <= 1000 * epsilon(rise) * (loss + self.penalty(theta))
+            bend = dot(trial.point.gradient - gradient, step)
+            rounding = 4 * epsilon(rise) * self.penalty(step)
+            accepted = (rise <= 1e-4 * promised) | (hidden & (bend <= rounding - 1.8 * promised))
+            return trial, size / 3, accepted & (step != 0).any(), trials + 1
+
+        first = start, jnp.ones_like(loss), jnp.array(False), jnp.int32(0)
+        trial, _, accepted, _ = lax.while_loop(
+            lambda state: ~state[2] & (state[3] < _MAX_TRIALS), attempt, first
+        )
+        return select(accepted, trial, start), accepted

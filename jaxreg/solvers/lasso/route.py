@@ -1,0 +1,76 @@
+"""The way into the L1 solvers, for one penalty or for each of a path in turn."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxreg.design.batching import when
+from jaxreg.design.block import Block, Rows
+from jaxreg.solvers.frame import Frame
+from jaxreg.solvers.lasso.matrix_free import orthant_newton
+from jaxreg.solvers.lasso.model import MAX_WORKING_SET
+from jaxreg.solvers.lasso.newton import Memory, ProximalNewton
+from jaxreg.solvers.lasso.penalty import Penalised, centred
+from jaxreg.solvers.objective import Objective
+from jaxreg.solvers.problem import Outcome, Problem, Theta
+
+_NEWTON_STEPS, _ORTHANT_STEPS = 100, 1000
+
+
+def working_set_size(problem: Problem) -> int:
+    """How many entries of theta to form a Hessian for. With 1, the matrix-free method is used."""
+    n, (d, k) = problem.num_rows, problem.shape
+    # A lasso needs no more nonzero entries than there are logits.
+    enough = max(3 * n * max(k - 1, 1) // 2, 64)
+    if d * k <= MAX_WORKING_SET:
+        return min(d * k, enough)
+    return min(enough, MAX_WORKING_SET) if n <= 5 * MAX_WORKING_SET else 1
+
+
+class Lasso(NamedTuple):
+    """A problem's rows in the solver's frame, and what holds for any penalty."""
+
+    frame: Frame
+    rows: Rows
+    extents: Float[Array, " d"] | None
+    ridge: Float[Array, " d"]
+    memory: Memory
+
+    @staticmethod
+    def start(problem: Problem, frame: Frame, rows: Rows, theta: Theta) -> "Lasso":
+        extents = None if problem.family.quadratic else rows.reduce(Block.extents, jnp.maximum)
+        ridge = _ridge(problem, frame)
+        point = Objective(rows, ridge, problem.family).evaluate(theta)
+        return Lasso(frame, rows, extents, ridge, Memory.at(point, working_set_size(problem)))
+
+    def solve(self, problem: Problem, can_run: Array | bool = True) -> tuple[Outcome, "Lasso"]:
+        """The outcome at the problem's penalties, in the user's units; and the next start."""
+        frame, ridge = self.frame, _ridge(problem, self.frame)
+        lasso = problem.lasso * frame.factor / frame.unit
+        penalised = Penalised(Objective(self.rows, ridge, problem.family), lasso)
+        memory = self.memory.with_more_ridge(ridge - self.ridge)
+
+        def by_orthants() -> tuple[Outcome, Memory]:
+            limit = problem.limit(_ORTHANT_STEPS, can_run)
+            start = memory.anchor.point
+            outcome, point = orthant_newton(penalised, start, problem.intercept, problem.tol, limit)
+            return outcome, Memory.at(point, len(memory.x))
+
+        if len(memory.x) == 1 and not memory.model.is_complete:
+            outcome, memory = by_orthants()
+        else:
+            limit = problem.limit(_NEWTON_STEPS, can_run)
+            newton = ProximalNewton(penalised, problem.intercept, self.extents, problem.tol, limit)
+            outcome, memory = newton.run(memory)
+            if not memory.model.is_complete:
+                is_full = ~outcome.converged & ((memory.x != 0).sum() > 0.9 * len(memory.x))
+                outcome, memory = when(is_full, by_orthants, (outcome, memory))
+
+        theta = centred(frame.outward(outcome.theta), problem.lasso, problem.ridge)
+        return outcome._replace(theta=theta), self._replace(ridge=ridge, memory=memory)
+
+
+def _ridge(problem: Problem, frame: Frame) -> Float[Array, " d"]:
+    """An aliased column reads as zeros, and a ridge holds its coefficient at zero."""
+    return jnp.where(frame.factor == 0, 1, problem.ridge * frame.factor * frame.factor)

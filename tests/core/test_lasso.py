@@ -1,0 +1,147 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from data import MODELS, K, N, P, fitter, reference, simulate, stacked
+from hypothesis import given
+from hypothesis import strategies as st
+from optimality import distance_to_optimum
+from sklearn.linear_model import ElasticNet
+
+import jaxreg
+from jaxreg import Status
+
+TOL = {np.float64: 1e-6, np.float32: 1e-3}
+seeds = st.integers(0, 10**6)
+
+
+@pytest.mark.parametrize("model", MODELS)
+@given(seed=seeds)
+def test_fits_meet_the_optimality_conditions(model, seed):
+    rng = np.random.default_rng(seed)
+    X, y = simulate(model, seed, signal=2)
+    units = 10.0 ** rng.integers(-3, 4, P)
+    X = (X + rng.choice([0, 100], P)) * units
+    l1 = 10 ** rng.uniform(-3, -0.5) * units * rng.choice([0, 1, 1, 3], P)
+    options = {
+        "l1": l1 + (not l1.any()),
+        "l2": rng.choice([0, 0.1]) * units**2,
+        "weights": rng.uniform(0.5, 2, N) * (rng.random(N) > 0.1),
+        "offset": rng.normal(size=(N, K) if model not in ("linear", "logistic") else N) / 2,
+    }
+    fit = fitter(model)(X, y, **options)
+    assert distance_to_optimum(model, fit, X, y, **options) < 1e-6
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+def test_the_elastic_net_agrees_with_scikit_learn(intercept):
+    X, y = simulate("linear", 3)
+    peer = ElasticNet(0.4, l1_ratio=0.75, fit_intercept=intercept, tol=1e-14).fit(X, y)
+    fit = jaxreg.fit_linear(X, y, l1=0.3, l2=0.1, intercept=intercept)
+    assert 0 < np.count_nonzero(peer.coef_) < P
+    np.testing.assert_allclose(stacked(fit), [peer.intercept_, *peer.coef_], rtol=1e-9)
+    penalty = 0.3 * np.abs(fit.coef).sum() + 0.05 * fit.coef @ fit.coef
+    assert fit.loss == pytest.approx(np.mean((y - peer.predict(X)) ** 2) / 2 + penalty, rel=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("model", "n", "p", "l1", "l2", "dtype"),
+    [
+        ("linear", 30, 2000, 0.003, 0.0, np.float64),  # as many nonzeros as rows
+        ("linear", 30, 2000, 0.003, 0.1, np.float64),  # more than the working set holds
+        ("logistic", 30, 2000, 0.003, 0.0, np.float32),
+        ("logistic", 30, 2000, 0.003, 0.05, np.float32),
+        ("softmax", 30, 100, 0.002, 0.0, np.float64),
+        ("softmax", 30, 100, 0.002, 0.1, np.float64),
+    ],
+)
+def test_more_columns_than_rows(model, n, p, l1, l2, dtype):
+    X, y = simulate(model, n=n, p=p, signal=3)
+    fit = fitter(model)(X.astype(dtype), y.astype(dtype), l1=l1, l2=l2)
+    assert fit.coef.dtype == dtype
+    assert distance_to_optimum(model, fit, X.astype(dtype), y, l1, l2) < TOL[dtype]
+
+
+@pytest.mark.parametrize("dtype", TOL)
+@given(seed=seeds)
+def test_ties_between_columns_and_between_classes_give_a_minimiser(dtype, seed):
+    """Repeated, constant and exhaustive dummy columns, and an even number of classes."""
+    X, y = simulate("softmax", seed, n=200, num_classes=4, signal=4)
+    dummies = np.eye(3)[np.random.default_rng(seed).integers(0, 3, 200)]
+    X = np.column_stack([X, X[:, 0], np.full(200, 0.1), dummies]).astype(dtype)
+    fit = jaxreg.fit_multiclass(X, y, 4, l1=0.002)
+    assert not fit.aliased.any()
+    assert not np.any(fit.coef[4])
+    assert distance_to_optimum("softmax", fit, X, y, 0.002) < TOL[dtype]
+
+
+def test_only_unpenalised_columns_separate_or_alias():
+    X, y = simulate("logistic")
+    fit = partial(jaxreg.fit_logistic, l2=np.zeros(P))
+    X[:, 1] = y
+    assert distance_to_optimum("logistic", fit(X, y, l1=np.full(P, 1e-6)), X, y, 1e-6) < 1e-6
+    with pytest.raises(jaxreg.SeparationError, match="column 1 of X"):
+        fit(X, y, l1=np.array([0.1, 0, 0.1]))
+
+    X, y = simulate("logistic")
+    X[:, 1], l1 = 2 * X[:, 0], np.array([0, 0, 0.01])
+    with pytest.warns(jaxreg.CollinearityWarning, match="column 1 added"):
+        result = fit(X, y, l1=l1)
+    assert result.coef[1] == 0
+    assert distance_to_optimum("logistic", result, X, y, l1) < 1e-6
+
+    X, y = simulate("logistic")
+    huge = fit(X * 1e200, y, l1=np.full(P, 0.01e200))
+    np.testing.assert_allclose(huge.coef * 1e200, fit(X, y, l1=np.full(P, 0.01)).coef, rtol=1e-6)
+
+
+@pytest.mark.parametrize("model", ["linear", "softmax"])
+def test_a_traced_l1_gives_values_statuses_and_derivatives(model, x64):
+    X, y = simulate(model, 1, signal=2)
+    data = {"X": X, "weights": np.linspace(0.5, 2, N), "l1": np.array([0, 0.02, 5]), "l2": 0.01}
+    rng = np.random.default_rng(0)
+    direction = {name: rng.normal(size=np.shape(x)) * x for name, x in data.items()}
+
+    def summary(data):
+        fit = fitter(model)(y=y, **data)
+        return jnp.sin(fit.coef).sum() + jnp.cos(fit.intercept).sum() + fit.loss, fit
+
+    def moved(step, **changes):
+        return jax.tree.map(lambda x, d: x + step * d, data, direction) | changes
+
+    cases = [moved(0), moved(1e-5), moved(-1e-5)]
+    cases += [moved(0, l1=np.zeros(P), l2=0.0), moved(0, l1=np.array([0, -1.0, 0]))]
+    batch = jax.tree.map(lambda *x: jnp.stack(x), *cases)
+    (values, fits), slopes = jax.jit(jax.vmap(jax.value_and_grad(summary, has_aux=True)))(batch)
+
+    slope = sum(np.vdot(slopes[name][0], direction[name]) for name in data)
+    assert slope == pytest.approx(float(values[1] - values[2]) / 2e-5, rel=1e-6)
+    assert slopes["l1"][0, 2] == 0
+    assert not slopes["X"][0, :, 2].any()
+    assert fits.status.tolist() == [Status.OK] * 4 + [Status.INVALID_INPUT]
+    assert fits.penalised.tolist()[:4] == [True, True, True, False]
+    plain = jax.tree.map(lambda x: x[3], fits)
+    np.testing.assert_allclose(stacked(plain), reference(model, X, y, data["weights"]), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"l1": np.array([0.1, -1, 0]), "l2": np.zeros(P)}, r"l1\[1\] is -1"),
+        ({"l1": [0.1, 0.2]}, "one for each of the 3 columns"),
+        ({"l1": 0.1, "firth": True}, "cannot be combined with firth"),
+        ({"l1": 0.1, "optimizer": optax.adam(0.1)}, "cannot be combined with optimizer"),
+    ],
+)
+def test_bad_penalties_are_refused(options, message):
+    with pytest.raises(jaxreg.InputError, match=message):
+        jaxreg.fit_logistic(*simulate("logistic"), **options)
+
+
+def test_inference_refuses_a_lasso():
+    X, y = simulate("linear")
+    with pytest.raises(jaxreg.InputError, match="penalised"):
+        jaxreg.infer(jaxreg.fit_linear(X, y, l1=0.3, l2=0.0), X, y)
