@@ -93,10 +93,11 @@ def tangents_at_optimum(
     change = jax.jvp(evaluate, ({name: getattr(problem, name) for name in changes},), (changes,))[1]
     pull, product = jnp.where(free, -change.gradient, 0), partial(hessian_times, reversible=True)
     step = lax.custom_linear_solve(product, pull, solve_hessian, symmetric=True)
+    step = frame.step_outward(step)
     if problem.l1 is not None:
         step = centred(step, lasso, ridge)
     # The loss is stationary in theta, so only the data's direct effect on it remains.
-    return frame.step_outward(step), change.loss
+    return step, change.loss
 
 
 solve_differentiably = differentiable(solve, tangents_at_optimum)
