@@ -14,7 +14,7 @@ from jaxreg.errors import Status
 from jaxreg.maths.families import Categorical
 from jaxreg.solvers.frame import Frame, enter, leave, null_model, power_of_two, rescale
 from jaxreg.solvers.iterate import Method, iterate
-from jaxreg.solvers.lasso.route import Lasso
+from jaxreg.solvers.lasso.route import solve_lasso
 from jaxreg.solvers.least_squares import refine
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 from jaxreg.solvers.objective import Firth, Objective
@@ -52,8 +52,7 @@ def _with_lasso(problem: Problem) -> Solution:
     rows = replace(rows, workspace=4 * (problem.shape[1] - 1))
     frame, rows = rescale(frame, rows, jnp.where(aliased, 0, _scaling(problem, rows)[0]))
     start = family.expand(base.theta)
-    lasso = Lasso.start(problem, frame, rows.cached(), frame.inward(start))
-    outcome = lasso.solve(problem, can_run)[0]
+    outcome = solve_lasso(problem, frame, rows.cached(), frame.inward(start), can_run)
     converged = outcome.converged & jnp.isfinite(outcome.theta).all()
     own = leave(frame, outcome, jnp.where(converged, Status.OK, Status.NOT_CONVERGED), aliased)
     base = base._replace(theta=start, status=status, aliased=aliased, metric=own.metric)

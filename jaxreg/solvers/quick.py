@@ -15,7 +15,7 @@ from jaxreg.design.sums import HESSIAN_RUN
 from jaxreg.errors import Status
 from jaxreg.solvers.frame import Frame, enter, leave, null_model
 from jaxreg.solvers.iterate import Guide, Method, iterate
-from jaxreg.solvers.lasso.route import Lasso
+from jaxreg.solvers.lasso.route import solve_lasso
 from jaxreg.solvers.least_squares import refine
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 from jaxreg.solvers.newton import bare_newton
@@ -42,7 +42,7 @@ def quick(problem: Problem) -> Solution:
     frame, rows, start = set_out(problem)
 
     if problem.l1 is not None:
-        outcome = Lasso.start(problem, frame, rows.cached(), start).solve(problem)[0]
+        outcome = solve_lasso(problem, frame, rows.cached(), start)
     elif problem.family.quadratic and n * d <= _REFINED_ENTRIES and d <= MAX_HESSIAN_SIZE:
         survey = Survey("once", joint=False)
         objective = Objective(rows.cached(), problem.ridge, problem.family)

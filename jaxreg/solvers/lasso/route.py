@@ -28,28 +28,38 @@ def working_set_size(problem: Problem) -> int:
     return min(enough, MAX_WORKING_SET) if n <= 5 * MAX_WORKING_SET else 1
 
 
+class Warm(NamedTuple):
+    """Where one run ended, and the ridge that it had."""
+
+    ridge: Float[Array, " d"]
+    memory: Memory
+
+
 class Lasso(NamedTuple):
-    """A problem's rows in the solver's frame, and what holds for any penalty."""
+    """A problem's rows in the solver's frame, which serve for any penalty."""
 
     frame: Frame
     rows: Rows
     extents: Float[Array, " d"] | None
-    ridge: Float[Array, " d"]
-    memory: Memory
 
     @staticmethod
-    def start(problem: Problem, frame: Frame, rows: Rows, theta: Theta) -> "Lasso":
+    def of(problem: Problem, frame: Frame, rows: Rows) -> "Lasso":
         extents = None if problem.family.quadratic else rows.reduce(Block.extents, jnp.maximum)
-        ridge = _ridge(problem, frame)
-        point = Objective(rows, ridge, problem.family).evaluate(theta)
-        return Lasso(frame, rows, extents, ridge, Memory.at(point, working_set_size(problem)))
+        return Lasso(frame, rows, extents)
 
-    def solve(self, problem: Problem, can_run: Array | bool = True) -> tuple[Outcome, "Lasso"]:
+    def warm_at(self, problem: Problem, theta: Theta) -> Warm:
+        ridge = _ridge(problem, self.frame)
+        point = Objective(self.rows, ridge, problem.family).evaluate(theta)
+        return Warm(ridge, Memory.at(point, working_set_size(problem)))
+
+    def solve(
+        self, problem: Problem, warm: Warm, can_run: Array | bool = True
+    ) -> tuple[Outcome, Warm]:
         """The outcome at the problem's penalties, in the user's units; and the next start."""
         frame, ridge = self.frame, _ridge(problem, self.frame)
         lasso = problem.lasso * frame.factor / frame.unit
         penalised = Penalised(Objective(self.rows, ridge, problem.family), lasso)
-        memory = self.memory.with_more_ridge(ridge - self.ridge)
+        memory = warm.memory.with_more_ridge(ridge - warm.ridge)
 
         def by_orthants() -> tuple[Outcome, Memory]:
             limit = problem.limit(_ORTHANT_STEPS, can_run)
@@ -68,7 +78,15 @@ class Lasso(NamedTuple):
                 outcome, memory = when(is_full, by_orthants, (outcome, memory))
 
         theta = centred(frame.outward(outcome.theta), problem.lasso, problem.ridge)
-        return outcome._replace(theta=theta), self._replace(ridge=ridge, memory=memory)
+        return outcome._replace(theta=theta), Warm(ridge, memory)
+
+
+def solve_lasso(
+    problem: Problem, frame: Frame, rows: Rows, start: Theta, can_run: Array | bool = True
+) -> Outcome:
+    """The outcome for a single penalty, in the user's units."""
+    lasso = Lasso.of(problem, frame, rows)
+    return lasso.solve(problem, lasso.warm_at(problem, start), can_run)[0]
 
 
 def _ridge(problem: Problem, frame: Frame) -> Float[Array, " d"]:
