@@ -1,7 +1,7 @@
 """The state of a fitted formula, and the steps that its methods share."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxreg import infer
-from jaxreg.analysis.result import Inference
+from jaxreg.analysis.result import Inference, uncentred
 from jaxreg.errors import CollinearityWarning, InputError
 from jaxreg.formula import links
 from jaxreg.formula.aliasing import undetermined
@@ -25,6 +25,7 @@ NO_ERRORS = (
     "A penalty biases the estimates towards zero by an unknown amount, so the usual standard "
     "errors, tests and intervals do not apply."
 )
+_CENTRE_ROWS = 1024
 
 
 def require_level(level: float) -> None:
@@ -45,7 +46,21 @@ def infer_rows(
             return f"Row {rows.positions[int(row[1])]} (counting from 0)"
 
         raise InputError(re.sub(r"^Row (\d+)", in_frame, str(error))) from None
-    return jax.tree.map(np.asarray, inference)  # type: ignore[no-any-return]
+    inference = jax.tree.map(np.asarray, inference)
+    return _recentred(inference, arrays.X[: len(rows)]) if fit.has_intercept else inference
+
+
+def _recentred(inference: Inference, X: Float[np.ndarray, "n p"]) -> Inference:
+    """The same covariance about means, as the solver's centre can give away a cell of the data.
+
+    A column that comes near 0 needs no centre, and an outlier may have dragged its mean.
+    """
+    sample = X[:: max(1, len(X) // _CENTRE_ROWS)]
+    mean = sample.mean(axis=0)
+    centre = np.where(np.abs(mean) <= 2 * np.abs(sample).min(axis=0), mean, 0)
+    return replace(
+        inference, centre=centre, root=uncentred(inference.root, inference.centre - centre)
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
