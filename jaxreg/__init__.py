@@ -8,6 +8,7 @@ from jaxreg.analysis.result import Inference
 from jaxreg.errors import (
     CollinearityWarning,
     ConvergenceError,
+    FormatError,
     InputError,
     SeparationError,
     Status,
@@ -30,12 +31,14 @@ from jaxreg.models.call import Options
 from jaxreg.models.fitters import fit_linear, fit_logistic, fit_multiclass
 from jaxreg.models.prediction import predict, predict_proba
 from jaxreg.models.result import Fit
+from jaxreg.saving.files import load, save
 from jaxreg.solvers.optimizers import descend
 
 __all__ = [
     "CollinearityWarning",
     "ConvergenceError",
     "Fit",
+    "FormatError",
     "Inference",
     "Influence",
     "InputError",
@@ -55,6 +58,7 @@ __all__ = [
     "influence",
     "likelihood",
     "linear_predictor",
+    "load",
     "log_likelihood",
     "log_sigmoid",
     "log_softmax",
@@ -67,6 +71,7 @@ __all__ = [
     "predict",
     "predict_proba",
     "prediction_se",
+    "save",
     "sigmoid",
     "softmax",
     "softmax_loss",

@@ -76,6 +76,21 @@ class ConvergenceError(RuntimeError):
     """
 
 
+class FormatError(InputError):
+    """A file is not a saved model, is damaged, or needs a later release of jaxreg.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile, jaxreg
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     table = pathlib.Path(folder, "table.csv")
+    ...     _ = table.write_text("x,y")
+    ...     jaxreg.load(table)
+    Traceback (most recent call last):
+    jaxreg.errors.FormatError: Cannot load '...table.csv': it was not written by jaxreg.save.
+    """
+
+
 class CollinearityWarning(UserWarning):
     """Some columns repeat earlier ones, and were given a coefficient of 0.
 

@@ -16,7 +16,7 @@ import jaxreg
 
 ROOT = Path(__file__).parents[1]
 # These handle frames and pictures. Every other public function is mathematics.
-FRONT_ENDS = ("jaxreg.formula", "jaxreg.plot")
+FRONT_ENDS = ("jaxreg.formula", "jaxreg.plot", "jaxreg.saving")
 
 
 def named_in(folder, pattern):

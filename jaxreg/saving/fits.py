@@ -1,0 +1,92 @@
+"""Fits and their inference as records.
+
+Each key is spelt out, so that the classes can change while the format stays as it is.
+"""
+
+from typing import get_args
+
+import numpy as np
+
+from jaxreg.analysis.result import Covariance, Inference
+from jaxreg.errors import Status
+from jaxreg.maths.losses import Params
+from jaxreg.models.result import Fit, Model
+from jaxreg.saving.records import Document, Record, Shape
+
+_TABLES = ("estimate", "se", "statistic", "p_value", "log_p_value", "conf_low", "conf_high")
+_NUMBERS = ("level", "nobs", "df_test", "num_clusters")
+_NUMBERS_BY_OUTCOME = ("rank", "df_residual", "dispersion")
+
+
+def write_fit(fit: Fit) -> Document:
+    return {
+        "model": fit.model,
+        "has_intercept": fit.has_intercept,
+        "firth": fit.firth,
+        **_write_params(fit.params),
+        "status": np.asarray(fit.status),
+        "aliased": np.asarray(fit.aliased),
+        "steps": np.asarray(fit.steps),
+        "loss": np.asarray(fit.loss),
+        "penalised": np.asarray(fit.penalised),
+    }
+
+
+def read_fit(record: Record) -> Fit:
+    """A fit or a batch of them, of NumPy arrays."""
+    model, status = record["model"].one_of(get_args(Model)), record["status"].array("int")
+    if not np.isin(status, list(Status)).all():
+        record["status"].refuse("holds an unknown code")
+    batch = status.shape
+    one_output, several = batch, (*batch, None)
+    shapes = {"linear": [one_output, several], "logistic": [one_output]}.get(model, [several])
+    outputs = record["intercept"].array("float", *shapes).shape[len(batch) :]
+    aliased = record["aliased"].array("bool", (*batch, None))
+    return Fit(
+        params=_read_params(record, aliased.shape[-1], outputs, batch),
+        status=status,
+        aliased=aliased,
+        steps=record["steps"].array("int", batch),
+        loss=record["loss"].array("float", batch),
+        penalised=record["penalised"].array("bool", batch),
+        model=model,
+        has_intercept=record["has_intercept"].flag(),
+        firth=record["firth"].flag(),
+    )
+
+
+def write_inference(inference: Inference) -> Document:
+    arrays = (*_NUMBERS, *_NUMBERS_BY_OUTCOME, "estimated", "centre", "root")
+    return {
+        "cov": inference.cov,
+        "joint": inference.joint,
+        **{name: _write_params(getattr(inference, name)) for name in _TABLES},
+        **{name: np.asarray(getattr(inference, name)) for name in arrays},
+    }
+
+
+def read_inference(record: Record, fit: Fit) -> Inference:
+    """The inference that belongs to one fit."""
+    p, *outputs = fit.coef.shape
+    m = outputs[0] - (fit.model in ("softmax", "baseline")) if outputs else 1
+    return Inference(
+        **{name: _read_params(record[name], p, (m,) if outputs else ()) for name in _TABLES},
+        **{name: record[name].array("float", ()) for name in _NUMBERS},
+        **{name: record[name].array("float", (), (m,)) for name in _NUMBERS_BY_OUTCOME},
+        estimated=record["estimated"].array("bool", (m, p + 1)),
+        centre=record["centre"].array("float", (p,)),
+        root=record["root"].array("float", (m, p + 1, None)),
+        cov=record["cov"].one_of(get_args(Covariance)),
+        joint=record["joint"].flag(),
+    )
+
+
+def _write_params(params: Params) -> Document:
+    return {"coef": np.asarray(params.coef), "intercept": np.asarray(params.intercept)}
+
+
+def _read_params(record: Record, p: int, outputs: Shape, batch: Shape = ()) -> Params:
+    return Params(
+        record["coef"].array("float", (*batch, p, *outputs)),
+        record["intercept"].array("float", (*batch, *outputs)),
+    )
