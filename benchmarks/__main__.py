@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import frames, report
+from benchmarks import frames, paths, report
 from benchmarks.contest import Cells, Suite
 from benchmarks.data import DataOptions
 from benchmarks.measure import Comparison, say
@@ -20,6 +20,7 @@ from benchmarks.workloads import WORKLOADS
 
 CACHE = Path(__file__).parent.parent / ".cache" / "benchmarks"
 SUITES = [
+    paths.SUITE,
     frames.SUITE,
 ]
 NAMES = [*WORKLOADS, *(name for suite in SUITES for name in suite.contests)]

@@ -5,6 +5,8 @@ from jaxreg.analysis.contrasts import WaldTest, contrast_se, prediction_se, wald
 from jaxreg.analysis.inference import infer
 from jaxreg.analysis.influence import Influence, influence
 from jaxreg.analysis.result import Inference
+from jaxreg.analysis.tuning.paths import Path, fit_path
+from jaxreg.analysis.tuning.validation import CrossValidation, cross_validate
 from jaxreg.errors import (
     CollinearityWarning,
     ConvergenceError,
@@ -37,6 +39,7 @@ from jaxreg.solvers.optimizers import descend
 __all__ = [
     "CollinearityWarning",
     "ConvergenceError",
+    "CrossValidation",
     "Fit",
     "FormatError",
     "Inference",
@@ -44,16 +47,19 @@ __all__ = [
     "InputError",
     "Options",
     "Params",
+    "Path",
     "SeparationError",
     "Status",
     "WaldTest",
     "contrast_se",
+    "cross_validate",
     "descend",
     "distributions",
     "fit_line",
     "fit_linear",
     "fit_logistic",
     "fit_multiclass",
+    "fit_path",
     "infer",
     "influence",
     "likelihood",

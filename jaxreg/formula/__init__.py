@@ -8,6 +8,7 @@ with requiring("formula"):
     from jaxreg.formula.model import Evaluation, Model, compare
     from jaxreg.formula.scores import Outcomes
     from jaxreg.formula.tables import Report
+    from jaxreg.formula.tuning import Tuning, cross_validate
 
 __all__ = [
     "Evaluation",
@@ -15,7 +16,9 @@ __all__ = [
     "Model",
     "Outcomes",
     "Report",
+    "Tuning",
     "compare",
+    "cross_validate",
     "linear",
     "logistic",
 ]

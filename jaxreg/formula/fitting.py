@@ -32,6 +32,7 @@ _SCHEMES = get_args(Scheme)
 class SolverOptions(TypedDict, total=False):
     """Passed to the array fitters as they are."""
 
+    l1: ArrayLike
     l2: ArrayLike
     tol: float
     max_steps: int
@@ -75,8 +76,8 @@ def linear(
     level
         The coverage of intervals.
     **solver
-        The penalty ``l2``, on the design's columns as they are, and ``tol``, ``max_steps`` and
-        ``optimizer``, as in :func:`jaxreg.fit_linear`.
+        The penalties ``l1`` and ``l2``, on the design's columns as they are, and ``tol``,
+        ``max_steps`` and ``optimizer``, as in :func:`jaxreg.fit_linear`.
 
     Examples
     --------
@@ -246,8 +247,24 @@ def _require_counts(specification: Specification, rows: Rows) -> None:
 
 
 def _model(specification: Specification, rows: Rows, cov: str, level: float, options: Any) -> Model:
-    arrays, n = specification.arrays(rows), len(rows)
-    fit, inference, scores = _fit(specification, arrays, options), None, None
+    arrays = specification.arrays(rows)
+    fit = _fit(specification, arrays, options)
+    given = {name: np.asarray(options.get(name, 0)) for name in ("l1", "l2")}
+    penalty = ", ".join(f"{name} = {x.tolist()}" for name, x in given.items() if x.any())
+    return as_model(specification, rows, arrays, fit, penalty, cov, level)
+
+
+def as_model(
+    specification: Specification,
+    rows: Rows,
+    arrays: Arrays,
+    fit: Fit,
+    penalty: str,
+    cov: str = "classical",
+    level: float = 0.95,
+) -> Model:
+    """A fit of these rows with its statistics. `penalty` describes the penalty in words."""
+    n, inference, scores = len(rows), None, None
     if not fit.penalised:
         _require_counts(specification, rows)
         inference = infer_rows(specification, fit, rows, arrays, cov=cov, level=level)
@@ -270,7 +287,7 @@ def _model(specification: Specification, rows: Rows, cov: str, level: float, opt
         specification=specification,
         fit=fit,
         inference=inference,
-        penalty=f"l2 = {np.asarray(options['l2']).tolist()}" if fit.penalised else "",
+        penalty=penalty if fit.penalised else "",
         dependences=dependences(X, np.asarray(fit.aliased), fit.has_intercept),
         figures=figures,
         scores=scores,

@@ -6,13 +6,16 @@ with requiring("plot"):
     from jaxreg.plot.classification import calibration, confusion_matrix, roc
     from jaxreg.plot.diagnostics import residuals
     from jaxreg.plot.estimates import coefficients, prediction
+    from jaxreg.plot.penalties import cross_validation, path
     from jaxreg.plot.regions import decision_regions
 
 __all__ = [
     "calibration",
     "coefficients",
     "confusion_matrix",
+    "cross_validation",
     "decision_regions",
+    "path",
     "prediction",
     "residuals",
     "roc",

@@ -1,0 +1,1 @@
+"""Choosing a penalty: paths and cross-validation."""

@@ -1,0 +1,157 @@
+"""The penalties of a path: reading them, choosing them, and spreading them over the columns."""
+
+import operator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxreg.design.block import Block
+from jaxreg.errors import InputError
+from jaxreg.models.call import Call
+from jaxreg.models.diagnosis import require
+from jaxreg.models.inputs import Inputs, as_numbers, cast, read_scalar
+from jaxreg.models.program import Spec, as_problem, one_fit_per_output
+from jaxreg.precision import epsilon, holds_tracer
+from jaxreg.solvers.frame import enter, shares
+from jaxreg.solvers.objective import Objective
+from jaxreg.solvers.problem import Problem
+from jaxreg.solvers.quick import set_out
+from jaxreg.solvers.whitening import rank_cutoff
+
+
+class Grid(NamedTuple):
+    """A pair of penalties for each of L fits. `l1` is None if it is zero throughout."""
+
+    l1: Any
+    l2: Any
+    factors: Any
+
+    def at(self, index: Any) -> "Grid":
+        return Grid(None if self.l1 is None else self.l1[index], self.l2[index], self.factors)
+
+    def per_column(self, problem: Problem, standardise: bool) -> tuple[Array | None, Array]:
+        """Both penalties, of shape (L, p)."""
+        l1, l2, factors = jax.tree.map(lambda x: x.astype(problem.l2.dtype), self)
+        factors = jnp.ones_like(problem.l2) if factors is None else factors
+        scale = _scales(problem) if standardise else jnp.ones_like(factors)
+        l1 = None if l1 is None else jnp.outer(l1, factors * scale)
+        return l1, jnp.outer(l2, factors * scale**2)
+
+
+class Request(NamedTuple):
+    """A grid as it was asked for, with ones in the place of an `automatic` penalty."""
+
+    grid: Grid
+    automatic: str | None
+    ratio: Any
+
+
+def read_grid(call: Call, l1: Any, l2: Any, factors: Any, length: int, ratio: Any) -> Request:
+    p, dtype = call.inputs.X.shape[1], call.spec.dtype
+    given = {"l1": l1, "l2": l2, "factors": factors}
+    given = {k: _read_amounts(k, v, dtype) for k, v in given.items() if v is not None}
+    factors = given.pop("factors", None)
+    if factors is not None and factors.shape != (p,):
+        raise InputError(f"factors needs a number for each of {p} columns, not {factors.shape}.")
+    if p == 0:
+        raise InputError("X has no columns, so there is nothing to penalise.")
+
+    shapes, automatic = {x.shape for x in given.values()} - {()}, None
+    if len(shapes) > 1 or any(len(shape) > 1 or shape == (0,) for shape in shapes):
+        raise InputError(
+            "l1 and l2 must each be a number or a list, and two lists must have one length, but "
+            f"their shapes are {', '.join(str(x.shape) for x in given.values())}. For a penalty "
+            "that differs between columns, pass factors."
+        )
+    if not shapes:
+        if len(given) == 2:
+            raise InputError("l1 and l2 are both single numbers. Leave one out, or pass a list.")
+        if not hasattr(length, "__index__") or holds_tracer(length) or length < 1:
+            raise InputError(f"length must be a fixed whole number, 1 or more, but is {length!r}.")
+        automatic, shapes = "l2" if "l1" in given else "l1", {(operator.index(length),)}
+        given[automatic] = np.ones((), dtype)
+    if ratio is not None:
+        ratio = cast("ratio", read_scalar("ratio", ratio), dtype)
+        if not holds_tracer(ratio):
+            require("ratio", np.asarray(ratio), 0 < ratio <= 1, "it must lie between 0 and 1.")
+
+    def spread(x: Any) -> Any:
+        return (jnp if holds_tracer(x) else np).broadcast_to(x, *shapes)
+
+    l1, l2 = (spread(given.get(name, np.zeros((), dtype))) for name in ("l1", "l2"))
+    return Request(
+        Grid(l1 if holds_tracer(l1) or l1.any() else None, l2, factors), automatic, ratio
+    )
+
+
+def _read_amounts(name: str, value: Any, dtype: np.dtype[Any]) -> Any:
+    amounts = as_numbers(name, value)
+    if holds_tracer(amounts):
+        return amounts
+    amounts = cast(name, np.asarray(amounts), dtype)
+    good = np.isfinite(amounts) & (amounts >= 0)
+    require(name, np.asarray(amounts), good, "a penalty must be finite and not negative.")
+    return amounts
+
+
+@partial(jax.jit, static_argnames=("spec", "standardise", "automatic"))
+def automatic_grid(
+    inputs: Inputs, grid: Grid, ratio: Any, spec: Spec, standardise: bool, automatic: str
+) -> Float[Array, " L"]:
+    """Penalties in geometric order, from one that leaves next to nothing of the coefficients.
+
+    For l1, `inputs.init` is the fit of the unpenalised columns, if there are any.
+    """
+    inputs, grid = lax.stop_gradient((inputs, grid))
+    problem = as_problem(inputs._replace(l1=None if grid.l1 is None else grid.l1[0]), spec)
+    l1, l2 = grid.at(slice(1)).per_column(problem, standardise)
+    is_tall = problem.total_weight > len(problem.l2)
+    if automatic == "l1":
+        assert l1 is not None
+        separate = spec.has_separate_fits
+        slopes: Any = one_fit_per_output(_slopes, problem, spec) if separate else _slopes(problem)
+        # Just past the point where the first coefficient enters, so that rounding cannot let it.
+        top = jnp.where(l1[0] > 0, jnp.atleast_2d(slopes).max(0) / l1[0], 0).max() * (
+            1 + epsilon(l2) ** 0.5
+        )
+        default = jnp.where(is_tall, 1e-3, 1e-2)
+    else:
+        # A ridge halves a coefficient when it equals the curvature along it.
+        curvatures = jnp.where(l2[0] > 0, _scales(problem) ** 2 / l2[0], jnp.nan)
+        top = 10 * jnp.nansum(curvatures)
+        default = jnp.where(is_tall, 1e-4, 1e-2) * jnp.nanmin(curvatures) / top
+    ratio = (default if ratio is None else ratio).astype(spec.dtype)
+    usable = (top > 0) & jnp.isfinite(top)
+    powers = jnp.linspace(0, 1, len(grid.l2), dtype=spec.dtype)
+    return jnp.where(usable, top, 1) * jnp.where(usable, ratio, 1e-3) ** powers
+
+
+def _slopes(problem: Problem) -> Any:
+    """How strongly the loss pulls on each column at the start."""
+    frame, rows, start = set_out(problem)
+    gradient = (
+        Objective(rows, jnp.zeros_like(problem.ridge), problem.family).evaluate(start).gradient
+    )
+    return jnp.abs(gradient[int(problem.intercept) :]).max(1) * frame.unit
+
+
+def _scales(problem: Problem) -> Float[Array, " p"]:
+    """Each column's standard deviation, or its root mean square if there is no intercept."""
+    frame, rows = enter(lax.stop_gradient(problem))
+    rows = replace(rows, X=problem.X, weights=shares(problem), lenient=True)
+
+    def moments(block: Block) -> Array:
+        return block.moments(block.weights)
+
+    mean, square = rows.reduce(moments)[:, int(problem.intercept) :]
+    centre = jnp.zeros_like(mean) if frame.centre is None else frame.centre
+    variance, size = square - problem.intercept * mean**2, square + centre**2
+    # A constant column must keep its penalty, which then holds its coefficient at zero.
+    varies = variance > 100 * epsilon(size) * square + rank_cutoff(size) ** 2 * size
+    return jnp.sqrt(jnp.where(varies, variance, jnp.where(size > 0, size, 1)))

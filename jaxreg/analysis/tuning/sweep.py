@@ -1,0 +1,181 @@
+"""Fitting every penalty of a grid, on all rows or with each of several folds held out."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Int
+
+from jaxreg.analysis.host import Values, namespace
+from jaxreg.analysis.tuning.grid import Grid, Request, automatic_grid
+from jaxreg.errors import ConvergenceError, InputError, SeparationError, Status
+from jaxreg.maths.losses import Params
+from jaxreg.models import diagnosis
+from jaxreg.models.call import Call
+from jaxreg.models.inputs import Inputs
+from jaxreg.models.program import Spec, as_fit, as_problem, one_fit_per_output, spoil_if_failed
+from jaxreg.models.result import Fit
+from jaxreg.precision import is_traced
+from jaxreg.progress import track
+from jaxreg.solvers.path import follow_differentiably, follow_quickly
+from jaxreg.solvers.problem import Solution
+from jaxreg.solvers.solve import Solver
+
+# The fold that no row is in, so that holding it out leaves them all.
+NO_FOLD = -1
+# Entries of X times fits: a few seconds' work, after which the progress bar moves.
+_WORK_PER_STAGE = 2e9
+
+
+class Holdout(NamedTuple):
+    """Each row's fold, and the folds to hold out in turn."""
+
+    folds: Int[Values, " n"]
+    held: Int[Values, "*F"]
+
+    def training(self, weights: Any) -> Any:
+        # A product, as a bad weight must stay bad.
+        is_kept = self.folds != self.held
+        return is_kept if weights is None else weights * is_kept.astype(weights.dtype)
+
+
+class Sweep(NamedTuple):
+    """A call and its grid."""
+
+    call: Call
+    grid: Grid
+    standardise: bool
+
+    @staticmethod
+    def of(call: Call, request: Request, standardise: bool) -> "Sweep":
+        """Settle an automatic grid."""
+        if not isinstance(standardise, bool | np.bool_):
+            raise InputError(f"standardise must be True or False, but is {standardise!r}.")
+        if call.spec.optimizer is not None or call.inputs.init is not None:
+            raise InputError("A path has a solver and starts of its own: drop optimizer and init.")
+        (inputs, spec, _), (grid, automatic, ratio) = call, request
+        sweep = Sweep(call, grid, bool(standardise))
+        if automatic is None:
+            return sweep
+        null = None
+        if automatic == "l1" and (grid.factors is not None or inputs.offset is not None):
+            huge = np.full(len(grid.l2), np.finfo(spec.dtype).max ** 0.5, spec.dtype)
+            fits = sweep._replace(
+                grid=grid._replace(l1=huge), call=call._replace(check=False)
+            ).fit()
+            null = jax.tree.map(lambda x: x[0], fits.params)
+        arguments = inputs._replace(init=null), grid, ratio, spec, sweep.standardise, automatic
+        values = call.compute(partial(automatic_grid, *arguments))
+        return sweep._replace(grid=grid._replace(**{automatic: values}))
+
+    def fit(self, holdout: Holdout | None = None) -> Fit:
+        """A fit for each penalty, after a leading axis for the folds if some are held out."""
+        (inputs, spec, check), length = self.call, len(self.grid.l2)
+        if is_traced(inputs, self.grid, holdout):
+            return self._run(follow_differentiably, self.grid, holdout, None)[0]
+
+        members = np.prod(spec.outputs) * (1 if holdout is None else len(holdout.held))
+        work = length * members * np.prod(inputs.X.shape, dtype=float)
+        # Least squares spends its time on the Gram matrix, which each stage would take anew.
+        count = 1 if spec.family.quadratic else min(int(work // _WORK_PER_STAGE) + 1, length)
+        size, axis = -(-length // count), int(holdout is not None)
+        stages: list[Fit] = []
+        for first in track(range(0, length, size), "Penalties"):
+            grid = self.grid.at(np.minimum(np.arange(first, first + size), length - 1))
+            init = None
+            if stages and np.all(stages[-1].status == Status.OK):
+                init = jax.tree.map(lambda x: np.take(np.asarray(x), -1, axis), stages[-1].params)
+            stages.append(self._stage(grid, holdout, init))
+
+        def join(*parts: Any) -> Any:
+            joined = namespace(parts[0]).concatenate(parts, axis)
+            return joined[:, :length] if axis else joined[:length]
+
+        fits: Fit = stages[0] if len(stages) == 1 else jax.tree.map(join, *stages)
+        if check:
+            # A column that is aliased only with a fold held out concerns no fit that is returned.
+            aliased: Any = np.asarray(fits.aliased)
+            aliased = aliased if holdout is None else aliased[holdout.held == NO_FOLD]
+            diagnosis.warn_of_aliasing(replace(fits, aliased=aliased.any(tuple(range(axis + 1)))))
+        return fits
+
+    def _stage(self, grid: Grid, holdout: Holdout | None, init: Params | None) -> Fit:
+        fits = self._run(follow_quickly, grid, holdout, init)[0]
+        if np.all(np.asarray(fits.status) == Status.OK):
+            return fits
+        inputs, spec, check = self.call
+        if check:
+            diagnosis.check_values(inputs, spec)
+        fits, runaways = self._run(follow_differentiably, grid, holdout, init)
+        if check and len(failed := np.argwhere(np.asarray(fits.status) != Status.OK)):
+            index = tuple(failed[0])
+            fit, runaway = jax.tree.map(lambda x: np.asarray(x)[index], (fits, runaways))
+            if holdout is not None:
+                holdout = Holdout(np.asarray(holdout.folds), holdout.held[index[0]])
+            _raise(fit, runaway, self.call, grid.at(index[-1]), holdout)
+        return fits
+
+    def _run(
+        self, solver: Solver, grid: Grid, holdout: Holdout | None, init: Params | None
+    ) -> tuple[Fit, Array]:
+        inputs, spec, check = self.call
+        arguments = inputs, grid, holdout, init, np.bool_(not check), solver, spec, self.standardise
+        result: tuple[Fit, Array] = self.call.compute(partial(_program, *arguments))
+        return result
+
+
+@partial(jax.jit, static_argnames=("solver", "spec", "standardise"))
+def _program(
+    inputs: Inputs,
+    grid: Grid,
+    holdout: Holdout | None,
+    init: Params | None,
+    keep_failed: Bool[Array, ""],
+    solver: Solver,
+    spec: Spec,
+    standardise: bool,
+) -> tuple[Fit, Array]:
+    # From the strongest penalty down, so that each fit starts near the one before.
+    order = jnp.lexsort(lax.stop_gradient([-x for x in (grid.l2, grid.l1) if x is not None]))
+
+    def one_path(weights: Any, init: Params | None) -> tuple[Fit, Array]:
+        l1 = None if grid.l1 is None else grid.l1[0]
+        problem = as_problem(inputs._replace(weights=weights, l1=l1, init=init), spec)
+        l1, l2 = grid.at(order).per_column(problem, standardise)
+        path, separate = replace(problem, l1=l1, l2=l2), spec.has_separate_fits
+        solutions = one_fit_per_output(solver, path, spec) if separate else solver(path)
+
+        def report(solution: Solution, l1: Array | None, l2: Array) -> tuple[Fit, Array]:
+            fit, runaway = as_fit(solution, replace(problem, l1=l1, l2=l2), spec)
+            return spoil_if_failed(fit, keep_failed), runaway
+
+        results = jax.vmap(report, (int(separate), 0, 0))(solutions, l1, l2)
+        in_order: tuple[Fit, Array] = jax.tree.map(lambda x: x[jnp.argsort(order)], results)
+        return in_order
+
+    if holdout is None:
+        return one_path(inputs.weights, init)
+
+    def without(held: Array, init: Params | None) -> tuple[Fit, Array]:
+        return one_path(holdout._replace(held=held).training(inputs.weights), init)
+
+    return jax.vmap(without)(holdout.held, init)
+
+
+def _raise(fit: Fit, runaway: Any, call: Call, grid: Grid, holdout: Holdout | None) -> None:
+    """Raise the error that this one fit would raise, and say which fit it is."""
+    inputs, l1 = call.inputs._replace(l1=grid.l1, l2=grid.l2), 0 if grid.l1 is None else grid.l1
+    where = f"At l1={l1:.3g} and l2={grid.l2:.3g}"
+    if holdout is not None and holdout.held != NO_FOLD:
+        weights = None if inputs.weights is None else np.asarray(inputs.weights)
+        inputs = inputs._replace(weights=holdout.training(weights))
+        where += f", with fold {holdout.held} held out"
+    try:
+        diagnosis.raise_for_status(fit, runaway, inputs, call.spec)
+    except (ConvergenceError, InputError, SeparationError) as error:
+        error.args = (f"{where}: {error.args[0]}",)
+        raise

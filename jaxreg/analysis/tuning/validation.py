@@ -1,0 +1,207 @@
+"""Choosing a penalty by how well it predicts rows that the fit did not see."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, Unpack, cast, get_args
+
+import jax
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from jaxreg.analysis.host import namespace
+from jaxreg.analysis.tuning.folds import read_folds
+from jaxreg.analysis.tuning.grid import read_grid
+from jaxreg.analysis.tuning.leave_one_out import leave_one_out
+from jaxreg.analysis.tuning.paths import Path, PathOptions
+from jaxreg.analysis.tuning.scores import Score, held_out_scores
+from jaxreg.analysis.tuning.sweep import NO_FOLD, Holdout, Sweep
+from jaxreg.errors import ConvergenceError, InputError, Status
+from jaxreg.models.call import Options, read_call
+from jaxreg.models.diagnosis import require
+from jaxreg.models.result import Fit, Model
+from jaxreg.precision import holds_tracer, is_traced
+from jaxreg.progress import track
+from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
+
+# Rows times folds, and coefficients times fits, to hold at once.
+_CHUNK_ELEMENTS = 2**25
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class CrossValidation:
+    """The held-out score of each penalty, where lower is better, and the fits to all rows.
+
+    Attributes
+    ----------
+    path
+        The fits to all rows, with their penalties in ``path.l1`` and ``path.l2``.
+    mean, se
+        Each penalty's score over all held-out rows, and its standard error between the folds.
+        NaN, and never chosen, if any of its fits failed.
+    best
+        The index of the lowest score. Of equal ones, that of the strongest penalty.
+    one_se
+        The index of the strongest penalty that scores within one standard error of the best.
+    scores
+        The score of each fold and penalty, of shape ``(F, L)``. None for ``folds="loo"``.
+    folds
+        Each row's fold. None for ``folds="loo"``.
+
+    Examples
+    --------
+    >>> import jaxreg
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [0.0, 2.0, 1.0, 3.0]
+    >>> result = jaxreg.cross_validate(None, X, y, l2=[10.0, 0.1], folds="loo")
+    >>> result.mean.round(2).tolist(), int(result.best), result.fit.coef.round(2).tolist()
+    ([2.14, 1.74], 1, [0.74])
+    """
+
+    path: Path
+    mean: Float[Array, " L"]
+    se: Float[Array, " L"]
+    best: Int[Array, ""]
+    one_se: Int[Array, ""]
+    scores: Float[Array, "F L"] | None
+    folds: Int[Array, " n"] | None
+
+    @property
+    def fit(self) -> Fit:
+        """The fit to all rows at the best penalty."""
+        return self.path[self.best]
+
+    @property
+    def fit_one_se(self) -> Fit:
+        """The fit to all rows at the ``one_se`` penalty."""
+        return self.path[self.one_se]
+
+
+def cross_validate(
+    key: PRNGKeyArray | None,
+    X: ArrayLike,
+    y: ArrayLike,
+    model: Model = "linear",
+    l1: ArrayLike | None = None,
+    l2: ArrayLike | None = None,
+    *,
+    folds: int | ArrayLike | Literal["loo"] = 5,
+    groups: Any = None,
+    score: Score = "loss",
+    factors: ArrayLike | None = None,
+    standardise: bool = False,
+    length: int = 100,
+    ratio: ArrayLike | None = None,
+    num_classes: int | None = None,
+    **options: Unpack[PathOptions],
+) -> CrossValidation:
+    """Score each penalty of a path on held-out rows, and choose among them.
+
+    Each fold's fit, its standardisation included, sees only the other folds. All folds share one
+    grid, so an automatic one takes its range from all rows. Other arguments are as in
+    :func:`fit_path`.
+
+    Parameters
+    ----------
+    key
+        A JAX key to deal the folds with. It may be None if they are not random.
+    folds
+        Their number, or a fold label for each row. A classifier's folds are stratified. ``"loo"``
+        leaves out one observation at a time, exactly, for ridge regression.
+    groups
+        A label for each row. Rows with one label, such as a patient's, stay in one fold. So do the
+        copies that a weight stands for, except under ``"loo"``.
+    score
+        ``"loss"`` is the mean squared error or the log loss, and ``"error"`` the share of rows
+        that are misclassified.
+
+    Examples
+    --------
+    >>> import jaxreg
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [0.0, 1.0, 2.0, 3.0]
+    >>> result = jaxreg.cross_validate(None, X, y, l1=[2.0, 0.5], folds=[0, 1, 0, 1])
+    >>> result.mean.round(3).tolist(), result.fit.coef.round(3).tolist()
+    ([2.0, 0.5], [0.6])
+    """
+    call = read_call(model, X, y, cast(Options, options), num_classes)
+    if not isinstance(score, str) or score not in get_args(Score)[: 1 + (model != "linear")]:
+        raise InputError(f"score must be 'loss', or 'error' for a classifier, but is {score!r}.")
+    request = read_grid(call, l1, l2, factors, length, ratio)
+    if isinstance(folds, str) and folds == "loo":
+        _check_leave_one_out(Sweep(call, request.grid, standardise), groups)
+        return _by_rows(Sweep.of(call, request, standardise))
+    assigned, count = read_folds(key, call, folds, groups)
+    return _by_folds(Sweep.of(call, request, standardise), assigned, count, score)
+
+
+def _by_folds(sweep: Sweep, assigned: Array, count: int, score: Score) -> CrossValidation:
+    (inputs, spec, _), length = sweep.call, len(sweep.grid.l2)
+    (n, p), width = inputs.X.shape, int(np.prod(spec.outputs))
+    traced = is_traced(inputs, sweep.grid, assigned)
+    stages = 1 if traced else -(-(count + 1) * (n + length * p) * width // _CHUNK_ELEMENTS)
+    size = -(-(count + 1) // stages)
+    # The fit to all rows comes first, so that its failure is the one to be reported.
+    held = np.pad(np.arange(NO_FOLD, count, dtype=np.int32), (0, -(count + 1) % size), "edge")
+
+    parts: list[tuple[Any, Any]] = []
+    for chunk in track(held.reshape(-1, size), "Folds"):
+        holdout = Holdout(assigned, chunk)
+        fits = sweep.fit(holdout)
+        if not parts:
+            path = Path.of(jax.tree.map(lambda x: x[0], fits), sweep.grid)
+        parts.append(
+            sweep.call.compute(partial(held_out_scores, fits, inputs, holdout, spec, score))
+        )
+
+    xp = namespace(path.loss)
+    scores, weights = (xp.concatenate(x)[1 : count + 1] for x in zip(*parts, strict=True))
+    shares = (weights / weights.sum())[:, None]
+    mean = (shares * scores).sum(0)
+    filled = (weights > 0).sum(dtype=mean.dtype)
+    se = xp.sqrt((shares * (scores - mean[None]) ** 2).sum(0) / (filled - 1))
+    return _choose(path, mean, se, xp.where(shares > 0, scores, xp.nan), assigned)
+
+
+def _by_rows(sweep: Sweep) -> CrossValidation:
+    (inputs, spec, check), path = sweep.call, Path.of(sweep.fit(), sweep.grid)
+    xp = namespace(path.loss)
+    aliased = path.aliased.all(0)
+    mean, se = sweep.call.compute(partial(leave_one_out, inputs, sweep.grid, aliased, spec))
+    if inputs.weights is not None:
+        is_whole = ((inputs.weights == 0) | (inputs.weights >= 1)).all()
+        mean = xp.where(is_whole, mean, xp.nan)
+    if check and not holds_tracer(mean) and np.isnan(mean).any():
+        l2 = path.l2[np.isnan(mean).argmax()]
+        raise ConvergenceError(
+            f"At l2={l2:.3g}, the leave-one-out errors are lost to rounding in {spec.dtype}: the "
+            "grid is too wide, or some row is fitted almost exactly. Narrow the grid, work in "
+            "float64, or pass a number of folds."
+        )
+    return _choose(path, mean, se, None, None)
+
+
+def _check_leave_one_out(sweep: Sweep, groups: Any) -> None:
+    inputs, spec, _ = sweep.call
+    instead = "Otherwise pass folds=numpy.arange(len(y)), which fits once for each row."
+    if spec.model != "linear" or sweep.grid.l1 is not None:
+        raise InputError(f"folds='loo' is for a linear model with l1=0. {instead}")
+    if sweep.standardise or groups is not None or inputs.X.shape[1] >= MAX_HESSIAN_SIZE:
+        raise InputError(
+            "folds='loo' takes neither standardise nor groups, and fewer than "
+            f"{MAX_HESSIAN_SIZE:,} columns. {instead}"
+        )
+    if inputs.weights is not None and not holds_tracer(inputs.weights):
+        weights = np.asarray(inputs.weights)
+        rule = f"folds='loo' leaves out one copy of a row, and so needs 0 or at least 1. {instead}"
+        require("weights", weights, ~((weights > 0) & (weights < 1)), rule)
+
+
+def _choose(path: Path, mean: Any, se: Any, scores: Any, folds: Any) -> CrossValidation:
+    xp = namespace(mean)
+    mean = xp.where(path.status == Status.OK, mean, xp.nan)
+    by_strength = xp.lexsort((-path.l2, -path.l1))
+    ranked = xp.where(xp.isnan(mean), xp.inf, mean)[by_strength]
+    best = by_strength[ranked.argmin()]
+    one_se = by_strength[(ranked <= ranked.min() + se[best]).argmax()]
+    return CrossValidation(
+        path, mean, xp.where(xp.isnan(mean), xp.nan, se), best, one_se, scores, folds
+    )

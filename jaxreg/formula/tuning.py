@@ -1,0 +1,163 @@
+"""Choosing a formula's penalty by cross-validation."""
+
+from dataclasses import dataclass, replace
+from typing import Any, get_args
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike, PRNGKeyArray
+
+import jaxreg
+from jaxreg.analysis.tuning.scores import Score
+from jaxreg.analysis.tuning.validation import CrossValidation
+from jaxreg.errors import InputError
+from jaxreg.formula.arguments import Offset, Reference, specify
+from jaxreg.formula.columns import as_categories
+from jaxreg.formula.expressions import Call, Expression
+from jaxreg.formula.fitting import as_model
+from jaxreg.formula.frames import DataFrame, new_frame
+from jaxreg.formula.messages import suggestion
+from jaxreg.formula.model import Model
+from jaxreg.formula.specification import Specification, pad
+from jaxreg.formula.transforms import TRANSFORMS
+from jaxreg.models.result import Model as Kind
+
+
+@dataclass(frozen=True, eq=False)
+class Tuning:
+    """The result of :func:`cross_validate`.
+
+    Attributes
+    ----------
+    model, model_one_se
+        The models at the best penalty, and at the strongest within one standard error of it.
+    validation
+        The :class:`jaxreg.CrossValidation`, whose columns are ``terms``.
+
+    Examples
+    --------
+    >>> from jaxreg import formula
+    >>> frame = {"x": [0, 1, 2, 3], "y": [0, 1, 2, 3], "half": ["a", "b", "a", "b"]}
+    >>> tuning = formula.cross_validate(None, "y ~ x", frame, l1=[2.0, 0.5], folds="half")
+    >>> tuning.scores()
+        l1   l2  score  std_error  nonzero
+    0  2.0  0.0    2.0        0.0        0
+    1  0.5  0.0    0.5        0.0        1
+    """
+
+    model: Model
+    model_one_se: Model
+    validation: CrossValidation
+
+    @property
+    def terms(self) -> list[str]:
+        """The names of the design's columns."""
+        return self.model.specification.encoding.names
+
+    def scores(self) -> DataFrame:
+        """A row for each penalty, with its held-out score and its count of nonzero estimates."""
+        path = self.validation.path
+        columns: dict[str, Any] = {"l1": path.l1, "l2": path.l2}
+        columns |= {"score": self.validation.mean, "std_error": self.validation.se}
+        columns["nonzero"] = np.count_nonzero(path.coef.reshape(len(path), -1), axis=1)
+        return new_frame({k: np.asarray(v) for k, v in columns.items()}, self.model.backend)
+
+
+def cross_validate(
+    key: PRNGKeyArray | None,
+    formula: str,
+    frame: DataFrame,
+    model: Kind = "linear",
+    l1: ArrayLike | None = None,
+    l2: ArrayLike | None = None,
+    *,
+    folds: int | str = 5,
+    groups: str | None = None,
+    score: Score = "loss",
+    standardise: bool = True,
+    length: int = 100,
+    ratio: float | None = None,
+    freq_weights: str | None = None,
+    offset: Offset = None,
+    reference: Reference = None,
+) -> Tuning:
+    """Fit a formula along a path of penalties, and choose one by cross-validation.
+
+    The arguments are those of :func:`jaxreg.cross_validate` and :func:`logistic`, but ``groups``
+    names a column, ``folds`` may do so, and columns are standardised by default. ``"logistic"``
+    with more than two classes is softmax. Transforms that learn from the rows, such as ``scale``
+    and splines, are refused, as they would have seen the held-out ones.
+
+    Examples
+    --------
+    >>> from jaxreg import formula
+    >>> frame = {"x": [0, 1, 2, 3], "y": [0, 1, 2, 3], "half": ["a", "b", "a", "b"]}
+    >>> tuning = formula.cross_validate(None, "y ~ x", frame, l1=[2.0, 0.5], folds="half")
+    >>> tuning.model.coefficients()[["term", "estimate"]].round(3)
+            term  estimate
+    0  Intercept     0.671
+    1          x     0.553
+    """
+    if model not in get_args(Kind):
+        raise InputError(f"There is no model {model!r}. {suggestion(model, get_args(Kind))}")
+    is_named = isinstance(folds, str) and folds != "loo"
+    if is_named and groups is not None:
+        raise InputError("Pass groups or the folds themselves, but not both.")
+    column = str(folds) if is_named else groups
+    kind: Kind = "softmax" if model == "logistic" else model
+    roles = {"freq_weights": freq_weights, "clusters": column}
+    specification, rows = specify(formula, frame, kind, offset, reference, **roles)
+    _refuse_learning(specification)
+    arrays, labels = specification.arrays(rows), None
+    if specification.clusters is not None:
+        labels = pad(as_categories(rows.columns[specification.clusters]).codes)
+
+    validation = jaxreg.cross_validate(
+        key,
+        arrays.X,
+        arrays.y,
+        specification.kind,
+        l1,
+        l2,
+        folds=labels if is_named else folds,  # type: ignore[arg-type]
+        groups=None if is_named else labels,
+        score=score,
+        standardise=standardise,
+        length=length,
+        ratio=ratio,
+        num_classes=len(specification.classes) if specification.is_multiclass else None,
+        weights=arrays.weights,
+        offset=arrays.offset,
+        intercept=specification.encoding.intercept,
+    )
+
+    def model_at(index: Any) -> Model:
+        path = validation.path
+        given = {"l1": path.l1[index], "l2": path.l2[index]}
+        penalty = ", ".join(f"{name} = {value:.4g}" for name, value in given.items() if value)
+        penalty += " on standardised columns" * standardise + ", chosen by cross-validation"
+        fit = jax.tree.map(np.asarray, path[index])
+        cov = "classical" if specification.clusters is None else "cluster"
+        return as_model(specification, rows, arrays, fit, penalty, cov)
+
+    if validation.folds is not None:
+        validation = replace(validation, folds=rows.spread(validation.folds[: len(rows)], -1))  # type: ignore[arg-type]
+    return Tuning(model_at(validation.best), model_at(validation.one_se), validation)
+
+
+def _refuse_learning(specification: Specification) -> None:
+    offsets = (factor for _, factor in specification.offsets)
+    for factor in (specification.response, *specification.encoding.factors, *offsets):
+        if _learns(factor.expression):
+            raise InputError(
+                f"{factor.name} learns from all the rows, so each fold's fit would know something "
+                "of the rows held out. Leave scaling to standardise=True, and write powers as "
+                "I(x**2) or poly(x, 2, raw=True)."
+            )
+
+
+def _learns(expression: Expression) -> bool:
+    if not isinstance(expression, Call):
+        return False
+    has_state = expression.function in TRANSFORMS and expression.options.keys() != {"degree"}
+    return has_state or any(map(_learns, expression.arguments))

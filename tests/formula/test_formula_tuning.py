@@ -1,0 +1,72 @@
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import Lasso
+from sklearn.model_selection import PredefinedSplit, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import jaxreg
+from jaxreg import formula, plot
+
+GRID = [0.5, 0.1, 0.01]
+
+
+@pytest.fixture(scope="module")
+def frame():
+    """Simulated."""
+    rng = np.random.default_rng(0)
+    x, noise, group = rng.normal(50, 10, 90), rng.normal(size=90), rng.choice(["a", "b"], 90)
+    y = x / 10 + (group == "b") + rng.normal(size=90)
+    columns = {"x": x, "$noise$": noise, "group": group, "site": np.resize(list("pqr"), 90)}
+    return pd.DataFrame({"y": y, **columns})
+
+
+@pytest.fixture(scope="module")
+def tuning(frame):
+    incomplete = pd.concat([frame, frame[:1].assign(x=np.nan)])
+    with pytest.warns(formula.IncompleteRowsWarning):
+        return formula.cross_validate(None, "y ~ .", incomplete, l1=GRID, folds="site")
+
+
+def test_scores_and_models_equal_a_scikit_learn_pipeline(frame, tuning):
+    X = np.column_stack([frame.x, frame["$noise$"], frame.group == "b"])
+    pipelines = [make_pipeline(StandardScaler(), Lasso(l1, tol=1e-12)) for l1 in GRID]
+    options = {"cv": PredefinedSplit(np.arange(90) % 3), "scoring": "neg_mean_squared_error"}
+    scores = [-cross_val_score(each, X, frame.y, **options).mean() for each in pipelines]
+    np.testing.assert_allclose(tuning.scores().score, scores, rtol=1e-8)
+    best = pipelines[np.argmin(scores)].fit(X, frame.y)
+    np.testing.assert_allclose(tuning.model.predict(frame), best.predict(X), rtol=1e-8)
+    assert tuning.validation.folds.tolist() == [0, 1, 2] * 30 + [-1]
+    assert "on standardised columns" in " ".join(str(tuning.model.summary()).split())
+
+
+def test_a_formula_takes_l1(frame):
+    model = formula.linear("y ~ x + `$noise$` + group", frame, l1=0.3)
+    X = np.column_stack([frame.x, frame["$noise$"], frame.group == "b"])
+    peer = Lasso(0.3, tol=1e-12).fit(X, frame.y)
+    np.testing.assert_allclose(model.coefficients().estimate, [peer.intercept_, *peer.coef_])
+    assert "Penalty: l1 = 0.3." in str(model.summary())
+
+
+@pytest.mark.parametrize("term", ["scale(x)", "poly(x, 2)", "exp(center(x) / 9)", "bs(x, df=4)"])
+def test_transforms_that_would_leak_are_refused(frame, term):
+    with pytest.raises(jaxreg.InputError, match="learns from all the rows"):
+        formula.cross_validate(jax.random.key(0), f"y ~ {term}", frame)
+
+
+def test_plots_show_the_path_and_the_scores(tuning):
+    ax, path = plot.path(tuning), tuning.validation.path
+    names = [text.get_text() for text in ax.get_legend().get_texts()]
+    assert names[0] == "x"
+    for name, line in zip(names, ax.lines[1:], strict=False):
+        np.testing.assert_array_equal(
+            line.get_xydata().T, [GRID, path.coef[:, tuning.terms.index(name)]]
+        )
+    curve = plot.cross_validation(tuning).lines[0]
+    np.testing.assert_array_equal(curve.get_ydata(), tuning.validation.mean)
+    with pytest.raises(jaxreg.InputError, match="2 names for 3 columns"):
+        plot.path(path, ["a", "b"])
+    plt.close("all")
