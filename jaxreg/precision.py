@@ -55,7 +55,11 @@ def in_float64(compute: Callable[[], T]) -> T:
 
 
 def _to_numpy(leaf: Any) -> Any:
-    return np.asarray(leaf)[()] if isinstance(leaf, jax.Array) else leaf
+    # No process can hold the whole of a result whose rows are split among several.
+    is_here = isinstance(leaf, jax.Array) and (
+        leaf.is_fully_addressable or leaf.is_fully_replicated
+    )
+    return np.asarray(leaf)[()] if is_here else leaf
 
 
 def _needs_float64(name: str, leaf: Any) -> bool:

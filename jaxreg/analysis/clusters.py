@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.analysis.host import Values, namespace
+from jaxreg.design.mesh import gathered
 from jaxreg.errors import InputError
 
 
@@ -24,6 +25,11 @@ class Clusters(NamedTuple):
         starts: Array = self.starts.at[position].get(mode="fill", fill_value=False)
         return starts
 
+    def codes(self) -> Int[Array, " n"]:
+        """Each row's cluster, numbered from 0."""
+        cluster = jnp.cumsum(self.starts, dtype=jnp.int32)
+        return jnp.zeros_like(cluster).at[self.order].set(cluster, unique_indices=True)
+
     def number(self, counted: Bool[Array, " n"], dtype: Any) -> Float[Array, ""]:
         """How many clusters hold any of the counted rows."""
         cluster = jnp.cumsum(self.starts, dtype=jnp.int32)
@@ -33,7 +39,9 @@ class Clusters(NamedTuple):
 
 def read_clusters(labels: Any, n: int) -> Clusters:
     """Sort labels of any type. NumPy does it unless they are traced."""
-    if not isinstance(labels, jax.core.Tracer):
+    if isinstance(labels, jax.Array):
+        labels = gathered(labels)
+    else:
         # Left to itself, NumPy would read a missing value among strings as the text "nan".
         labels = np.asarray(labels, dtype=None if hasattr(labels, "dtype") else object)
     if labels.shape != (n,):

@@ -1,13 +1,13 @@
 """How much each row matters to a fit."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxreg.analysis.information import Information, Sample, Terms, scan_rows
+from jaxreg.analysis.information import Information, Sample, Terms, on_shards, scan_rows
 from jaxreg.analysis.leverage import leverage
 from jaxreg.analysis.sample import read, run
 from jaxreg.maths.families import Family
@@ -65,7 +65,7 @@ def influence(
     >>> jaxreg.influence(jaxreg.fit_linear(X, y), X, y).cooks_distance.round(4).tolist()
     [0.3889, 0.2755, 0.2755, 0.3889]
     """
-    return run(_influence, read(fit, X, y, weights, offset, var_weights))
+    return run(_influence, read(fit, X, y, weights, offset, var_weights), per_row=True)
 
 
 def _influence(
@@ -75,7 +75,10 @@ def _influence(
         each_fit = jax.vmap(partial(_measures, family=spec.family), out_axes=1)
         return carry, each_fit(terms, information)
 
-    _, measures = scan_rows(visit, None, sample, information, spec)
+    def of_shard(sample: Sample, information: Information) -> Any:
+        return scan_rows(visit, None, sample, information, spec)[1]
+
+    measures = on_shards(of_shard, sample, information)
     column = slice(None) if spec.outputs and spec.model != "softmax" else 0
     return Influence(*(jnp.where(applies, x[:, column], jnp.nan) for x in measures))
 

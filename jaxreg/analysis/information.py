@@ -16,6 +16,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.design.block import Block
 from jaxreg.design.dense import Dense
+from jaxreg.design.mesh import Axes, auto_axes, mesh_of, on_each_device
+from jaxreg.design.platform import for_platform
 from jaxreg.maths.families import Family
 from jaxreg.models.inputs import DEFAULT_TOL, Inputs
 from jaxreg.models.program import Spec, as_problem, one_fit_per_output
@@ -193,6 +195,35 @@ def _within_tolerance(
     return estimate_error(geometry, point, step, problem.intercept).is_settled(tol) | is_rounding
 
 
+def row_axes(sample: Sample) -> Axes:
+    """The axes of the mesh that `on_shards` splits the rows along. None on one device."""
+    return auto_axes(mesh_of(sample.inputs.X), len(sample.inputs.X))
+
+
+def on_shards(
+    function: Callable[..., C], sample: Sample, information: Information, *per_row: Array
+) -> C:
+    """`function(sample, information, *per_row)` of each device's rows, joined on the first axis."""
+    arguments = sample, information, *per_row
+    if not (axes := row_axes(sample)):
+        return function(*arguments)
+    of_sample, of_fits = jax.tree.map(lambda _: None, (sample, information))
+    inputs = of_sample.inputs._replace(X=0, y=0, weights=0, offset=0)
+    dimensions = (
+        of_sample._replace(fit=None, inputs=inputs, frequencies=0),
+        of_fits._replace(y=1, offset=1, shares=1 if information.shares.ndim > 1 else None),
+        *[0] * len(per_row),
+    )
+    return on_each_device(function, arguments, dimensions, axes)
+
+
+def block_length(n: int, information: Information) -> int:
+    """How many of n rows to take at a time, in blocks of equal length."""
+    g, d, k = information.theta.shape
+    longest = max(for_platform(_BLOCK_ELEMENTS) // (g * d * k * k), 4 * d * k)
+    return math.ceil(n / math.ceil(n / longest))
+
+
 def scan_rows(
     visit: Callable[[C, Terms, Int[Array, " b"]], tuple[C, Any]],
     start: C,
@@ -205,19 +236,29 @@ def scan_rows(
 
     The terms have a leading axis over the fits. What `visit` emits for each row is joined up.
     """
-    (n, _), (g, d, k) = sample.inputs.X.shape, information.theta.shape
-    count = math.ceil(n / max(_BLOCK_ELEMENTS // (g * d * k * k), 4 * d * k))
-    length = math.ceil(n / count)
+    n = len(sample.inputs.X)
+    length = block_length(n, information)
+    count = math.ceil(n / length)
 
     def step(carry: C, first: Array) -> tuple[C, Any]:
         position = first + jnp.arange(length, dtype=first.dtype)
         rows = jnp.minimum(position, n - 1)
         rows = rows if order is None else order[rows]
-        terms = jax.vmap(lambda one: _terms(sample, one, spec, rows, position < n))(information)
-        return visit(carry, terms, position)
+        return visit(carry, terms_of(rows, position < n, sample, information, spec), position)
 
     carry, emitted = lax.scan(step, start, length * jnp.arange(count, dtype=jnp.int32))
     return carry, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:n], emitted)
+
+
+def terms_of(
+    rows: Int[Array, " b"],
+    exists: Bool[Array, " b"],
+    sample: Sample,
+    information: Information,
+    spec: Spec,
+) -> Terms:
+    """These rows as each fit sees them, along a leading axis."""
+    return jax.vmap(lambda one: _terms(sample, one, spec, rows, exists))(information)
 
 
 def _terms(sample: Sample, one: Information, spec: Spec, rows: Array, exists: Array) -> Terms:

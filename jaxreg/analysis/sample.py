@@ -12,7 +12,9 @@ from jaxtyping import Array, Bool
 
 from jaxreg.analysis.host import namespace
 from jaxreg.analysis.information import Checks, Information, Sample, measure
-from jaxreg.design.batching import in_chunks
+from jaxreg.design.batching import across_devices, in_chunks
+from jaxreg.design.mesh import partitioned
+from jaxreg.design.platform import for_platform
 from jaxreg.errors import InputError, Status
 from jaxreg.models import diagnosis
 from jaxreg.models.inputs import (
@@ -91,14 +93,21 @@ def require_room(given: Given, joint: bool = False) -> None:
         )
 
 
-def run(program: Callable[..., T], given: Given, extra: Any = None, **options: Any) -> T:
+def run(
+    program: Callable[..., T],
+    given: Given,
+    extra: Any = None,
+    per_row: bool = False,
+    **options: Any,
+) -> T:
     """`program(sample, information, applies, extra, spec, **options)`, compiled.
 
     Under a trace, `applies` says whether its formulas do. A concrete call raises if they do not.
+    Results that are `per_row` stay on the devices that hold their rows.
     """
     require_room(given)
     sample, spec = given.sample, given.spec
-    compiled = partial(_run, sample, extra, program, spec, tuple(options.items()))
+    compiled = partial(_run, sample, extra, program, spec, tuple(options.items()), per_row)
     if given.traced:
         result: T = compiled(thorough=True)[0]
         return result
@@ -118,13 +127,14 @@ def run(program: Callable[..., T], given: Given, extra: Any = None, **options: A
     )
 
 
-@partial(jax.jit, static_argnames=("program", "spec", "options", "thorough"))
+@partial(jax.jit, static_argnames=("program", "spec", "options", "per_row", "thorough"))
 def _run(
     sample: Sample,
     extra: Any,
     program: Callable[..., Any],
     spec: Spec,
     options: tuple[tuple[str, Any], ...],
+    per_row: bool,
     thorough: bool,
 ) -> tuple[Any, Checks]:
     def one(arguments: tuple[Sample, Any]) -> tuple[Any, Checks]:
@@ -136,8 +146,9 @@ def _run(
 
     n, p = sample.inputs.X.shape
     elements = n * (p + 1) * int(np.prod(spec.outputs))
-    chunked = in_chunks(one, lambda _: _ELEMENTS_PER_CHUNK // elements)
-    return _one_tangent_at_a_time(chunked)((sample, extra))
+    chunked = in_chunks(one, lambda _: for_platform(_ELEMENTS_PER_CHUNK) // elements)
+    spread = across_devices(chunked, lambda arguments: arguments[0].inputs.X)
+    return partitioned(_one_tangent_at_a_time(spread), (sample, extra), per_row=(per_row, False))
 
 
 def _one_tangent_at_a_time(function: Callable[[Any], T]) -> Callable[[Any], T]:

@@ -12,6 +12,9 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool
 
+from jaxreg.design.mesh import auto_axes, explicit_axes, mesh_of, on_each_device
+from jaxreg.design.shards import count_shards, joined, map_shards
+
 A = TypeVar("A")
 T = TypeVar("T")
 Flag = Bool[Array, ""]
@@ -64,10 +67,31 @@ def in_chunks(function: Callable[[A], T], chunk_size: Callable[[A], int]) -> Cal
         if count <= 1:
             result = mapped(argument)
         else:
-            result = _map_chunks(mapped, argument, batched[0], size, count)
+            result = _map_chunks_of_shards(mapped, argument, batched[0], size, count)
         return result, jax.tree.map(lambda _: True, result)
 
     return chunked
+
+
+def _map_chunks_of_shards(
+    mapped: Callable[[A], T], argument: A, batched: A, size: int, count: int
+) -> T:
+    """A batch that the compiler may have split is chunked within each part, which moves nothing."""
+    members = _members(argument, batched)
+    shards = count_shards(jax.tree.leaves(members)[0])
+    if shards == 1:
+        return _map_chunks(mapped, argument, batched, size, count)
+
+    def of_shard(own: A) -> T:
+        whole = jax.tree.map(lambda shared, x: shared if x is None else x, argument, own)
+        return _map_chunks(mapped, whole, batched, size // shards, -(-count // shards))
+
+    return joined(map_shards(of_shard, members, shards))
+
+
+def _members(argument: A, batched: A) -> A:
+    """The batched arrays, with None in place of the shared ones."""
+    return cast(A, jax.tree.map(lambda x, flag: x if flag else None, argument, batched))
 
 
 def _map_chunks(mapped: Callable[[A], T], argument: A, batched: A, size: int, count: int) -> T:
@@ -92,6 +116,35 @@ def _map_chunks(mapped: Callable[[A], T], argument: A, batched: A, size: int, co
     shapes = run.eval_shape(0, argument)
     empty = jax.tree.map(lambda part: jnp.zeros((size, *part.shape[1:]), part.dtype), shapes)
     return cast(T, lax.fori_loop(0, count, store, empty))
+
+
+def across_devices(function: Callable[[A], T], features: Callable[[A], Any]) -> Callable[[A], T]:
+    """Make `vmap(function)` give each device its own members of a sharded batch.
+
+    `features` picks X out of the argument. Auto axes do not say what they split. They are taken to
+    split the batch, unless the members share an X that lies on the mesh, which must not be moved.
+    """
+    spread = custom_vmap(function)
+
+    @spread.def_vmap
+    def _(size: int, batched: list[A], argument: A) -> tuple[T, Any]:
+        dimensions = jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
+        mapped = jax.vmap(function, dimensions)
+        members = _members(argument, batched[0])
+        axes = explicit_axes(members, slice(1))
+        if not axes and (features(members) is not None or mesh_of(features(argument)).empty):
+            axes = auto_axes(mesh_of(argument), size)
+        if axes:
+            result = on_each_device(mapped, (argument,), dimensions, axes)
+        else:
+            result = across_devices(mapped, features)(argument)  # An outer batch may be sharded.
+        return result, jax.tree.map(lambda _: True, result)
+
+    def call(argument: A) -> T:
+        mesh = mesh_of(argument)
+        return (spread if mesh.auto_axes or mesh.explicit_axes else function)(argument)
+
+    return call
 
 
 def retry(function: Callable[[A], T], argument: A, failed: Flag, result: T) -> T:

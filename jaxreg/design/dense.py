@@ -12,6 +12,8 @@ from jaxtyping import Array, Bool, Float
 
 from jaxreg.design.batching import rows_in_use
 from jaxreg.design.block import Block, Rows, add
+from jaxreg.design.platform import for_platform
+from jaxreg.design.shards import ShardedBlock, combined, count_shards, joined, map_shards
 from jaxreg.design.sums import GRADIENT_RUN, HESSIAN_RUN
 
 T = TypeVar("T")
@@ -42,8 +44,12 @@ class Dense:
     single: bool = field(default=False, metadata={"static": True})
     # Whether rows not in use keep their harmless values, which derivatives by a weight depend on.
     lenient: bool = field(default=False, metadata={"static": True})
+    # Whether these are one device's rows out of several devices'.
+    is_shard: bool = field(default=False, kw_only=True, metadata={"static": True})
 
     def reduce(self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
+        if self.num_shards > 1:
+            return combined(self.each_shard(lambda rows: rows.reduce(visit, combine)), combine)
         n, count = len(self.X), self.num_blocks
         if count == 1:
             return visit(self.whole())
@@ -68,22 +74,39 @@ class Dense:
 
     def whole(self) -> Block:
         """All rows as one block, which does copy X."""
-        return self._take(lambda x: x)
+        block = self._take(lambda x: x)
+        return ShardedBlock(*block) if self.num_shards > 1 else block
 
     def cached(self) -> Rows:
         """The same rows, prepared once and for all if they fit in one block."""
         return self.whole() if self.num_blocks == 1 else self
 
     def sample(self, size: int) -> Block:
-        """`size` rows spread over the data, with their weights as they are."""
+        """`size` rows spread over the data, rounded up to as many from each shard."""
+        if (count := self.num_shards) > 1:
+            samples = self.each_shard(lambda rows: rows.sample(-(-size // count)))
+            return ShardedBlock(*joined(samples))
         rows = _spread_rows(len(self.X), size)
         return self._take(lambda x: x[rows])
 
     @property
     def num_blocks(self) -> int:
         n, p = self.X.shape
-        length = max(_BLOCK_ELEMENTS // (p + self.workspace + 1), 256)
+        length = max(for_platform(_BLOCK_ELEMENTS) // (p + self.workspace + 1), 256)
         return -(-n // length)
+
+    @property
+    def num_shards(self) -> int:
+        return 1 if self.is_shard else count_shards(self.X)
+
+    def each_shard(self, function: Callable[["Dense"], T]) -> T:
+        """`function` of each device's rows, stacked."""
+        per_row = {"X": self.X, "y": self.y, "offset": self.offset, "in_use": self.in_use}
+        if self.weights.ndim:
+            per_row["weights"] = self.weights
+        return map_shards(
+            lambda shard: function(replace(self, **shard, is_shard=True)), per_row, self.num_shards
+        )
 
     def _take(self, rows_of: Callable[[Array], Array]) -> Block:
         Z, y = rows_of(self.X), rows_of(self.y)
@@ -116,6 +139,9 @@ class Reversible(NamedTuple):
 
     def reduce(self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
         rows, n, count = self.rows, len(self.rows.X), self.rows.num_blocks
+        if rows.num_shards > 1:
+            totals = rows.each_shard(lambda shard: Reversible(shard).reduce(visit, combine))
+            return combined(totals, combine)
         if count == 1:
             return visit(rows.whole())
         count = next((c for c in range(count, 8 * count) if n % c == 0), count)
@@ -156,17 +182,24 @@ def safe_centre(X: Float[Array, "n p"], in_use: Bool[Array, " n"] | None) -> Flo
     A column far from zero, such as a timestamp, is centred. The limit stops an outlier from
     dragging the centre so far that subtracting it would round the other values away.
     """
-    stride = max(len(X) // _CENTRE_ROWS, 1)
-    if in_use is None:
-        sample = X[::stride]
-        usable = jnp.isfinite(sample)
+    if (count := count_shards(X)) > 1:
+        sample, usable = joined(map_shards(lambda shard: _few_rows(*shard), (X, in_use), count))
     else:
-        strata = jnp.pad(in_use, (0, -len(X) % stride)).reshape(-1, stride)
-        sample = X[stride * jnp.arange(len(strata)) + strata.argmax(1)]
-        usable = jnp.isfinite(sample) & strata.any(1, keepdims=True)
+        sample, usable = _few_rows(X, in_use)
     mean = jnp.where(usable, sample, 0).sum(0) / jnp.maximum(usable.sum(0, dtype=X.dtype), 1)
     limit = 2 * jnp.where(usable, jnp.abs(sample), jnp.inf).min(0)
     return jnp.clip(mean, -limit, limit)
+
+
+def _few_rows(X: Array, in_use: Array | None) -> tuple[Float[Array, "m p"], Bool[Array, "m p"]]:
+    """A row from each of a few strata, one in use if it has any; and which values can be used."""
+    stride = max(len(X) // _CENTRE_ROWS, 1)
+    if in_use is None:
+        sample = X[::stride]
+        return sample, jnp.isfinite(sample)
+    strata = jnp.pad(in_use, (0, -len(X) % stride)).reshape(-1, stride)
+    sample = X[stride * jnp.arange(len(strata)) + strata.argmax(1)]
+    return sample, jnp.isfinite(sample) & strata.any(1, keepdims=True)
 
 
 def _spread_rows(n: int, size: int) -> Array:

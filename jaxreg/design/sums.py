@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxreg.design.platform import is_accelerator
 from jaxreg.maths.double_word import exactly
 from jaxreg.precision import einsum, matmul
 
@@ -23,6 +24,9 @@ def gram(Z: Float[Array, "m d"], weights: Float[Array, " m"]) -> Float[Array, "d
     count = len(Z) // HESSIAN_RUN
     if Z.dtype == jnp.float64 or count < 2:
         return matmul(Z.T, Z * weights[:, None])
+    if is_accelerator():
+        # One batched product, as a loop would launch a small kernel for each run.
+        return sum_over_rows(Z.T, Z * weights[:, None], HESSIAN_RUN)
     whole = count * HESSIAN_RUN
     runs = Z[:whole].reshape(count, HESSIAN_RUN, -1), weights[:whole].reshape(count, -1)
     rest = gram(Z[whole:], weights[whole:])

@@ -5,7 +5,8 @@ from functools import partial
 
 import jax
 
-from jaxreg.design.batching import in_chunks, retry
+from jaxreg.design.batching import across_devices, in_chunks, retry
+from jaxreg.design.platform import for_platform
 from jaxreg.errors import Status
 from jaxreg.solvers.careful import careful
 from jaxreg.solvers.problem import Problem, Solution
@@ -42,13 +43,13 @@ def _both(problem: Problem) -> Solution:
 def _batchable(route: Solver, problem: Problem, shares_rows: bool) -> Solution:
     """`route(problem)`, which under `vmap` takes a chunk of the batch at a time."""
     chunk_size = partial(_chunk_size, len(problem.y), *problem.shape, shares_rows)
-    return in_chunks(route, chunk_size)(problem)
+    return across_devices(in_chunks(route, chunk_size), lambda problem: problem.X)(problem)
 
 
 def _chunk_size(n: int, d: int, k: int, shares_rows: bool, batched: Problem) -> int:
     if batched.X or not shares_rows:
         # Each member has rows of its own, which should stay in the cache from step to step.
-        return 2**17 // (n * (d + k) + d * d)
+        return for_platform(2**17) // (n * (d + k) + d * d)
     # Members share each pass over X, so the more the better, within bounds.
     workspace = n * k * k + d * d
-    return max(2**20 // workspace, min(16, 2**26 // workspace))
+    return max(for_platform(2**20) // workspace, min(16, 2**26 // workspace))
