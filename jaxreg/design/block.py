@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.design.sums import GRADIENT_RUN, HESSIAN_RUN, gram, sum_over_rows
 from jaxreg.precision import matmul
@@ -77,8 +77,15 @@ class Block(NamedTuple):
 
     def extents(self) -> Float[Array, " d"]:
         """Each column's largest magnitude over the weighted rows; infinite if any is NaN."""
-        magnitudes = jnp.where(jnp.isnan(self.Z), jnp.inf, jnp.abs(self.Z))
-        return jnp.where(self.weights[:, None] > 0, magnitudes, 0).max(0)
+        return self.extents_among(self.weights > 0)
+
+    def extents_among(self, counts: Bool[Array, " m"]) -> Float[Array, " d"]:
+        return magnitudes(self.Z, counts).max(0)
+
+
+def magnitudes(values: Float[Array, "m d"], counts: Bool[Array, " m"]) -> Float[Array, "m d"]:
+    """Absolute values, with infinity for NaN, and 0 in the rows that do not count."""
+    return jnp.where(counts[:, None], jnp.where(jnp.isnan(values), jnp.inf, jnp.abs(values)), 0)
 
 
 class Columns(NamedTuple):

@@ -16,13 +16,13 @@ from jaxreg.models.inputs import (
     Numbers,
     as_numbers,
     exact_responses,
-    read_features,
     read_options,
     read_per_row,
     working_dtype,
 )
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit, Model, Scheme
+from jaxreg.models.sparse import read_any_features
 from jaxreg.precision import in_float64, is_traced
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 from jaxreg.solvers.optimizers import check_optimizer
@@ -110,7 +110,7 @@ def read_call(
     """Check everything about a call that does not depend on its values."""
     if not isinstance(model, str) or model not in get_args(Model):
         raise InputError(f"model must be one of {get_args(Model)}, but is {model!r}.")
-    X, options = read_features(X), _DEFAULTS | given
+    X, options = read_any_features(X), _DEFAULTS | given
     y, outputs = _read_responses(model, y, X.shape[0], num_classes, options["weights"])
     _check_structure(model, options, firth, X.shape)
     precise = [X, *([exact_responses(y)] if model == "linear" else [])]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.design.compressed import Compressed
 from jaxreg.errors import CollinearityWarning, ConvergenceError, InputError, SeparationError, Status
 from jaxreg.models.inputs import DEFAULT_TOL, Inputs
 from jaxreg.models.program import Spec
@@ -65,13 +66,8 @@ def check_values(inputs: Inputs, spec: Spec) -> None:
 
     for name in ("X", "y", "offset"):
         if (values := getattr(inputs, name)) is not None:
-            values = np.asarray(values)
-            good = np.isfinite(values) | ~counts.reshape(-1, *[1] * (values.ndim - 1))
-            require(
-                name,
-                values,
-                good,
-                "values must be finite. Fill it in, or drop the row or give it weight 0.",
+            require_finite(
+                name, values, counts, " Fill it in, or drop the row or give it weight 0."
             )
     if spec.model != "linear":
         check_labels(np.asarray(inputs.y), counts, *spec.outputs)
@@ -103,14 +99,46 @@ def check_labels(y: np.ndarray, counts: np.ndarray, num_classes: int | None = No
     require("y", y, ~counts | ((y >= 0) & (y < (num_classes or 2)) & (y == np.floor(y))), rule)
 
 
+def require_finite(name: str, values: Any, counts: np.ndarray, advice: str = "") -> None:
+    """Raise an `InputError` for the first NaN or infinity in the rows that count."""
+    rule = f"values must be finite.{advice}"
+    if isinstance(values, Compressed):
+        rows, columns, found = _entries(values, ~np.isfinite(values.values))
+        for at in np.flatnonzero(counts[rows])[:1]:
+            raise _bad_value(name, (rows[at], columns[at]), found[at], rule)
+    else:
+        values = np.asarray(values)
+        is_idle = ~counts.reshape(-1, *[1] * (values.ndim - 1))
+        require(name, values, np.isfinite(values) | is_idle, rule)
+
+
+def _entries(X: Compressed, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows, columns and values of the chosen entries."""
+    starts = np.asarray(X.starts)
+    places = np.flatnonzero(chosen[: starts[-1]])
+    rows = np.searchsorted(starts, places, side="right") - 1
+    return rows, np.asarray(X.columns)[places], np.asarray(X.values)[places]
+
+
+def _column(X: Any, index: int) -> np.ndarray:
+    if not isinstance(X, Compressed):
+        return np.asarray(X)[:, index]
+    rows, _, values = _entries(X, np.asarray(X.columns) == index)
+    return np.bincount(rows, values, len(X))
+
+
 def require(name: str, values: np.ndarray, good: Any, rule: str) -> None:
     """Raise an `InputError` that names the first position where `good` is false."""
     if np.all(good):
         return
     position = np.unravel_index(np.argmin(good), values.shape)
+    raise _bad_value(name, position, values[position], rule)
+
+
+def _bad_value(name: str, position: tuple[Any, ...], value: Any, rule: str) -> InputError:
     index = f"[{', '.join(map(str, position))}]" if position else ""
     place = f" (row {position[0]}, column {position[1]})" if len(position) == 2 else ""
-    raise InputError(f"{name}{index}{place} is {float(values[position]):.15g}, but {rule}")
+    return InputError(f"{name}{index}{place} is {float(value):.15g}, but {rule}")
 
 
 def absent_classes(inputs: Inputs, spec: Spec) -> SeparationError | None:
@@ -164,7 +192,7 @@ def _separation(runaway: np.ndarray, inputs: Inputs, spec: Spec) -> SeparationEr
 def _separates(column: int, label: int, inputs: Inputs, spec: Spec) -> bool:
     """Whether a cut on this column alone parts a class from the rest, but for ties."""
     counts = slice(None) if inputs.weights is None else np.asarray(inputs.weights) > 0
-    x, y = np.asarray(inputs.X)[counts, column], np.asarray(inputs.y)[counts] == label
+    x, y = _column(inputs.X, column)[counts], np.asarray(inputs.y)[counts] == label
     return spec.intercept and bool(x[y].min() >= x[~y].max() or x[y].max() <= x[~y].min())
 
 

@@ -22,7 +22,7 @@ def fit_linear(X: ArrayLike, y: ArrayLike, **options: Unpack[Options]) -> Fit:
     Parameters
     ----------
     X
-        Features, of shape ``(n, p)``.
+        Features, of shape ``(n, p)``, dense or :doc:`sparse </guides/sparse>`.
     y
         Responses, of shape ``(n,)``, or ``(n, K)`` for K fits and a ``coef`` of shape ``(p, K)``.
     **options
@@ -46,7 +46,7 @@ def fit_logistic(
     Parameters
     ----------
     X
-        Features, of shape ``(n, p)``.
+        Features, of shape ``(n, p)``, dense or :doc:`sparse </guides/sparse>`.
     y
         Labels 0 and 1, or Booleans, of shape ``(n,)``.
     firth
@@ -77,7 +77,7 @@ def fit_multiclass(
     Parameters
     ----------
     X
-        Features, of shape ``(n, p)``.
+        Features, of shape ``(n, p)``, dense or :doc:`sparse </guides/sparse>`.
     y
         Labels from 0 to K - 1, of shape ``(n,)``.
     num_classes

@@ -1,6 +1,7 @@
 """Reading a call's arguments: their shapes, their types and the precision to work in."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -8,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxreg.design.compressed import Compressed, stored
 from jaxreg.errors import InputError
 from jaxreg.maths.losses import Params
 from jaxreg.precision import holds_tracer
 
 Numbers = Array | np.ndarray
+Features = Numbers | Compressed
 
 _ALIGNMENT, _LARGE_BYTES = 64, 2**22
 DEFAULT_TOL = {np.dtype(np.float32): 1e-3, np.dtype(np.float64): 1e-6}
@@ -32,14 +35,19 @@ class Inputs(NamedTuple):
     max_steps: Any
 
 
+def is_sparse(value: Any) -> bool:
+    return hasattr(value, "tocsr") or hasattr(value, "todense") or isinstance(value, Compressed)
+
+
 def as_numbers(name: str, value: Any) -> Numbers:
     """An array of real numbers, on the host or the device as it was given."""
     if isinstance(value, jax.Array):
         array: Numbers = value
     elif isinstance(value, np.ma.MaskedArray):
         array = np.ma.filled(value.astype(np.result_type(value, np.float32)), np.nan)
-    elif hasattr(value, "tocsr") or hasattr(value, "todense"):
-        raise InputError(f"{name} is sparse, but must be a dense array.")
+    elif is_sparse(value):
+        hint = " A sparse X serves for fitting and prediction only." if name == "X" else ""
+        raise InputError(f"{name} is sparse, but must be a dense array.{hint}")
     elif isinstance(value, list | tuple) and holds_tracer(value):
         array = jnp.asarray(value)
     else:
@@ -62,9 +70,9 @@ def _as_numpy(name: str, value: Any) -> np.ndarray:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
-def working_dtype(traced: bool, X: Numbers, *others: Numbers) -> np.dtype[Any]:
+def working_dtype(traced: bool, X: Features, *others: Numbers) -> np.dtype[Any]:
     """float64 for integer features or any float64 array, else float32. A trace follows JAX."""
-    is_wide = X.dtype.kind in "iu" or (X.dtype.kind == "b" and isinstance(X, np.ndarray))
+    is_wide = X.dtype.kind in "iu" or (X.dtype.kind == "b" and isinstance(stored(X), np.ndarray))
     is_wide |= X.dtype.kind == "b" and jax.enable_x64.value
     is_wide |= any(a.dtype.kind == "f" and a.dtype.itemsize >= 8 for a in (X, *others))
     return np.dtype(np.float64 if is_wide and (jax.enable_x64.value or not traced) else np.float32)
@@ -94,6 +102,11 @@ def cast(name: str, array: Numbers, dtype: np.dtype[Any]) -> Numbers:
         ) from None
 
 
+def cast_features(X: Features, dtype: np.dtype[Any]) -> Features:
+    values: Any = cast("X", stored(X), dtype)
+    return replace(X, values=values) if isinstance(X, Compressed) else values
+
+
 def _aligned(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
     """The array as JAX can use it in place. JAX's own copy would take several times as long."""
     if array.dtype == dtype and array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0:
@@ -108,6 +121,12 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any = float) -> np.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % _ALIGNMENT)
+
+
+def round_up(size: int, steps: int) -> int:
+    """The next of `steps` sizes per doubling. Arrays padded to it share compiled programs."""
+    step = max(2 ** (size - 1).bit_length() // (2 * steps), 1)
+    return -(-size // step) * step
 
 
 def read_features(X: Any) -> Numbers:
@@ -137,8 +156,18 @@ def read_scalar(name: str, value: Any) -> Numbers:
     return array
 
 
+def read_penalty(name: str, value: Any, p: int) -> Numbers:
+    penalty = as_numbers(name, value)
+    if penalty.shape not in ((), (p,)):
+        raise InputError(
+            f"{name} must be one number, or one for each of the {p} columns, but has shape "
+            f"{penalty.shape}. To try several penalties, use fit_path or jax.vmap."
+        )
+    return penalty
+
+
 def read_options(
-    X: Numbers, y: Numbers, outputs: tuple[int, ...], dtype: np.dtype[Any], **options: Any
+    X: Features, y: Numbers, outputs: tuple[int, ...], dtype: np.dtype[Any], **options: Any
 ) -> Inputs:
     """Check the options' shapes, for a model whose logits have shape `(n, *outputs)`."""
     (n, p), tol, init = X.shape, options["tol"], options["init"]
@@ -151,16 +180,10 @@ def read_options(
 
     def per_column(name: str) -> Numbers | None:
         value = options.get(name)
-        penalty = None if value is None else cast(name, as_numbers(name, value), dtype)
-        if penalty is not None and penalty.shape not in ((), (p,)):
-            raise InputError(
-                f"{name} must be one number, or one for each of the {p} columns, but has shape "
-                f"{penalty.shape}. To try several penalties, use fit_path or jax.vmap."
-            )
-        return penalty
+        return None if value is None else cast(name, read_penalty(name, value, p), dtype)
 
     return Inputs(
-        X=cast("X", X, dtype),
+        X=cast_features(X, dtype),
         y=cast("y", y, dtype),
         weights=per_row("weights", (n,)),
         offset=per_row("offset", (n, *outputs)),

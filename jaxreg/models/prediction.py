@@ -8,12 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxreg.design.compressed import Compressed
 from jaxreg.errors import InputError
 from jaxreg.maths.links import log_sigmoid, sigmoid, softmax
 from jaxreg.maths.losses import Params, linear_predictor
-from jaxreg.models.diagnosis import require
-from jaxreg.models.inputs import cast, read_features, read_per_row, read_scalar, working_dtype
+from jaxreg.models.diagnosis import require, require_finite
+from jaxreg.models.inputs import cast, cast_features, read_per_row, read_scalar, working_dtype
 from jaxreg.models.result import Fit, Model
+from jaxreg.models.sparse import read_any_features
 from jaxreg.precision import in_float64, is_traced
 
 NO_CLASS = -1
@@ -29,8 +31,8 @@ def predict(
     fit
         One fit, or a batch of them, whose leading axes then lead the result.
     X
-        Features, of shape ``(n, p)``. NaN or infinity raises :class:`InputError`. Under a trace,
-        or from a failed fit, such a row gets the response NaN or the class -1.
+        Features, of shape ``(n, p)``, dense or sparse. NaN or infinity raises :class:`InputError`.
+        Under a trace, or from a failed fit, such a row gets the response NaN or the class -1.
     offset
         Added to the linear predictor, and of its shape.
     threshold
@@ -87,7 +89,7 @@ def _check_fit(fit: object) -> None:
 
 
 def _apply(fit: Fit, X: Any, offset: Any, threshold: Any) -> Array:
-    X, batch = read_features(X), np.ndim(fit.status)
+    X, batch = read_any_features(X), np.ndim(fit.status)
     p, *outputs = fit.coef.shape[batch:]
     if X.shape[1] != p:
         raise InputError(f"X has {X.shape[1]} columns, but the fit was made with {p}.")
@@ -95,29 +97,32 @@ def _apply(fit: Fit, X: Any, offset: Any, threshold: Any) -> Array:
         offset = read_per_row("offset", offset, (len(X), *outputs))
     traced = is_traced(fit, X, offset, threshold)
     dtype = working_dtype(traced, X, fit.coef)
-    arrays = jax.tree.map(
-        lambda x: cast("X or offset", x, dtype), (fit.params, X, offset, threshold)
+    arrays = jax.tree.map(lambda x: cast("offset", x, dtype), (fit.params, offset, threshold))
+    compute = partial(
+        _predict, cast_features(X, dtype), *arrays, model=fit.model, batch=batch, dtype=dtype
     )
-    compute = partial(_predict, *arrays, model=fit.model, batch=batch, dtype=dtype)
     result, finite = in_float64(compute) if dtype == np.float64 and not traced else compute()
     if not traced and not finite:
-        for name, values in (("X", X), ("offset", 0 if offset is None else offset)):
-            require(name, np.asarray(values), np.isfinite(values), "values must be finite.")
+        for name, values in (("X", X), ("offset", offset)):
+            if values is not None:
+                require_finite(name, values, np.ones(len(X), bool))
     prediction: Array = result
     return prediction
 
 
 @partial(jax.jit, static_argnames=("model", "batch", "dtype"))
 def _predict(
-    params: Params, X: Array, offset: Any, threshold: Any, model: Model, batch: int, dtype: Any
+    X: Any, params: Params, offset: Any, threshold: Any, model: Model, batch: int, dtype: Any
 ) -> tuple[Array, Array]:
     """Classes if there is a threshold, else expected responses; and whether all were finite."""
-    params, X, offset, threshold = jax.tree.map(
-        lambda x: x.astype(dtype), (params, X, offset, threshold)
-    )
+    X = X.astype(dtype)
+    params, offset, threshold = jax.tree.map(lambda x: x.astype(dtype), (params, offset, threshold))
 
     def for_one_fit(params: Params) -> tuple[Array, Array]:
-        z = linear_predictor(params, X)
+        if isinstance(X, Compressed):
+            z = X.in_pieces(reversible=True).times(params.coef) + params.intercept[None]
+        else:
+            z = linear_predictor(params, X)
         z = z if offset is None else z + offset
         finite = jnp.isfinite(z)
         if threshold is None:

@@ -97,8 +97,9 @@ def as_fit(solution: Solution, problem: Problem, spec: Spec) -> tuple[Fit, Array
 
 def as_problem(inputs: Inputs, spec: Spec) -> Problem:
     """A problem whose offset and init have a column for each output."""
-    floats = jax.tree.map(lambda x: x.astype(spec.dtype), inputs._replace(max_steps=None))
-    X, y, weights, offset, l1, l2, init, tol, _ = floats
+    floats = jax.tree.map(lambda x: x.astype(spec.dtype), inputs._replace(X=None, max_steps=None))
+    _, y, weights, offset, l1, l2, init, tol, _ = floats
+    X = inputs.X.astype(spec.dtype)
     (n, p), width = X.shape, int(np.prod(spec.outputs))
     if offset is not None and spec.model == "linear":
         y, offset = y - offset, None

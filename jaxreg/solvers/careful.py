@@ -63,9 +63,9 @@ def _smooth(problem: Problem, left_out: Array | bool = False) -> Solution:
     """Check every value, settle the rank, then take exact Newton steps and watch for separation."""
     n, (d, k) = problem.num_rows, problem.shape
     joint = d * k <= MAX_HESSIAN_SIZE and n * k**2 * (d**2 + 4 * k) <= _MAX_JOINT_WORK
-    survey = Survey("fully" if d <= MAX_HESSIAN_SIZE else "diagonally", joint)
+    survey = Survey("fully" if d <= MAX_HESSIAN_SIZE else "diagonally", joint, problem.intercept)
 
-    frame, rows = enter(problem)
+    frame, rows = enter(problem, for_gram=survey.features == "fully")
     rows = replace(rows, workspace=k * k if joint else 4 * k)
     columns = _examine_columns(problem, frame, rows, left_out)
     frame, rows = rescale(frame, rows, columns.factor)

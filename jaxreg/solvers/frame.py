@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxreg.design.dense import Dense, safe_centre, used_rows
+from jaxreg.design.compressed import stored
+from jaxreg.design.dense import Dense, used_rows
+from jaxreg.design.sparse import centre_for, reader
 from jaxreg.precision import matmul
 from jaxreg.solvers.metric import Metric
 from jaxreg.solvers.problem import Outcome, Problem, Solution, Theta
@@ -56,8 +58,11 @@ class Frame(NamedTuple):
         return jnp.concatenate([theta[:1] + amount[None], theta[1:]])
 
 
-def enter(problem: Problem) -> tuple[Frame, Dense]:
-    """Choose the coordinates for a problem, and express its rows in them."""
+def enter(problem: Problem, for_gram: bool = False) -> tuple[Frame, Dense]:
+    """Choose the coordinates for a problem, and express its rows in them.
+
+    Rows read `for_gram` can give Gram matrices even if the problem `is_matrix_free`.
+    """
     X, y, offset, family = problem.X, problem.y, problem.offset, problem.family
     d, k = problem.shape
     counts = jnp.ones(y.shape, bool) if problem.weights is None else problem.weights > 0
@@ -72,15 +77,20 @@ def enter(problem: Problem) -> tuple[Frame, Dense]:
         unit = power_of_two(jnp.abs(y).max())
         y, level = jnp.where(counts, y - base, 0) / unit, level + base
 
-    in_use = used_rows(X, problem.weights)
-    centre = safe_centre(X, in_use) if problem.intercept else None
-    rows = Dense(X, y, shares(problem), offset, in_use, centre, None, problem.intercept)
+    in_use = used_rows(stored(X), problem.weights)
+    matrix_free = problem.is_matrix_free and not for_gram
+    centre = centre_for(X, in_use, matrix_free) if problem.intercept else None
+    rows = reader(X, matrix_free)(
+        X, y, shares(problem), offset, in_use, centre, None, problem.intercept
+    )
     return Frame(centre, jnp.ones(d, X.dtype), level, unit), problem.all_rows(rows)
 
 
 def leave(frame: Frame, outcome: Outcome, status: Array, aliased: Array) -> Solution:
     """The solution for an outcome whose theta is already in the user's units."""
-    features, classes, scale, *_ = outcome.geometry.metric
+    features, classes, scale, *_, mean = outcome.geometry.metric
+    if mean is not None and frame.centre is not None:
+        mean = mean / jnp.where(frame.factor == 0, 1, frame.factor) + jnp.pad(frame.centre, (1, 0))
     features = frame.step_outward(features) if features.ndim == 2 else features * frame.factor
     return Solution(
         theta=outcome.theta,
@@ -89,7 +99,7 @@ def leave(frame: Frame, outcome: Outcome, status: Array, aliased: Array) -> Solu
         steps=outcome.steps,
         aliased=aliased,
         runaway=outcome.runaway,
-        metric=Metric(features, classes, scale),
+        metric=Metric(features, classes, scale, mean=mean),
     )
 
 

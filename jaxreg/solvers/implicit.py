@@ -17,7 +17,9 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jaxtyping import Array, Bool
 
 from jaxreg.design.batching import select
-from jaxreg.design.dense import Dense, Reversible, harmless, safe_centre, used_rows
+from jaxreg.design.compressed import Compressed, stored
+from jaxreg.design.dense import Reversible, harmless, used_rows
+from jaxreg.design.sparse import centre_for, reader
 from jaxreg.errors import Status
 from jaxreg.solvers.conjugate import solve_whitened
 from jaxreg.solvers.frame import Frame, shares
@@ -42,7 +44,9 @@ def differentiable(solver: Solver, tangents_of: Callable[..., tuple[Array, Array
         solution = wrapped(primals[0])
         changes = {name: getattr(tangents[0], name) for name in _DATA}
         changes = {
-            k: v for k, v in changes.items() if v is not None and not isinstance(v, SymbolicZero)
+            name: stored(change)
+            for name, change in changes.items()
+            if change is not None and not isinstance(stored(change), SymbolicZero)
         }
         tangent = jax.tree.map(partial(zero_from_primal, symbolic_zeros=True), solution)
         if changes:
@@ -72,6 +76,8 @@ def tangents_at_optimum(
         metric = support_metric(*constant, free & ok, working_set_size(problem))
 
     def evaluate(data: dict[str, Any]) -> Point:
+        if "X" in data and isinstance(problem.X, Compressed):
+            data = data | {"X": replace(problem.X, values=data["X"])}
         changed = replace(problem, **data)
         point = _objective(changed, setting, reversible=True).evaluate(theta)
         if problem.l1 is None:
@@ -79,8 +85,10 @@ def tangents_at_optimum(
         pull = changed.lasso[:, None] * jnp.sign(theta)
         return point._replace(loss=point.loss + dot(pull, theta), gradient=point.gradient + pull)
 
+    objectives = {flag: _objective(problem, setting, reversible=flag) for flag in (False, True)}
+
     def hessian_times(vector: Array, reversible: bool) -> Array:
-        objective = _objective(problem, setting, reversible)
+        objective = objectives[reversible]
         return jnp.where(free, objective.hessian_times(theta, jnp.where(free, vector, 0)), vector)
 
     def solve_hessian(_: Callable[[Array], Array], vector: Array) -> Array:
@@ -90,7 +98,8 @@ def tangents_at_optimum(
         x, solved = solve_whitened(product, metric, white / size, _RTOL[white.dtype.name])[:2]
         return jnp.where(ok, jnp.where(solved, metric.colour(x) * size, jnp.nan), vector)
 
-    change = jax.jvp(evaluate, ({name: getattr(problem, name) for name in changes},), (changes,))[1]
+    data = {name: stored(getattr(problem, name)) for name in changes}
+    change = jax.jvp(evaluate, (data,), (changes,))[1]
     pull, product = jnp.where(free, -change.gradient, 0), partial(hessian_times, reversible=True)
     step = lax.custom_linear_solve(product, pull, solve_hessian, symmetric=True)
     step = frame.step_outward(step)
@@ -114,8 +123,13 @@ class _Setting(NamedTuple):
 
 def _setting(problem: Problem, solution: Solution, ok: Array) -> _Setting:
     X, weights, metric = lax.stop_gradient((problem.X, problem.weights, solution.metric))
-    in_use = used_rows(X, weights)
-    frame = Frame.centred_on(safe_centre(X, in_use) if problem.intercept else None, solution.theta)
+    in_use, matrix_free = used_rows(stored(X), weights), problem.is_matrix_free
+    # Derivatives by a weight read idle rows too, and sparse products centre only what they store.
+    centred = None if matrix_free and isinstance(X, Compressed) else in_use
+    centre = centre_for(X, centred, matrix_free) if problem.intercept else None
+    frame = Frame.centred_on(centre, solution.theta)
+    if metric.mean is not None and centre is not None:
+        metric = metric._replace(mean=metric.mean - jnp.pad(centre, (1, 0)))
     metric = select(ok, metric, jax.tree.map(jnp.ones_like, metric))
     if metric.features.ndim == 2:
         identity = jnp.eye(len(metric.features), dtype=X.dtype)
@@ -147,7 +161,7 @@ def _objective(problem: Problem, setting: _Setting, reversible: bool) -> Objecti
         kept = (~setting.aliased).astype(ridge.dtype)
         ridge, factor = jnp.where(setting.aliased, 1, ridge), kept[int(problem.intercept) :]
         firth = Firth(0.5 / problem.total_weight, setting.metric.features, kept)
-    rows = Dense(
+    rows = reader(problem.X, problem.is_matrix_free)(
         X=problem.X,
         y=problem.y,
         weights=shares(problem),
@@ -158,6 +172,8 @@ def _objective(problem: Problem, setting: _Setting, reversible: bool) -> Objecti
         intercept=problem.intercept,
         lenient=True,
     )
+    if isinstance(problem.X, Compressed):
+        return Objective(rows.cached(), ridge, problem.family, firth)  # Reversible as it is.
     return Objective(Reversible(rows) if reversible else rows, ridge, problem.family, firth)
 
 

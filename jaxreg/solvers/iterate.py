@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxreg.design.batching import when
 from jaxreg.design.block import Rows
+from jaxreg.precision import epsilon
 from jaxreg.solvers.accuracy import MAX_MOVE, Error, estimate_error, largest_move
 from jaxreg.solvers.conjugate import least_curvature
 from jaxreg.solvers.metric import Geometry
@@ -134,6 +135,8 @@ class _Run(NamedTuple):
         floor = state.floor
         if self.method.is_exact:
             floor = jnp.where(guided, guide.share if guide else 1, jnp.ones_like(floor))
+        elif survey.features == "diagonally":
+            floor = jnp.where((bound := self.ridge_floor(geometry)) > 0, bound, floor)
         return state._replace(
             geometry=geometry, measured=jnp.array(True), guided=guided, floor=floor
         )
@@ -143,8 +146,10 @@ class _Run(NamedTuple):
         step = geometry.metric.newton_step(point.gradient)
         settled = geometry.trusted & self.error(state, point).is_settled(self.tol) & ~state.finished
         if not self.method.is_exact:
-            probe = partial(self.probe, state)
-            state = state._replace(floor=when(settled & ~state.is_near, probe, state.floor))
+            needs_probe = settled & ~state.is_near
+            if self.method.survey.features == "diagonally":
+                needs_probe &= self.ridge_floor(geometry) == 0
+            state = state._replace(floor=when(needs_probe, partial(self.probe, state), state.floor))
 
         is_near, error = settled, self.error(state, point)
         if not objective.family.quadratic:
@@ -167,6 +172,15 @@ class _Run(NamedTuple):
         return estimate_error(
             state.geometry, point, step, self.method.intercept, self.method.spreads
         )
+
+    def ridge_floor(self, geometry: Geometry) -> Float[Array, ""]:
+        """The floor that the ridge guarantees, or 0 if it asks for a gradient finer than rounding.
+
+        Reaching the tolerance under a loose floor takes fewer passes than probing for a tight one.
+        """
+        shares = geometry.metric.ridge_shares(self.objective.ridge)[int(self.method.intercept) :]
+        floor = shares.min() / 2
+        return jnp.where(floor * self.tol > 50 * epsilon(floor), floor, 0)
 
     def probe(self, state: _State) -> Float[Array, ""]:
         theta = state.progress.point.theta

@@ -27,6 +27,9 @@ class Metric(NamedTuple):
     With one logit, `features` is all of T. With several, `classes` rotates them and `scale`
     balances each pair of directions: a Kronecker approximation. `joint` makes it exact, either
     altogether or for the orthonormal combinations of features in `subspace`.
+
+    A diagonal `features` can act on columns less their `mean`, which parts them from the intercept
+    without centring X. The intercept's own entry is 0.
     """
 
     features: Float[Array, "d d"] | Float[Array, " d"]
@@ -34,8 +37,11 @@ class Metric(NamedTuple):
     scale: Float[Array, "d k"] | None = None
     joint: Float[Array, "rk rk"] | None = None
     subspace: Float[Array, "d r"] | None = None
+    mean: Float[Array, " d"] | None = None
 
     def whiten(self, gradient: Float[Array, "d k"]) -> Float[Array, "d k"]:
+        if self.mean is not None:
+            gradient = gradient - self.mean[:, None] * gradient[:1]
         white = multiply(self.features.T, gradient)
         if self.classes is not None and self.scale is not None:
             white = matmul(white, self.classes) * self.scale
@@ -46,7 +52,19 @@ class Metric(NamedTuple):
             white = self._correct(self.joint, white)
         if self.classes is not None and self.scale is not None:
             white = matmul(white * self.scale, self.classes.T)
-        return multiply(self.features, white)
+        step = multiply(self.features, white)
+        return step if self.mean is None else step.at[0].add(-matmul(self.mean, step))
+
+    def as_matrix(self) -> "Metric":
+        """A diagonal metric, with `features` written out as a matrix."""
+        identity = jnp.eye(len(self.features), dtype=self.features.dtype)
+        features = Metric(self.features, mean=self.mean).colour(identity)
+        return self._replace(features=features, mean=None)
+
+    def ridge_shares(self, ridge: Float[Array, " d"]) -> Float[Array, " d"]:
+        """For each row of a diagonal metric, the least whitened curvature that the ridge gives."""
+        shares = ridge * self.features**2
+        return shares if self.scale is None else shares * self.scale.min(1) ** 2
 
     def _correct(self, joint: Array, white: Float[Array, "d k"]) -> Float[Array, "d k"]:
         part = white if self.subspace is None else matmul(self.subspace.T, white)

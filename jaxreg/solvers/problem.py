@@ -1,19 +1,25 @@
 """What the solvers are given, and what they return."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxreg.design.compressed import Compressed
 from jaxreg.design.dense import Dense
 from jaxreg.maths.families import Family
-from jaxreg.solvers.metric import Geometry, Metric
+from jaxreg.solvers.metric import MAX_HESSIAN_SIZE, Geometry, Metric
 
 # The intercept's row, if there is one, above a row for each feature; a column for each free logit.
 Theta = Float[Array, "d k"]
+
+# A sparse X with more cells than this, few of them filled, is faster to fit without a Hessian.
+_DENSIFIED_CELLS, _DENSIFIED_SHARE = 2**23, 0.1
+# But not if it has no more columns than this. A lasso's working set can hold more of them.
+_DENSIFIED_COLUMNS, _DENSIFIED_LASSO_COLUMNS = 64, 1024
 
 
 @jax.tree_util.register_dataclass
@@ -21,7 +27,8 @@ Theta = Float[Array, "d k"]
 class Problem:
     """One regression, with its data and options as the user gave them."""
 
-    X: Float[Array, "n p"]
+    # An array of shape (n, p), or `Compressed` rows.
+    X: Any
     y: Float[Array, " n"]
     weights: Float[Array, " n"] | None
     offset: Float[Array, "n K"] | None
@@ -43,6 +50,16 @@ class Problem:
     @property
     def num_rows(self) -> int:
         return len(self.y)
+
+    @property
+    def is_matrix_free(self) -> bool:
+        """Whether to try first with products by X alone, and no Gram matrix."""
+        X, (n, p) = self.X, self.X.shape
+        if self.shape[0] > MAX_HESSIAN_SIZE:
+            return True
+        few = _DENSIFIED_COLUMNS if self.l1 is None else _DENSIFIED_LASSO_COLUMNS
+        is_large = p > few and n * p > _DENSIFIED_CELLS and not self.firth
+        return is_large and isinstance(X, Compressed) and len(X.values) < _DENSIFIED_SHARE * n * p
 
     def all_rows(self, held: Dense) -> Dense:
         """The rows to pass over, given those in X. A stream holds only a sample there."""

@@ -81,17 +81,23 @@ def _large(problem: Problem, rows: Dense, start: Theta) -> Outcome:
     n, (d, k) = problem.num_rows, problem.shape
     objective = Objective(rows.cached(), problem.ridge, problem.family)
     joint = d * k <= _JOINT_PARAMETERS and k <= _JOINT_LOGITS
-    survey = Survey("once" if d <= MAX_HESSIAN_SIZE else "diagonally", joint)
+    survey = Survey("diagonally", False, problem.intercept)
+    survey = survey if problem.is_matrix_free else Survey("once", joint)
     is_exact = survey.features == "once" and (k == 1 or survey.joint)
     guide = _guide(problem, rows) if survey.features == "once" else None
-    if k == 1 and problem.init is None and n // 64 >= 40 * d:
+    if is_exact and k == 1 and problem.init is None and n // 64 >= 40 * d:
         start = _warm_start(problem, _sample(problem, rows, n // 64), start)
 
     advance = newton if guide is None and is_exact and d * k <= _NEWTON_PARAMETERS else lbfgs
     method = Method(advance, survey, problem.intercept, is_exact)
     # Separated data use up every step, so the careful route should not be kept waiting.
     limit = problem.limit(20 if advance is newton else 60 if is_exact else 400)
-    return iterate(method, objective, before_start(start), problem.tol, limit, guide)
+    outcome = iterate(method, objective, before_start(start), problem.tol, limit, guide)
+    if problem.is_matrix_free and d <= MAX_HESSIAN_SIZE:
+        # The careful route's metric is a matrix, and either may be the solution's.
+        geometry = outcome.geometry._replace(metric=outcome.geometry.metric.as_matrix())
+        return outcome._replace(geometry=geometry)
+    return outcome
 
 
 def _guide(problem: Problem, rows: Dense) -> Guide | None:

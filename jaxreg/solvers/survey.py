@@ -28,12 +28,16 @@ class Survey:
 
     features: Literal["once", "fully", "diagonally"]
     joint: bool
+    # Whether there is an intercept, which a diagonal metric has to keep apart from the features.
+    intercept: bool = False
 
     def blank(self, theta: Float[Array, "d k"]) -> Geometry:
         """The geometry of a round bowl, to start a loop with."""
         (d, k), dtype = theta.shape, theta.dtype
         ones = jnp.ones(d, dtype)
         metric = Metric(ones if self.features == "diagonally" else jnp.diag(ones))
+        if self._centres:
+            metric = metric._replace(mean=jnp.zeros_like(ones))
         if k > 1:
             metric = metric._replace(classes=jnp.eye(k, dtype=dtype), scale=jnp.ones_like(theta))
         if k > 1 and self.joint:
@@ -63,7 +67,7 @@ class Survey:
                 objective.rows, weigh, objective.ridge, previous.metric.features
             )
         else:
-            whitening = whiten_diagonally(objective.rows, weigh, objective.ridge)
+            whitening = whiten_diagonally(objective.rows, weigh, objective.ridge, self._centres)
         basis, moments, total = (
             x.astype(theta.dtype) for x in (whitening.basis, whitening.moments, whitening.total)
         )
@@ -72,6 +76,8 @@ class Survey:
         metric, trusted = Metric(basis), whitening.trusted
         if k > 1:
             metric = with_classes(objective, theta, basis)
+        if self._centres:
+            metric = metric._replace(mean=mean.at[0].set(0))
         if k > 1 and self.joint:
             hessian = joint_hessian(objective, theta, metric, self.features == "fully")
             joint, inflation = inverse_root(hessian)
@@ -82,6 +88,10 @@ class Survey:
         if self._follows_signal(*theta.shape):
             metric = exact_along_signal(objective, theta, metric, weigh)
         return Geometry(metric, trusted, total, mean, mean_square, metric.deviations())
+
+    @property
+    def _centres(self) -> bool:
+        return self.intercept and self.features == "diagonally"
 
     def _follows_signal(self, d: int, k: int) -> bool:
         has_room = 1 < k <= _MAX_SIGNAL_LOGITS and d > k + 1

@@ -102,10 +102,19 @@ def whiten_fully(
     return Whitening(basis, trusted, *_moments(rows, weigh))
 
 
-def whiten_diagonally(rows: Rows, weigh: RowWeights, ridge: Float[Array, " d"]) -> Whitening:
-    """Scale each column and no more, for when a d by d matrix would not fit."""
+def whiten_diagonally(
+    rows: Rows, weigh: RowWeights, ridge: Float[Array, " d"], centred: bool = False
+) -> Whitening:
+    """Scale each column and no more, for when a d by d matrix would not fit.
+
+    If `centred`, the scales suit the columns after the intercept's, less their means.
+    """
     moments, total = _moments(rows, weigh)
-    basis = lax.rsqrt(moments[1] + ridge)
+    sums, squares = moments
+    if centred:
+        about_mean = squares - sums.at[0].set(0) * (sums / total)
+        squares = jnp.maximum(about_mean, 1000 * epsilon(squares) * squares)
+    basis = lax.rsqrt(squares + ridge)
     return Whitening(basis, (jnp.isfinite(basis) & (basis > 0)).all(), moments, total)
 
 

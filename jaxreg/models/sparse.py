@@ -1,0 +1,108 @@
+"""Reading a sparse X, from SciPy or from JAX, into compressed rows."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Int
+
+from jaxreg.design.compressed import MAX_SIZE, Compressed
+from jaxreg.errors import InputError
+from jaxreg.models.inputs import (
+    Features,
+    aligned_zeros,
+    as_numbers,
+    is_sparse,
+    read_features,
+    round_up,
+)
+
+_FEWEST_ENTRIES = 256
+
+
+def read_any_features(X: Any) -> Features:
+    """X, dense or sparse as it was given. A sparse X is never changed."""
+    if isinstance(X, Compressed):
+        return X
+    if not is_sparse(X):
+        return read_features(X)
+    if len(X.shape) != 2:
+        raise InputError(f"X must have shape (rows, columns), but has shape {X.shape}.")
+    if 0 in X.shape:
+        return read_features(np.zeros(X.shape, X.dtype))
+    _check_size(X.shape, 0)
+    return _from_scipy(X.tocsr()) if hasattr(X, "tocsr") else _from_jax(X)
+
+
+def _check_size(shape: tuple[int, ...], entries: int) -> None:
+    if max(*shape, entries) > MAX_SIZE:
+        raise InputError(
+            f"X is too large: a sparse X may have {MAX_SIZE:,} rows, columns and stored values "
+            "at most."
+        )
+
+
+def _from_scipy(X: Any) -> Compressed:
+    from scipy.sparse import csr_array  # Slow to import, and whoever made X has done so.
+
+    _check_size(X.shape, X.nnz)
+    try:
+        # A new object on the same arrays believes no stale flag about their order.
+        X = csr_array((as_numbers("X", X.data), X.indices, X.indptr), shape=X.shape)
+        X.check_format()
+    except ValueError as error:
+        raise InputError(f"X is not a valid sparse matrix of numbers: {error}") from error
+
+    size = round_up(max(X.nnz, _FEWEST_ENTRIES), 4)
+    values, columns = aligned_zeros((size,), X.dtype), aligned_zeros((size,), np.int32)
+    values[: X.nnz], columns[: X.nnz] = X.data, X.indices
+    starts = X.indptr.astype(np.int32)
+    if not X.has_canonical_format:
+        X = csr_array((values[: X.nnz], columns[: X.nnz], starts), shape=X.shape)
+        X.sum_duplicates()
+        values[: X.nnz], columns[: X.nnz], starts = X.data, X.indices, X.indptr
+    return Compressed(values, columns, starts, X.shape)  # type: ignore[arg-type]
+
+
+def _from_jax(X: Any) -> Compressed:
+    from jax.experimental import sparse
+
+    if not isinstance(X, sparse.BCOO | sparse.BCSR):
+        raise InputError(
+            f"A sparse X must be SciPy's, or JAX's BCOO or BCSR, but is a {type(X).__name__}."
+        )
+    X = X.to_bcoo() if isinstance(X, sparse.BCSR) else X
+    X = X.update_layout(n_batch=0, n_dense=0)
+    _check_size(X.shape, X.nse)
+    compressed: Compressed = _compress(as_numbers("X", X.data), X.indices, X.shape)
+    return compressed
+
+
+@partial(jax.jit, static_argnums=2)
+def _compress(
+    values: Array, indices: Int[Array, "entries 2"], shape: tuple[int, int]
+) -> Compressed:
+    """Sort the entries and add up repeated ones. Those outside the matrix are JAX's padding."""
+    sizes = jnp.array([shape], jnp.int32)
+    indices = jnp.concatenate([indices.astype(jnp.int32), sizes])  # so that there is an entry
+    indices = jnp.where(indices < 0, indices + sizes, indices)
+    is_inside = ((indices >= 0) & (indices < sizes)).all(1, keepdims=True)
+    rows, columns = jnp.where(is_inside, indices, sizes).T
+
+    in_order = jnp.where(jnp.diff(rows) == 0, jnp.diff(columns), jnp.diff(rows)) >= 0
+    keys = rows, columns, jnp.arange(len(rows), dtype=jnp.int32)
+    rows, columns, order = lax.cond(
+        in_order.all(), lambda: keys, lambda: tuple(lax.sort(keys, num_keys=2))
+    )
+    is_new = (jnp.diff(rows, prepend=-1) != 0) | (jnp.diff(columns, prepend=-1) != 0)
+    places, values = is_new.cumsum(dtype=jnp.int32) - 1, jnp.pad(values, (0, 1))[order]
+    lengths = jnp.zeros(shape[0], jnp.int32).at[rows].add(is_new.astype(jnp.int32), mode="drop")
+    return Compressed(
+        jnp.zeros_like(values).at[places].add(values),
+        jnp.zeros_like(columns).at[places].max(columns),
+        jnp.cumulative_sum(lengths, dtype=jnp.int32, include_initial=True),
+        shape,
+    )
