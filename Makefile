@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-code test-docs lint docs notebooks bench clean
+.PHONY: demo test test-code test-docs test-wheel test-install test-oldest lint docs notebooks bench clean
 
 demo: $(VENV)/has-demo
 	$(BIN)/python tutorials/quickstart.py
@@ -17,6 +17,17 @@ test-code: $(VENV)/has-test
 
 test-docs: docs
 	$(BIN)/sphinx-build -M doctest docs docs/_build --fail-on-warning
+
+# These three install into clean, temporary environments, and run the README's example there.
+test-wheel:
+	$(PYTHON) tests/installation.py wheel
+
+test-install:
+	$(PYTHON) tests/installation.py wheel sdist git
+
+# Needs Python 3.11 or 3.12, for which the oldest dependencies were built.
+test-oldest:
+	$(PYTHON) tests/installation.py oldest
 
 lint: $(VENV)/has-lint $(VENV)/has-test
 	$(BIN)/ruff check .
