@@ -8,6 +8,8 @@ from hypothesis import settings
 # Compiling takes most of the tests' time, so workers and later runs share the compiled programs.
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".cache" / "jax"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+# On a GPU, the first worker would otherwise reserve most of its memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
@@ -27,6 +29,10 @@ def pytest_configure(config):
         if jax.__version_info__ < (0, 11):
             flags += " --xla_cpu_use_fusion_emitters=false"
         os.environ["XLA_FLAGS"] = flags
+
+
+def pytest_report_header():
+    return f"JAX {jax.__version__} on {jax.devices()[0].device_kind}"
 
 
 @pytest.fixture
