@@ -45,7 +45,8 @@ X <- matrix(readBin("X", "double", prod(shape[1:2])), shape[1])
 y <- readBin("y", "double", shape[1]); grid <- readBin("grid", "double", shape[3])
 input <- file("stdin", "r")
 while (length(line <- readLines(input, 1))) {
-  fit <- glmnet(X, y, family, lambda = grid, standardize = FALSE, thresh = as.numeric(line))
+  fit <- glmnet(X, y, family, lambda = grid, standardize = FALSE,
+                thresh = as.numeric(line), maxit = 1e8)
   writeBin(as.vector(rbind(as.matrix(fit$beta), fit$a0)), "path")
   cat("done\\n"); flush(stdout())
 }
@@ -206,8 +207,8 @@ class LassoPath:
             X, y = jnp.asarray(problem.X), jnp.asarray(problem.y)
             first_call = timing.once(lambda: jaxreg.fit_path(X, y, problem.model, grid))
             with _glmnet(problem, grid) as glmnet:
-                peers = {"glmnet": glmnet, "scikit-learn": _sklearn(problem, grid)}
-                peers |= {"skglm": _skglm(problem, grid), "glum": _glum(problem, grid)}
+                peers = {"skglm": _skglm(problem, grid), "scikit-learn": _sklearn(problem, grid)}
+                peers |= {"glmnet": glmnet, "glum": _glum(problem, grid)}
                 row = _contest(
                     self.describe(options),
                     self.goal,

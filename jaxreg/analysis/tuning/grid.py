@@ -116,10 +116,9 @@ def automatic_grid(
         assert l1 is not None
         separate = spec.has_separate_fits
         slopes: Any = one_fit_per_output(_slopes, problem, spec) if separate else _slopes(problem)
-        # Just past the point where the first coefficient enters, so that rounding cannot let it.
-        top = jnp.where(l1[0] > 0, jnp.atleast_2d(slopes).max(0) / l1[0], 0).max() * (
-            1 + epsilon(l2) ** 0.5
-        )
+        # Just past the point where the first coefficient enters, so that no error can let it.
+        margin = epsilon(l2) ** 0.5 if problem.init is None else 10 * problem.tol
+        top = jnp.where(l1[0] > 0, jnp.atleast_2d(slopes).max(0) / l1[0], 0).max() * (1 + margin)
         default = jnp.where(is_tall, 1e-3, 1e-2)
     else:
         # A ridge halves a coefficient when it equals the curvature along it.
