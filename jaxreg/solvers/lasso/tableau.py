@@ -50,22 +50,28 @@ def sweep_all(hessian: Square, chosen: Bool[Array, " m"]) -> Tableau:
     return select(100 * epsilon(hessian) * inflation < 1, tableau, unswept)
 
 
-def _pivot(tableau: Tableau, index: Array, wanted: Array, diagonal: Vector) -> Tableau:
-    """Sweep one coordinate in or out, if `wanted`."""
-    is_pivot = (jnp.arange(len(diagonal), dtype=index.dtype) == index) & wanted
-    row, is_leaving = tableau.matrix[index], tableau.swept[index]
-    floor = epsilon(row) * diagonal[index]
-    pivot = jnp.where(is_leaving, row[index], jnp.maximum(row[index], floor))
-    row = jnp.where(is_pivot, jnp.where(is_leaving, 1, -1).astype(row.dtype), row)
-    # The barrier lets the matrix be updated in place, as the row is no longer read from it.
-    left, right = lax.optimization_barrier((row, jnp.where(wanted, row / pivot, 0)))
-    kept = jnp.where(is_pivot[:, None] | is_pivot[None], 0, tableau.matrix)
-    after = tableau._replace(
-        matrix=kept - left[:, None] * right[None], swept=tableau.swept ^ is_pivot
-    )
-    return after._replace(
-        inflation=jnp.maximum(tableau.inflation, matmul(after.variances(), diagonal))
-    )
+class _Pivot(NamedTuple):
+    """The outer product that sweeps one coordinate in or out."""
+
+    is_pivot: Bool[Array, " m"]
+    left: Vector
+    right: Vector
+
+    @staticmethod
+    def on(tableau: Tableau, index: Array, wanted: Array, diagonal: Vector) -> "_Pivot":
+        is_pivot = (jnp.arange(len(diagonal), dtype=index.dtype) == index) & wanted
+        row, is_leaving = tableau.matrix[index], tableau.swept[index]
+        floor = epsilon(row) * diagonal[index]
+        pivot = jnp.where(is_leaving, row[index], jnp.maximum(row[index], floor))
+        row = jnp.where(is_pivot, jnp.where(is_leaving, 1, -1).astype(row.dtype), row)
+        return _Pivot(is_pivot, row, jnp.where(wanted, row / pivot, 0))
+
+    def apply(self, tableau: Tableau, diagonal: Vector) -> Tableau:
+        kept = 1 - self.is_pivot.astype(diagonal.dtype)
+        matrix = tableau.matrix * kept[:, None] * kept[None] - self.left[:, None] * self.right[None]
+        after = Tableau(matrix, tableau.swept ^ self.is_pivot, tableau.inflation)
+        inflation = jnp.maximum(tableau.inflation, matmul(after.variances(), diagonal))
+        return after._replace(inflation=inflation)
 
 
 class Quadratic(NamedTuple):
@@ -82,8 +88,11 @@ class _State(NamedTuple):
     x: Vector
     gradient: Vector
     tableau: Tableau
-    # The coordinate to move next, with the swept ones following; or -1 to move those alone.
+    # It is applied at the start of the next round, where the matrix can be updated in place.
+    pivot: _Pivot
+    # The coordinate that moves, with the swept ones following; or -1 if they move alone.
     driver: Int[Array, ""]
+    has_arrived: Bool[Array, ""]
     solved: Bool[Array, ""]
     moves: Int[Array, ""]
 
@@ -92,50 +101,60 @@ def minimise(
     quadratic: Quadratic, tableau: Tableau, x: Vector, gradient: Vector
 ) -> tuple[Vector, Tableau, Bool[Array, ""]]:
     """Descend from x, where the quadratic has this gradient. Says if it reached the minimum."""
-    lasso, positions = quadratic.lasso, jnp.arange(len(x), dtype=jnp.int32)
 
-    def move(state: _State) -> _State:
-        x, gradient, tableau, driver, _, moves = state
-        swept, slope, is_driven = tableau.swept, least_slope(x, gradient, lasso), driver >= 0
-        downhill = jnp.where(slope[driver] > 0, -1, 1).astype(x.dtype)
-        # The tableau maps the swept gradients' changes and the other coordinates' to the rest.
-        given = jnp.where(
-            is_driven, jnp.where(positions == driver, downhill, 0), jnp.where(swept, -slope, 0)
+    def one_round(state: _State) -> _State:
+        tableau = state.pivot.apply(state.tableau, quadratic.diagonal)
+        candidate, exists = _most_promising(quadratic, tableau, state.x, state.gradient)
+        is_sound = epsilon(x) * tableau.inflation < 0.1
+        state = state._replace(
+            tableau=tableau,
+            driver=jnp.where(state.has_arrived, candidate, state.driver),
+            solved=state.has_arrived & ~exists,
+            moves=jnp.where(is_sound, state.moves + 1, limit),
         )
-        found = lax.cond(
-            is_driven,
-            lambda: downhill * tableau.matrix[driver],
-            lambda: matmul(tableau.matrix, given),
-        )
-        dx, dg = jnp.where(swept, -found, given), jnp.where(swept, given, found)
-
-        floor = epsilon(x) * quadratic.diagonal[driver]
-        best = jnp.where(is_driven, jnp.abs(slope / jnp.maximum(downhill * dg, floor))[driver], 1)
-        # A swept coordinate at zero has the sign that its gradient opposes.
-        sign = jnp.sign(jnp.where(swept & (x == 0), -gradient, x))
-        room = jnp.where((lasso > 0) & (sign * dx < 0), -x / jnp.where(dx == 0, 1, dx), jnp.inf)
-        blocker = room.argmin().astype(jnp.int32)
-        blocked, length = room[blocker] < best, jnp.minimum(room[blocker], best)
-        x = jnp.where(blocked & (positions == blocker), 0, x + length * dx)
-        gradient = gradient + length * dg
-
-        index, wanted = (
-            jnp.where(blocked, blocker, driver),
-            jnp.where(blocked, swept[blocker], is_driven),
-        )
-        tableau = _pivot(tableau, index, wanted, quadratic.diagonal)
-        candidate, exists = _most_promising(quadratic, tableau, x, gradient)
-        carries_on = blocked & wanted
-        driver = jnp.where(carries_on, driver, candidate)
-        return _State(x, gradient, tableau, driver, ~carries_on & ~exists, moves + 1)
+        return _move(quadratic, state, unfinished(state))
 
     def unfinished(state: _State) -> Array:
-        is_sound = epsilon(x) * state.tableau.inflation < 0.1
-        return ~state.solved & is_sound & (state.moves < 4 * len(x) + 20)
+        return ~state.solved & (state.moves < limit)
 
-    start = _State(x, gradient, tableau, jnp.int32(-1), jnp.array(False), jnp.int32(0))
-    end = lax.while_loop(unfinished, move, start)
+    no, limit = jnp.array(False), 4 * len(x) + 20
+    idle = _Pivot(jnp.zeros(len(x), bool), jnp.zeros_like(x), jnp.zeros_like(x))
+    start = _State(x, gradient, tableau, idle, jnp.int32(-1), no, no, jnp.int32(0))
+    end = lax.while_loop(unfinished, one_round, start)
     return end.x, end.tableau, end.solved
+
+
+def _move(quadratic: Quadratic, state: _State, wanted: Bool[Array, ""]) -> _State:
+    """Go downhill until the slope vanishes, or until a coordinate reaches zero and must leave."""
+    (x, gradient, tableau, _, driver, *_), (diagonal, lasso, _, _) = state, quadratic
+    swept, slope, is_driven = tableau.swept, least_slope(x, gradient, lasso), driver >= 0
+    positions = jnp.arange(len(x), dtype=driver.dtype)
+    # The tableau maps the changes of the swept gradients and the other coordinates to the rest.
+    push = jnp.where(positions == driver, jnp.where(slope > 0, -1, 1), 0).astype(x.dtype)
+    given = jnp.where(is_driven, push, jnp.where(swept, -slope, 0))
+    found = lax.cond(
+        is_driven,
+        lambda: push[driver] * tableau.matrix[driver],
+        lambda: matmul(tableau.matrix, given),
+    )
+    dx, dg = jnp.where(swept, -found, given), jnp.where(swept, given, found)
+
+    curvature = jnp.maximum(push * dg, epsilon(x) * diagonal)[driver]
+    best = jnp.where(is_driven, jnp.abs(slope[driver]) / curvature, 1)
+    # A swept coordinate at zero has the sign that its gradient opposes.
+    sign = jnp.sign(jnp.where(swept & (x == 0), -gradient, x))
+    room = jnp.where((lasso > 0) & (sign * dx < 0), -x / jnp.where(dx == 0, 1, dx), jnp.inf)
+    blocker = room.argmin().astype(driver.dtype)
+    blocked = wanted & (room[blocker] < best)
+    length = jnp.where(wanted, jnp.minimum(room[blocker], best), 0)
+
+    leaves, enters = blocked & swept[blocker], wanted & is_driven & ~blocked
+    return state._replace(
+        x=jnp.where(blocked & (positions == blocker), 0, x + length * dx),
+        gradient=gradient + length * dg,
+        pivot=_Pivot.on(tableau, jnp.where(blocked, blocker, driver), leaves | enters, diagonal),
+        has_arrived=~leaves,
+    )
 
 
 def _most_promising(
