@@ -20,7 +20,7 @@ from jaxreg.design.block import magnitudes
 MAX_SIZE = 10**9
 _MAX_WIDTH = 8
 # So many entries at a time stay in the cache.
-_CHUNK_ENTRIES = 2**16
+_CHUNK_ENTRIES = 2**17
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -142,7 +142,7 @@ class Pieces:
         zeros = jnp.zeros((self.shape[1] + 1, *per_row.shape[1:]), per_row.dtype)
         outputs = (1,) * (per_row.ndim - 1)
         # Float32 sums each chunk apart, unless adding up the chunks would be most of the work.
-        apart = zeros.dtype == jnp.float32 and len(zeros) <= 16 * _CHUNK_ENTRIES
+        apart = zeros.dtype == jnp.float32 and len(zeros) <= 8 * _CHUNK_ENTRIES
 
         def add(total: Array, values: Array, columns: Array, rows: Array) -> Array:
             terms = values.reshape(*values.shape, *outputs) ** power * _get(per_row, rows)[:, None]

@@ -156,7 +156,7 @@ def _stored_centre(X: Compressed, in_use: Bool[Array, " n"] | None) -> Float[Arr
         pieces = X.in_pieces()
         counts = jnp.ones(len(X), jnp.int32) if in_use is None else in_use.astype(jnp.int32)
         is_stored = replace(pieces, values=(pieces.values != 0).astype(jnp.int32))
-        return is_far & (is_stored.transposed_times(counts) == counts.sum())
+        return is_far & (is_stored.transposed_times(counts) == counts.sum(dtype=jnp.int32))
 
     return jnp.where(when(is_far.any(), is_always_stored, is_far), centre, 0)
 

@@ -11,12 +11,13 @@ from jaxreg.models import diagnosis
 from jaxreg.models.call import Call, Options, read_call
 from jaxreg.models.program import run, run_quickly
 from jaxreg.models.result import Fit, Scheme
+from jaxreg.models.sparse import Matrix
 from jaxreg.precision import holds_tracer, is_traced
 from jaxreg.solvers.implicit import solve_differentiably
 from jaxreg.solvers.solve import Solver, has_quick_route, solve_carefully
 
 
-def fit_linear(X: ArrayLike, y: ArrayLike, **options: Unpack[Options]) -> Fit:
+def fit_linear(X: Matrix, y: ArrayLike, **options: Unpack[Options]) -> Fit:
     """Fit a linear regression: minimise the weighted mean of :func:`squared_loss`.
 
     Parameters
@@ -38,9 +39,7 @@ def fit_linear(X: ArrayLike, y: ArrayLike, **options: Unpack[Options]) -> Fit:
     return fit_call(read_call("linear", X, y, options))
 
 
-def fit_logistic(
-    X: ArrayLike, y: ArrayLike, firth: bool = False, **options: Unpack[Options]
-) -> Fit:
+def fit_logistic(X: Matrix, y: ArrayLike, firth: bool = False, **options: Unpack[Options]) -> Fit:
     """Fit a binary logistic regression: minimise the weighted mean of :func:`logistic_loss`.
 
     Parameters
@@ -66,7 +65,7 @@ def fit_logistic(
 
 
 def fit_multiclass(
-    X: ArrayLike,
+    X: Matrix,
     y: ArrayLike,
     num_classes: int | None = None,
     scheme: Scheme = "softmax",

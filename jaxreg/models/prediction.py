@@ -15,14 +15,14 @@ from jaxreg.maths.losses import Params, linear_predictor
 from jaxreg.models.diagnosis import require, require_finite
 from jaxreg.models.inputs import cast, cast_features, read_per_row, read_scalar, working_dtype
 from jaxreg.models.result import Fit, Model
-from jaxreg.models.sparse import read_any_features
+from jaxreg.models.sparse import Matrix, read_any_features
 from jaxreg.precision import in_float64, is_traced
 
 NO_CLASS = -1
 
 
 def predict(
-    fit: Fit, X: ArrayLike, offset: ArrayLike | None = None, threshold: ArrayLike | None = None
+    fit: Fit, X: Matrix, offset: ArrayLike | None = None, threshold: ArrayLike | None = None
 ) -> Array:
     """Predict the response of a linear fit, or the class of a logistic or multiclass one.
 
@@ -56,7 +56,7 @@ def predict(
     return _apply(fit, X, offset, None if fit.model == "linear" else cut)
 
 
-def predict_proba(fit: Fit, X: ArrayLike, offset: ArrayLike | None = None) -> Float[Array, "..."]:
+def predict_proba(fit: Fit, X: Matrix, offset: ArrayLike | None = None) -> Float[Array, "..."]:
     """The probability of class 1, of shape ``(n,)``, or of every class, of shape ``(n, K)``.
 
     One-vs-rest probabilities are normalised to sum to 1. The arguments are as in :func:`predict`.

@@ -1,13 +1,13 @@
 """Reading a sparse X, from SciPy or from JAX, into compressed rows."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, ArrayLike, Int
 
 from jaxreg.design.compressed import MAX_SIZE, Compressed
 from jaxreg.errors import InputError
@@ -21,6 +21,15 @@ from jaxreg.models.inputs import (
 )
 
 _FEWEST_ENTRIES = 256
+
+
+class SparseMatrix(Protocol):
+    """One of SciPy's sparse arrays or matrices, or JAX's BCOO or BCSR."""
+
+    def todense(self) -> Any: ...
+
+
+Matrix = ArrayLike | SparseMatrix
 
 
 def read_any_features(X: Any) -> Features:

@@ -48,7 +48,7 @@ def _with_lasso(problem: Problem) -> Solution:
     status = jnp.where(problem.is_valid(), base.status, Status.INVALID_INPUT)
     can_run, aliased = (status == Status.OK) & is_shrunk.any(), base.aliased & ~is_shrunk
 
-    frame, rows = enter(problem)
+    frame, rows = enter(problem, problem.is_matrix_free)
     rows = replace(rows, workspace=4 * (problem.shape[1] - 1))
     frame, rows = rescale(frame, rows, jnp.where(aliased, 0, _scaling(problem, rows)[0]))
     start = family.expand(base.theta)
@@ -65,7 +65,7 @@ def _smooth(problem: Problem, left_out: Array | bool = False) -> Solution:
     joint = d * k <= MAX_HESSIAN_SIZE and n * k**2 * (d**2 + 4 * k) <= _MAX_JOINT_WORK
     survey = Survey("fully" if d <= MAX_HESSIAN_SIZE else "diagonally", joint, problem.intercept)
 
-    frame, rows = enter(problem, for_gram=survey.features == "fully")
+    frame, rows = enter(problem)
     rows = replace(rows, workspace=k * k if joint else 4 * k)
     columns = _examine_columns(problem, frame, rows, left_out)
     frame, rows = rescale(frame, rows, columns.factor)

@@ -11,7 +11,7 @@ from jaxreg.design.compressed import stored
 from jaxreg.design.dense import Dense, used_rows
 from jaxreg.design.sparse import centre_for, reader
 from jaxreg.precision import matmul
-from jaxreg.solvers.metric import Metric
+from jaxreg.solvers.metric import MAX_HESSIAN_SIZE, Metric
 from jaxreg.solvers.problem import Outcome, Problem, Solution, Theta
 
 
@@ -58,10 +58,10 @@ class Frame(NamedTuple):
         return jnp.concatenate([theta[:1] + amount[None], theta[1:]])
 
 
-def enter(problem: Problem, for_gram: bool = False) -> tuple[Frame, Dense]:
+def enter(problem: Problem, matrix_free: bool = False) -> tuple[Frame, Dense]:
     """Choose the coordinates for a problem, and express its rows in them.
 
-    Rows read `for_gram` can give Gram matrices even if the problem `is_matrix_free`.
+    The rows can give Gram matrices, unless they are to be `matrix_free` or are too wide for any.
     """
     X, y, offset, family = problem.X, problem.y, problem.offset, problem.family
     d, k = problem.shape
@@ -78,7 +78,7 @@ def enter(problem: Problem, for_gram: bool = False) -> tuple[Frame, Dense]:
         y, level = jnp.where(counts, y - base, 0) / unit, level + base
 
     in_use = used_rows(stored(X), problem.weights)
-    matrix_free = problem.is_matrix_free and not for_gram
+    matrix_free |= d > MAX_HESSIAN_SIZE
     centre = centre_for(X, in_use, matrix_free) if problem.intercept else None
     rows = reader(X, matrix_free)(
         X, y, shares(problem), offset, in_use, centre, None, problem.intercept

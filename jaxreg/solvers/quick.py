@@ -57,7 +57,7 @@ def quick(problem: Problem) -> Solution:
 
 def set_out(problem: Problem) -> tuple[Frame, Dense, Theta]:
     """The solver's coordinates, the rows in them, and the point to start from."""
-    frame, rows = enter(problem)
+    frame, rows = enter(problem, problem.is_matrix_free)
     rows = replace(rows, workspace=4 * (problem.shape[1] - 1))
     start = null_model(problem, rows) if problem.init is None else frame.inward(problem.init)
     return frame, rows, start

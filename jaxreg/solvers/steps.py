@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
@@ -84,7 +85,8 @@ def lbfgs(
     def step(state: tuple[Progress, Array, Any, Array]) -> tuple[Progress, Array, Any, Array]:
         before, position, memory, _ = state
         gradient = metric.whiten(before.point.gradient)
-        update, new_memory = rule.update(gradient, memory, position)
+        with jax.numpy_dtype_promotion("standard"):  # optax mixes int32 with the default integers.
+            update, new_memory = rule.update(gradient, memory, position)
         # The metric already has the right scale, so with nothing learnt its own step is best.
         white = -jnp.where((memory.count > 0) & (dot(update, gradient) > 0), update, gradient)
         direction = metric.colour(white)
