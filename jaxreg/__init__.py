@@ -35,6 +35,8 @@ from jaxreg.models.prediction import predict, predict_proba
 from jaxreg.models.result import Fit
 from jaxreg.saving.files import load, save
 from jaxreg.solvers.optimizers import descend
+from jaxreg.streaming.fitting import fit_batches
+from jaxreg.streaming.inference import infer_batches
 
 __all__ = [
     "CollinearityWarning",
@@ -55,12 +57,14 @@ __all__ = [
     "cross_validate",
     "descend",
     "distributions",
+    "fit_batches",
     "fit_line",
     "fit_linear",
     "fit_logistic",
     "fit_multiclass",
     "fit_path",
     "infer",
+    "infer_batches",
     "influence",
     "likelihood",
     "linear_predictor",

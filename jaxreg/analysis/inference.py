@@ -23,7 +23,7 @@ from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
 
 
-class _Spread(NamedTuple):
+class Spread(NamedTuple):
     """The fields of an `Inference` that need the data."""
 
     estimate: Params
@@ -106,10 +106,8 @@ def infer(
     traced_labels = clusters if isinstance(clusters, jax.Array) else None
     given = read(fit, X, y, weights, offset, var_weights, level, traced_labels)
     n, spec = len(given.sample.inputs.X), given.spec
-    is_separate = spec.model != "softmax" and np.prod(spec.outputs) > 1 + (spec.model == "baseline")
-    _check_options(fit, cov, clusters, level, joint, is_separate)
+    joint = check_options(spec, cov, clusters, level, joint)
     require_room(given, joint)
-    joint = bool(joint or not is_separate)
     ordered = None if clusters is None else read_clusters(clusters, n)
 
     spread, obstacles = run(_spread, given, ordered, cov=cov, joint=joint)
@@ -118,17 +116,17 @@ def infer(
     level = (
         level.astype(spec.dtype) if given.traced else cast("level", np.asarray(level), spec.dtype)
     )
-    return replace(_tabulate(spread, level), cov=cov, joint=joint)
+    return replace(tabulate(spread, level), cov=cov, joint=joint)
 
 
-def _check_options(
-    fit: Fit, cov: Covariance, clusters: Any, level: Any, joint: bool, is_separate: Any
-) -> None:
+def check_options(spec: Spec, cov: Covariance, clusters: Any, level: Any, joint: bool) -> bool:
+    """Refuse a bad option. Returns whether the covariance between outcomes will be known."""
+    is_separate = spec.model != "softmax" and np.prod(spec.outputs) > 1 + (spec.model == "baseline")
     if not isinstance(cov, str) or cov not in get_args(Covariance):
         raise InputError(f"cov must be one of {get_args(Covariance)}, but is {cov!r}.")
     if (cov == "cluster") != (clusters is not None):
         raise InputError("cov='cluster' and clusters go together: pass both or neither.")
-    if fit.firth and cov != "classical":
+    if spec.firth and cov != "classical":
         raise InputError(f"A Firth fit has only the classical covariance, but cov is {cov!r}.")
     if not isinstance(joint, bool | np.bool_):
         raise InputError(f"joint must be True or False, and not traced, but is {joint!r}.")
@@ -140,6 +138,7 @@ def _check_options(
     if not isinstance(level, jax.core.Tracer):
         level = np.asarray(level)
         require("level", level, 0 < level < 1, "it must lie between 0 and 1, as 0.95 does.")
+    return bool(joint or not is_separate)
 
 
 def _refuse(obstacles: _Obstacles, n: int, cov: Covariance) -> None:
@@ -164,8 +163,8 @@ def _spread(
     spec: Spec,
     cov: Covariance,
     joint: bool,
-) -> tuple[_Spread, _Obstacles]:
-    (n, p), weights, dtype = sample.inputs.X.shape, sample.inputs.weights, spec.dtype
+) -> tuple[Spread, _Obstacles]:
+    n, weights, dtype = sample.inputs.X.shape[0], sample.inputs.weights, spec.dtype
     counted = jnp.ones(n, bool) if weights is None else weights > 0
     saturated = unlabelled = jnp.int32(n)
     num_clusters = own_clusters = jnp.zeros((), dtype)
@@ -181,32 +180,49 @@ def _spread(
         root, saturated = robust_root(sample, information, spec, cov, clusters, joint)
         variance = small_sample_factor(information, spec, cov, own_clusters)
         applies &= saturated == n
+    frequencies = 1 if sample.frequencies is None else sample.frequencies
+    nobs = jnp.where(counted, frequencies, 0).astype(dtype).sum()
+    information = information._replace(root=root)
+    spread = summarise(sample.fit, information, variance, nobs, applies, spec)
+    if clusters is not None:
+        df_test = num_clusters - 1 if spec.family.quadratic else spread.df_test
+        spread = spread._replace(num_clusters=num_clusters, df_test=df_test)
+    return spread, _Obstacles(saturated, unlabelled, own_clusters.min())
+
+
+def summarise(
+    fit: Fit,
+    information: Information,
+    variance: Float[Array, " g"],
+    nobs: Float[Array, ""],
+    applies: Bool[Array, ""] | bool,
+    spec: Spec,
+) -> Spread:
+    """The spread, without clusters, for a covariance of `variance` times the root's square."""
+    p, dtype = len(fit.coef), spec.dtype
     scale = jnp.where(applies, jnp.sqrt(variance) * information.unit, jnp.nan)
-    root = _by_outcome(root * scale[:, None, None, None], spec)
+    root = _by_outcome(information.root * scale[:, None, None, None], spec)
 
     first = (1 - spec.intercept, 0)
     estimated = jnp.pad(information.estimated, ((0, 0), first))
-    estimate = _contrasts(sample.fit.params, spec)
     own = slice(None) if spec.model == "baseline" else 0
-    frequencies = 1 if sample.frequencies is None else sample.frequencies
     dispersion, df_test = jnp.ones((), dtype), jnp.asarray(jnp.inf, dtype)
     if spec.family.quadratic:
         dispersion = information.variance * information.total_weight * information.unit**2
         dispersion = dispersion.reshape(spec.outputs)
-        df_test = information.df_residual[0] if clusters is None else num_clusters - 1
-    spread = _Spread(
-        estimate=estimate,
-        nobs=jnp.where(counted, frequencies, 0).astype(dtype).sum(),
+        df_test = information.df_residual[0]
+    return Spread(
+        estimate=_contrasts(fit.params, spec),
+        nobs=nobs,
         rank=estimated.sum(1, dtype=dtype)[own],
         df_residual=information.df_residual[own],
         df_test=df_test,
         dispersion=jnp.where(applies, dispersion, jnp.nan),
-        num_clusters=num_clusters,
+        num_clusters=jnp.zeros((), dtype),
         estimated=jnp.broadcast_to(estimated, (len(root), p + 1)),
         centre=jnp.zeros(p, dtype) if information.centre is None else information.centre[0],
         root=jnp.pad(root, ((0, 0), first, (0, 0))),
     )
-    return spread, _Obstacles(saturated, unlabelled, own_clusters.min())
 
 
 def _by_outcome(root: Float[Array, "g d k r"], spec: Spec) -> Float[Array, "m d r"]:
@@ -224,7 +240,7 @@ def _contrasts(params: Params, spec: Spec) -> Params:
 
 
 @on_host
-def _tabulate(spread: _Spread, level: Values) -> Inference:
+def tabulate(spread: Spread, level: Values) -> Inference:
     xp = namespace(level)
     root = uncentred(spread.root, spread.centre)
     # Scaled, so that an error whose square would overflow or underflow survives.

@@ -1,0 +1,78 @@
+"""The compiled part of a streamed fit: the ordinary solvers, arranged to take few passes."""
+
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxreg.models.inputs import Inputs
+from jaxreg.models.program import as_fit, as_problem
+from jaxreg.models.result import Fit
+from jaxreg.solvers.careful import careful
+from jaxreg.solvers.frame import rescale
+from jaxreg.solvers.iterate import Guide, Method, iterate
+from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
+from jaxreg.solvers.objective import Objective
+from jaxreg.solvers.problem import Solution
+from jaxreg.solvers.quick import certify, quick, set_out
+from jaxreg.solvers.steps import before_start, lbfgs
+from jaxreg.solvers.survey import Survey
+from jaxreg.streaming.rows import Stream, Streamed, StreamedProblem
+from jaxreg.streaming.source import Batch, fit_numbers, own_column
+
+# An exact softmax Hessian saves dozens of passes, so it is worth much more work than in memory.
+_JOINT_PARAMETERS, _JOINT_LOGITS = 1024, 32
+
+
+@partial(jax.jit, static_argnames="is_careful")
+def run_streamed(
+    stand_ins: Inputs, stream: Stream, aliased: Bool[Array, " p"], is_careful: bool
+) -> tuple[Fit, Float[Array, "p K"]]:
+    """The fit and its runaway direction. The quick route leaves out the `aliased` columns."""
+    spec = stream.spec
+    problem = as_problem(stand_ins, spec)
+    is_guided = not is_careful and problem.l1 is None
+    # Only there does each pass wait on the last, which lets separate fits share them.
+    shares_passes = is_guided and spec.has_separate_fits
+
+    def solve(k: Array) -> Solution:
+        rows = Batch(problem.X, problem.y, problem.weights, problem.offset).for_output(k, spec)
+        own = replace(problem, **rows._asdict())
+        if spec.has_separate_fits and problem.init is not None:
+            own = replace(own, init=own_column(problem.init, k, spec))
+        own = StreamedProblem.of(own, replace(stream, k=k, ordered=not shares_passes))
+        if is_guided:
+            return _guided(own, own.per_row_of_theta(aliased, False))
+        solution: Solution = careful(own) if is_careful else quick(own)
+        return solution
+
+    if not spec.has_separate_fits:
+        return as_fit(solve(stream.k), problem, spec)
+    each = jax.vmap(solve) if shares_passes else partial(lax.map, solve)
+    return as_fit(each(fit_numbers(spec)), problem, spec)
+
+
+def _guided(problem: StreamedProblem, aliased: Bool[Array, " d"]) -> Solution:
+    """L-BFGS with the sample's Hessian, so that a step is one pass."""
+    (d, k), (frame, rows, start) = problem.shape, set_out(problem)
+    frame, rows = rescale(frame, rows, (~aliased).astype(start.dtype))
+    assert isinstance(rows, Streamed)
+    objective = Objective(rows, jnp.where(aliased, 1, problem.ridge), problem.family)
+    joint = d * k <= _JOINT_PARAMETERS and k <= _JOINT_LOGITS
+    survey = Survey("once" if d <= MAX_HESSIAN_SIZE else "diagonally", joint)
+    is_exact = survey.features == "once" and (k == 1 or joint)
+    # Separated data use up every step, and a sample that is large for its columns needs few.
+    limit = 400 if not is_exact else 16 if problem.num_rows >= 50 * d * k else 60
+    outcome = iterate(
+        Method(lbfgs, survey, problem.intercept, is_exact),
+        objective,
+        before_start(jnp.where(aliased[:, None], 0, start)),
+        problem.tol,
+        problem.limit(limit),
+        Guide(rows.guide(), problem.stream.share) if survey.features == "once" else None,  # type: ignore[arg-type]
+    )
+    solution = certify(problem, frame, outcome._replace(theta=frame.outward(outcome.theta)))
+    return solution._replace(aliased=aliased)

@@ -1,0 +1,249 @@
+"""Reading a source of batches, pass after pass, as checked blocks of one shape."""
+
+import functools
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.errors import InputError
+from jaxreg.models.call import MAX_CLASSES
+from jaxreg.models.diagnosis import check_values
+from jaxreg.models.inputs import (
+    Inputs,
+    as_numbers,
+    cast,
+    exact_responses,
+    read_features,
+    read_per_row,
+    working_dtype,
+)
+from jaxreg.models.program import Spec
+from jaxreg.models.result import Model, Scheme
+from jaxreg.progress import track
+
+Batches = Iterable[Sequence[Any]] | Callable[[], Iterable[Sequence[Any]]]
+
+BLOCK_ELEMENTS, MAX_BLOCK_ROWS = 2**19, 2**15
+
+HOW_TO_REREAD = (
+    "Pass a list of batches, an object that can be iterated many times, or a function that "
+    "starts afresh on each call, such as the generator function itself."
+)
+
+
+class Batch(NamedTuple):
+    """Some rows, on the host or the device. Those that pad a block are zeros, with no weight."""
+
+    X: Any
+    y: Any
+    weights: Any
+    offset: Any
+
+    def map(self, function: Callable[[Any], Any]) -> "Batch":
+        return Batch(*(None if part is None else function(part) for part in self))
+
+    def take(self, rows: Any) -> "Batch":
+        return self.map(lambda part: part[rows])
+
+    def put(self, rows: Any, values: "Batch") -> None:
+        for part, value in zip(self, values, strict=True):
+            if part is not None:
+                part[rows] = value
+
+    def zeros(self, length: int, dtype: Any = None) -> "Batch":
+        return self.map(lambda part: np.zeros((length, *part.shape[1:]), dtype or part.dtype))
+
+    def unpadded(self) -> "Batch":
+        return self.take(slice(np.count_nonzero(self.weights)))
+
+    def for_output(self, k: Any, spec: Spec) -> "Batch":
+        """The rows as the k-th separate fit sees them, with a column of offsets for each logit."""
+        X, y, weights, offset = self
+        offset = None if offset is None else offset.reshape(len(y), -1)
+        if not spec.has_separate_fits:
+            return Batch(X, y, weights, offset)
+        if spec.model == "linear":
+            return Batch(X, y[:, k], weights, None)
+        is_own = y == k.astype(y.dtype)
+        if spec.model == "baseline":
+            weights = jnp.where(is_own | (y == 0), weights, 0)
+        offset = None if offset is None else own_column(offset, k, spec)
+        return Batch(X, is_own.astype(y.dtype), weights, offset)
+
+
+def own_column(values: Any, k: Any, spec: Spec) -> Any:
+    """The k-th separate fit's part of something that has a column for each output."""
+    return values[:, k, None] - values[:, :1] if spec.model == "baseline" else values[:, k, None]
+
+
+def fit_numbers(spec: Spec) -> jax.Array:
+    """The k of each separate fit, or a lone 0."""
+    count = spec.outputs[0] if spec.has_separate_fits else 1
+    return jnp.arange(int(spec.model == "baseline"), count, dtype=jnp.int32)
+
+
+class Source:
+    """Batches that must hold the same rows on every pass, in any order and any grouping."""
+
+    def __init__(self, batches: Batches, model: Model, num_classes: int | None) -> None:
+        if not (isinstance(batches, Iterable) or callable(batches)):
+            raise InputError(f"batches is a {type(batches).__name__}. {HOW_TO_REREAD}")
+        self.batches, self.model, self.num_classes = batches, model, num_classes
+        self.passes = self.num_rows = self._num_batches = self._digest = 0
+        self.total_weight = np.float64(0)
+        # The rows among which a bad value was found, if one was.
+        self.bad_rows: Batch | None = None
+        self._empty: Batch | None = None
+
+    def blocks(self) -> Generator[Batch, None, None]:
+        """One pass over the rows that have weight. A linear model's y comes less its offset."""
+        self.passes += 1
+        rows = digest = 0
+        for block in _regroup(self._pieces()):
+            rows, digest = rows + len(block.unpadded().X), digest + _digest(block)
+            if self.passes > 1 and rows > self.num_rows:
+                break
+            if self.passes == 1:
+                self.total_weight += block.weights.sum(dtype=np.float64)
+            if self.model == "linear" and block.offset is not None:
+                block = block._replace(y=block.y - block.offset, offset=None)
+            yield block
+        if self.passes == 1:
+            self.num_rows, self._digest = rows, digest
+        self._compare(rows, digest)
+
+    def _compare(self, rows: int, digest: int) -> None:
+        if rows == 0 and self.passes == 1:
+            raise InputError(
+                "The batches hold no rows with weight, so there is nothing to fit. A generator "
+                "that was read before is exhausted."
+            )
+        if rows == 0:
+            raise InputError(f"The batches were exhausted on pass {self.passes}. {HOW_TO_REREAD}")
+        if rows != self.num_rows or (digest - self._digest) % 2**64:
+            found = "more" if rows > self.num_rows else f"{rows:,}"
+            raise InputError(
+                f"The batches changed between passes: pass 1 had {self.num_rows:,} rows with "
+                f"weight, and pass {self.passes} had "
+                f"{'other values' if rows == self.num_rows else found}. Every pass must give the "
+                "same rows, in any order. Fix random seeds, and do not drop a last, short batch."
+            )
+
+    def _pieces(self) -> Iterator[tuple[Batch, Batch]]:
+        """Runs of rows no longer than a block, each with an empty block of the right kind."""
+        batches = self.batches if isinstance(self.batches, Iterable) else self.batches()
+        if not isinstance(batches, Iterable):
+            raise InputError(f"batches() must return an iterable, but returned {batches!r}.")
+        numbered = enumerate(track(batches, f"Pass {self.passes}", self._num_batches or None))
+        count = 0
+        for number, given in numbered:
+            try:
+                yield from self._cut(_read(given, self.model))
+            except InputError as error:
+                raise InputError(f"In batch {number}: {error}") from None
+            count += 1
+        self._num_batches = count
+
+    def _cut(self, batch: Batch) -> Iterator[tuple[Batch, Batch]]:
+        if len(batch.X) == 0:
+            return
+        empty = self._match(batch)
+        for start in range(0, len(batch.X), len(empty.X)):
+            piece = batch.take(slice(start, start + len(empty.X)))
+            if self.passes == 1:
+                try:
+                    self._check(piece)
+                except InputError:
+                    self.bad_rows = piece
+                    self._check(batch.take(slice(start + len(piece.X))))  # to number the row
+                    raise
+            piece = piece._replace(weights=cast("weights", piece.weights, empty.X.dtype))
+            counts = piece.weights > 0
+            yield piece if counts.all() else piece.take(counts), empty
+
+    def _match(self, batch: Batch) -> Batch:
+        """The empty block, whose columns and precision the first batch sets for all."""
+        precise = [batch.X, *([exact_responses(batch.y)] if self.model == "linear" else [])]
+        dtype = working_dtype(False, *precise, *([] if batch.offset is None else [batch.offset]))
+        if self._empty is None:
+            width = batch.X.shape[1] + batch.y[0].size
+            length = min(max(BLOCK_ELEMENTS // width // 256, 1) * 256, MAX_BLOCK_ROWS)
+            self._empty = batch.zeros(length, dtype)
+        for name, own, first in zip(Batch._fields, batch, self._empty, strict=True):
+            if (found := _describe(own)) != (wanted := _describe(first)):
+                raise InputError(f"{name} is {found}, but in the first batch it was {wanted}.")
+        if dtype.itemsize > self._empty.X.itemsize:
+            raise InputError(
+                "these values need float64, but the first batch set the precision to float32. "
+                "Give every batch the same type."
+            )
+        return self._empty
+
+    def _check(self, rows: Batch) -> None:
+        if not np.any(rows.weights):
+            return
+        outputs = (self.num_classes or MAX_CLASSES,) if self.model in get_args(Scheme) else ()
+        inputs = Inputs._make([None] * len(Inputs._fields))._replace(**rows._asdict())
+        check_values(inputs, Spec(self.model, outputs, rows.X.dtype, True, False, None))
+
+
+def _read(given: Any, model: Model) -> Batch:
+    """One batch, with checked shapes. A memory map is not copied."""
+    if not (isinstance(given, tuple | list) and 2 <= len(given) <= 4):
+        size = f" of length {len(given)}" if isinstance(given, tuple | list) else ""
+        raise InputError(
+            "a batch must be (X, y), (X, y, weights) or (X, y, weights, offset), but this is a "
+            f"{type(given).__name__}{size}."
+        )
+    X, y, weights, offset = [*given, None, None][:4]
+    X, y = np.asarray(read_features(X)), as_numbers("y", y)
+    n, outputs = len(X), y.shape[1:2] if model == "linear" else ()
+    y = read_per_row("y", y, (n, *outputs))
+    weights = np.broadcast_to(1, n) if weights is None else read_per_row("weights", weights, (n,))
+    if offset is not None:
+        offset = as_numbers("offset", offset)
+        outputs = offset.shape[1:2] if model in get_args(Scheme) else outputs
+        offset = read_per_row("offset", offset, (n, *outputs))
+    return Batch(X, y, weights, offset).map(np.asarray)
+
+
+def _describe(part: np.ndarray | None) -> str:
+    if part is None:
+        return "absent"
+    return f"of shape (rows,{''.join(f' {size}' for size in part.shape[1:])})"
+
+
+def _regroup(pieces: Iterable[tuple[Batch, Batch]]) -> Iterator[Batch]:
+    """Copy rows into full blocks and a last, padded one, so that one program serves them all."""
+    block, filled = None, 0
+    for piece, empty in pieces:
+        while len(piece.X):
+            block = block or empty.zeros(len(empty.X))
+            count = min(len(piece.X), len(empty.X) - filled)
+            block.put(slice(filled, filled + count), piece.take(slice(count)))
+            piece, filled = piece.take(slice(count, None)), filled + count
+            if filled == len(empty.X):
+                yield block
+                block, filled = None, 0
+    if block is not None:
+        yield block
+
+
+def _digest(block: Batch) -> int:
+    """The sum of a hash of each row, which no change of order alters."""
+    hashes = np.zeros(len(block.X), np.uint64)
+    for seed, part in enumerate(block):
+        if part is not None:
+            words = part.reshape(len(part), -1).view(np.uint32)
+            hashes += np.einsum("ij,j->i", words, _multipliers(seed, words.shape[1]))
+    # Without this mixing, values could move from one row to another unnoticed.
+    hashes = (hashes ^ (hashes >> 31)) * np.uint64(0x9E3779B97F4A7C15)
+    return int((hashes ^ (hashes >> 29)).sum())
+
+
+@functools.lru_cache(maxsize=16)
+def _multipliers(seed: int, count: int) -> np.ndarray:
+    return np.random.default_rng(seed).integers(2**64, size=count, dtype=np.uint64) | np.uint64(1)

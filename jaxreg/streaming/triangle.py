@@ -1,0 +1,78 @@
+"""A triangular factor of all the rows, which is everything that least squares needs of them."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy  # which loads scipy.linalg on first use, and so keeps importing quick
+from jaxtyping import Array, Bool, Float
+
+from jaxreg.design.block import Block
+from jaxreg.solvers.whitening import find_aliased
+
+Matrix = Float[np.ndarray, "rows columns"]
+
+_PANEL = 8
+# A generous bound on each column's relative error in the factor.
+_ROUNDING = 32 * np.finfo(float).eps
+
+
+class Triangle:
+    """R, for which R'R is the weighted Gram matrix of `[1, columns - origin]`, in float64.
+
+    With an intercept the origin follows the running mean, so no digits go to a column's level.
+    """
+
+    def __init__(self, num_columns: int, intercept: bool) -> None:
+        self.R = np.zeros((num_columns + 1,) * 2, order="F")
+        self.origin, self.intercept = np.zeros(num_columns), intercept
+
+    def absorb(self, columns: Matrix, weights: Float[np.ndarray, " rows"]) -> None:
+        weights, before = weights.astype(float), self.R[0, 0]
+        if self.intercept:
+            total = before**2 + weights.sum()
+            origin = before**2 / total * self.origin + (weights / total) @ columns
+            self.R[0, 1:] -= before * (origin - self.origin)
+            self.origin = origin
+        rows = np.ones((len(columns), len(self.R)), order="F")
+        np.subtract(columns, self.origin, out=rows[:, 1:])
+        rows *= np.sqrt(weights)[:, None]
+        self.R = scipy.linalg.lapack.dtpqrt(0, min(_PANEL, len(self.R)), self.R, rows, True, True)[
+            0
+        ]
+
+    def equivalent_rows(self) -> Matrix:
+        """A few rows with the same means and covariances as `columns - origin`."""
+        mean, spread = self.R[0, 1:] / self.R[0, 0], self.R[1:, 1:] / self.R[0, 0]
+        rows: Matrix = mean + np.sqrt(len(spread)) * np.concatenate([spread, -spread])
+        return rows
+
+    def aliased(self, is_free: Bool[np.ndarray, " p"], dtype: np.dtype, is_linear: bool) -> Array:
+        """Which of the first p columns repeat earlier free ones, to within `dtype`'s rounding."""
+        rows, centre = self.equivalent_rows()[:, : len(is_free)], self.origin[: len(is_free)]
+        factor = np.ldexp(is_free, -np.frexp(np.abs(rows).max(0) + np.abs(centre))[1], dtype=float)
+        first = int(self.intercept)
+        Z = np.pad(rows * factor, ((0, 0), (first, 0)), constant_values=1).astype(dtype)
+        centre = np.pad(centre * factor, (first, 0)).astype(dtype)
+        return _find_aliased(Z, centre, is_linear)[first:] & is_free  # type: ignore[no-any-return]
+
+
+@partial(jax.jit, static_argnums=2)
+def _find_aliased(Z: Array, centre: Array, is_refined: bool) -> Bool[Array, " d"]:
+    ones = jnp.ones(len(Z), Z.dtype)
+    aliased, certain = find_aliased(Block(Z, ones, ones, None), centre, is_refined)
+    return aliased & certain
+
+
+def is_accurate(X: Matrix, residuals: Matrix, coef: Matrix, l2: np.ndarray, tol: float) -> bool:
+    """Whether the rounding in equivalent rows is too small to move their solution by `tol`."""
+    active = (coef != 0).any(1)
+    if not active.any():
+        return True
+    stacked = np.concatenate([X / np.sqrt(len(X)), np.diag(np.sqrt(l2))])[:, active]
+    scale = np.abs(stacked).max(0)
+    inverse, singular = scipy.linalg.lapack.dtrtri(np.linalg.qr(stacked / scale, mode="r"))
+    size, reach = np.abs(coef[active] * scale[:, None]).max(0), np.linalg.norm(inverse)
+    error = _ROUNDING * reach * (size + reach * np.abs(residuals).max(0) / np.sqrt(len(X)))
+    return not singular and bool(np.all(error <= tol * size))
