@@ -14,7 +14,7 @@ from data import MODELS, K, P, reference, simulate, stacked, standardised_error
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from scipy import special
+from scipy import sparse, special
 
 import jaxreg
 from jaxreg import InputError, Status, fit_batches, infer_batches
@@ -274,6 +274,7 @@ X0, Y0 = simulate("logistic")
         (3, {}, "batches is a int"),
         (lambda: None, {}, "must return an iterable"),
         ((X0, Y0), {}, r"In batch 0: a batch must be \(X, y\)"),
+        ([(sparse.csr_array(X0), Y0)], {}, "batches must be dense"),
         ([], {}, "no rows"),
         ([(X0, Y0, 0 * Y0)], {}, "no rows with weight"),
         (iter([(X0, Y0)]), {}, "exhausted after one"),

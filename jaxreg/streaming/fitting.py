@@ -228,7 +228,7 @@ class _Fitter:
         offset = None if inputs.offset is None else np.median(inputs.offset, 0)
         typical = Batch(centre, None, None, offset).map(lambda row: np.stack([row] * len(y)))
         rows = typical._replace(y=y, weights=weights).map(lambda part: part.astype(spec.dtype))
-        return inputs._replace(**rows._asdict())
+        return inputs._replace(**rows._asdict(), l2=self.l2.astype(spec.dtype))
 
     def _aliased(self, triangle: Triangle) -> np.ndarray:
         is_linear, dtype = self.spec.model == "linear", self.spec.dtype

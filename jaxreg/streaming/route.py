@@ -14,7 +14,6 @@ from jaxreg.models.result import Fit
 from jaxreg.solvers.careful import careful
 from jaxreg.solvers.frame import rescale
 from jaxreg.solvers.iterate import Guide, Method, iterate
-from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 from jaxreg.solvers.objective import Objective
 from jaxreg.solvers.problem import Solution
 from jaxreg.solvers.quick import certify, quick, set_out
@@ -62,7 +61,9 @@ def _guided(problem: StreamedProblem, aliased: Bool[Array, " d"]) -> Solution:
     assert isinstance(rows, Streamed)
     objective = Objective(rows, jnp.where(aliased, 1, problem.ridge), problem.family)
     joint = d * k <= _JOINT_PARAMETERS and k <= _JOINT_LOGITS
-    survey = Survey("once" if d <= MAX_HESSIAN_SIZE else "diagonally", joint)
+    survey = Survey("once", joint)
+    if problem.is_matrix_free:
+        survey = Survey("diagonally", False, problem.intercept)
     is_exact = survey.features == "once" and (k == 1 or joint)
     # Separated data use up every step, and a sample that is large for its columns needs few.
     limit = 400 if not is_exact else 16 if problem.num_rows >= 50 * d * k else 60

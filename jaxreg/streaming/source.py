@@ -16,6 +16,7 @@ from jaxreg.models.inputs import (
     as_numbers,
     cast,
     exact_responses,
+    is_sparse,
     read_features,
     read_per_row,
     working_dtype,
@@ -199,6 +200,8 @@ def _read(given: Any, model: Model) -> Batch:
             f"{type(given).__name__}{size}."
         )
     X, y, weights, offset = [*given, None, None][:4]
+    if is_sparse(X):
+        raise InputError("X is sparse, but batches must be dense. Yield X.toarray().")
     X, y = np.asarray(read_features(X)), as_numbers("y", y)
     n, outputs = len(X), y.shape[1:2] if model == "linear" else ()
     y = read_per_row("y", y, (n, *outputs))
