@@ -65,6 +65,14 @@ def test_more_columns_than_rows(model, n, p, l1, l2, dtype):
     assert distance_to_optimum(model, fit, X.astype(dtype), y, l1, l2) < TOL[dtype]
 
 
+@pytest.mark.optimised
+def test_many_rows_and_coefficients_need_no_hessian():
+    X, y = simulate("softmax", n=5200, p=260, num_classes=4, signal=4)
+    X = np.column_stack([X[:, 0], X]).astype(np.float32)
+    fit = jaxreg.fit_multiclass(X, y.astype(np.float32), l1=0.01)
+    assert distance_to_optimum("softmax", fit, X, y, 0.01) < 1e-3
+
+
 @pytest.mark.parametrize("dtype", TOL)
 @given(seed=seeds)
 def test_ties_between_columns_and_between_classes_give_a_minimiser(dtype, seed):

@@ -1,6 +1,8 @@
 """Newton steps within an orthant, by conjugate gradients: for too many nonzeros to pivot on."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +22,8 @@ from jaxreg.solvers.whitening import whiten_diagonally
 
 Flag = Bool[Array, ""]
 
+_MAX_CORRECTIONS = 8
+
 
 class _State(NamedTuple):
     point: Point
@@ -31,74 +35,102 @@ class _State(NamedTuple):
     finished: Flag
 
 
-def orthant_newton(
-    penalised: Penalised, start: Point, intercept: bool, tol: Array, limit: Array
-) -> tuple[Outcome, Point]:
-    """The outcome, whose loss includes the L1 penalty, and the smooth part at its theta."""
-    objective, lasso = penalised.objective, penalised.lasso[:, None]
-    is_shiftable = (objective.ridge == 0)[:, None] & (start.theta.shape[1] > 1)
-    eps = epsilon(start.theta)
+class OrthantNewton(NamedTuple):
+    penalised: Penalised
+    intercept: bool
+    tol: Array
+    limit: Array
 
-    def one_round(state: _State) -> _State:
-        point = state.point
-        geometry = diagonal_geometry(objective, point.theta)
-        scale = geometry.deviations[:, None]
-        slope = least_slope(point.theta, point.gradient, lasso)
-        size = jnp.linalg.norm(point.theta / jnp.where(scale > 0, scale, 1))
-        size += point.scatter / jnp.sqrt(geometry.curvature) + np.finfo(slope.dtype).tiny
-        # How far the optimality conditions are from holding, in the units of the coefficients.
-        residual = jnp.abs(slope * scale).max() / size
+    def run(self, start: Point) -> tuple[Outcome, Point]:
+        """The outcome, whose loss includes the L1 penalty, and the smooth part at its theta."""
+        ones = jnp.ones_like(start.theta[:, 0])
+        blank = Geometry(Metric(ones), jnp.array(True), ones[0], ones, ones, ones)
+        cannot_start = ~jnp.isfinite(start.loss) | (self.limit <= 0)
+        first = _State(start, blank, ones[0] / 10, jnp.int32(0), jnp.array(False), cannot_start)
+        end = lax.while_loop(lambda state: ~state.finished, self._one_round, first)
+        theta, zeros = end.point.theta, jnp.zeros_like(start.theta)
+        loss = end.point.loss + self.penalised.penalty(theta)
+        return Outcome(theta, loss, end.steps, end.converged, zeros, end.geometry), end.point
+
+    def _one_round(self, state: _State) -> _State:
+        (objective, lasso), point, tol = self.penalised, state.point, self.tol
+        theta, lasso, eps = point.theta, lasso[:, None], epsilon(tol)
+        is_shiftable = (objective.ridge == 0)[:, None] & (theta.shape[1] > 1)
+        geometry = diagonal_geometry(objective, theta)
+        slope = least_slope(theta, point.gradient, lasso)
+        residual = _relative_size(slope, point, geometry)
         is_stationary = residual <= jnp.maximum(1e-4 * tol, 4 * eps)
 
-        sign = jnp.sign(jnp.where(point.theta == 0, -slope, point.theta))
-        free = _free_entries(point.theta, slope, lasso, is_shiftable)
-        # An entry about to cross zero goes straight there, or the others would count on its move.
-        doomed = (lasso > 0) & (point.theta != 0) & (sign * slope * scale**2 > jnp.abs(point.theta))
-        free &= ~doomed
+        # The penalty is linear as long as no entry leaves its side of zero.
+        side = jnp.where(lasso > 0, jnp.sign(jnp.where(theta == 0, -slope, theta)), 0)
         damping = jnp.maximum(jnp.minimum(state.damping, 1e3 * residual), 16 * eps)
-
-        def hessian_times(vector: Theta) -> Theta:
-            product = objective.hessian_times(point.theta, vector)
-            return jnp.where(free, product + damping * vector / jnp.where(free, scale, 1) ** 2, 0)
-
-        white = jnp.where(free, -slope * scale, 0)
+        model = _Model(partial(objective.hessian_times, theta), geometry.metric, damping, slope)
+        free = _free_entries(theta, slope, lasso, is_shiftable)
         rtol = jnp.where(is_stationary, 0.01, 0.1).astype(tol.dtype)
-        step, solved, _ = solve_whitened(hessian_times, geometry.metric, white, rtol)
-        step = jnp.where(doomed, -point.theta, step * scale)
+        step, solved = model.descend(theta, side, free, rtol)
 
-        def along(length: Array) -> Theta:
-            theta = point.theta + length * step
-            theta = jnp.where((lasso > 0) & (theta * sign < 0), 0, theta)
-            return _least_penalised(theta, is_shiftable & (lasso > 0))
-
-        error = estimate_error(geometry, point, 3 * step, intercept)
+        error = estimate_error(geometry, point, 3 * step, self.intercept)
         at_rest = is_stationary & solved & error.is_settled(tol)
         if not objective.family.quadratic:
-            move = when(at_rest, lambda: largest_move(objective, point.theta, step), tol + 1)
+            move = when(at_rest, partial(largest_move, objective, theta, step), jnp.ones_like(tol))
             at_rest &= move <= MAX_MOVE
+
+        def along(length: Array) -> Theta:
+            return _least_penalised(theta + length * step, is_shiftable & (lasso > 0))
+
         here = Trial(point, jnp.zeros_like(tol))
-        after, moved = when(~at_rest, lambda: penalised.search(here, along), (here, at_rest))
+        after, moved = when(~at_rest, partial(self.penalised.search, here, along), (here, at_rest))
         # A shortened step means that the model reached too far.
-        is_whole = (after.point.theta == along(jnp.ones_like(tol))).all()
+        is_whole = moved & (after.point.theta == along(jnp.ones_like(tol))).all()
         steps, stalled = state.steps + 1, ~moved & (damping >= 1e3 * residual)
+        damping = jnp.where(is_whole, damping / 4, damping * 8)
+        finished = at_rest | stalled | (steps >= self.limit)
         return _State(
-            after.point,
-            geometry,
-            damping * jnp.where(is_whole & moved, 0.25, 8).astype(tol.dtype),
-            steps,
-            at_rest & error.is_within(tol),
-            at_rest | stalled | (steps >= limit),
+            after.point, geometry, damping, steps, at_rest & error.is_within(tol), finished
         )
 
-    ones = jnp.ones_like(start.theta[:, 0])
-    blank = Geometry(Metric(ones), jnp.array(True), ones[0], ones, ones, ones)
-    cannot_start = ~jnp.isfinite(start.loss) | (limit <= 0)
-    first = _State(start, blank, ones[0] / 10, jnp.int32(0), jnp.array(False), cannot_start)
-    end = lax.while_loop(lambda state: ~state.finished, one_round, first)
-    theta = end.point.theta
-    loss = end.point.loss + penalised.penalty(theta)
-    outcome = Outcome(theta, loss, end.steps, end.converged, jnp.zeros_like(theta), end.geometry)
-    return outcome, end.point
+
+class _Model(NamedTuple):
+    """The objective's damped quadratic approximation within an orthant."""
+
+    hessian_times: Callable[[Theta], Theta]
+    metric: Metric
+    damping: Float[Array, ""]
+    slope: Theta
+
+    def descend(self, theta: Theta, side: Theta, free: Array, rtol: Array) -> tuple[Theta, Flag]:
+        """Solve for the free entries, stop at zero those that cross it, and solve for the rest."""
+        scale = self.metric.features[:, None]
+        extra = self.damping / jnp.where(scale > 0, scale, 1) ** 2
+        goal = rtol * jnp.linalg.norm(jnp.where(free, self.slope * scale, 0))
+
+        def correct(state: tuple[Theta, Array, Flag, Flag, Array]) -> Any:
+            step, free, _, _, rounds = state
+
+            def product(vector: Theta) -> Theta:
+                return jnp.where(free, self.hessian_times(vector) + extra * vector, 0)
+
+            slope = jnp.where(free, self.slope, 0) + when(
+                rounds > 0, partial(product, step), 0 * step
+            )
+            white = -self.metric.whiten(slope)
+            share = jnp.minimum(goal / (jnp.linalg.norm(white) + np.finfo(goal.dtype).tiny), 0.5)
+            change, solved, _ = solve_whitened(product, self.metric, white, share)
+            step += self.metric.colour(change)
+            crossed = (theta + step) * side < 0
+            return (
+                jnp.where(crossed, -theta, step),
+                free & ~crossed,
+                solved,
+                crossed.any(),
+                rounds + 1,
+            )
+
+        start = jnp.zeros_like(theta), free, jnp.array(False), jnp.array(True), jnp.int32(0)
+        step, _, solved, _, _ = lax.while_loop(
+            lambda s: s[3] & (s[4] < _MAX_CORRECTIONS), correct, start
+        )
+        return step, solved
 
 
 def diagonal_geometry(objective: Objective, theta: Theta) -> Geometry:
@@ -111,6 +143,17 @@ def diagonal_geometry(objective: Objective, theta: Theta) -> Geometry:
     scale = jnp.where(jnp.isfinite(scale), scale, 0)
     mean, mean_square = moments / total
     return Geometry(Metric(scale), jnp.array(True), total, mean, mean_square, scale)
+
+
+def _relative_size(slope: Theta, point: Point, geometry: Geometry) -> Float[Array, ""]:
+    """The largest step that one entry would take alone, beside the size of theta."""
+    scale = geometry.deviations[:, None]
+    size = jnp.linalg.norm(point.theta / jnp.where(scale > 0, scale, 1))
+    size += point.scatter / jnp.sqrt(geometry.curvature) + np.finfo(slope.dtype).tiny
+    # A column whose squares underflow may still pull.
+    return jnp.divide(
+        jnp.where((scale == 0) & (slope != 0), jnp.inf, jnp.abs(slope * scale)).max(), size
+    )
 
 
 def _free_entries(theta: Theta, slope: Theta, lasso: Array, is_shiftable: Array) -> Array:

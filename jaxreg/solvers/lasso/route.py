@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 from jaxreg.design.batching import when
 from jaxreg.design.block import Block, Rows
 from jaxreg.solvers.frame import Frame
-from jaxreg.solvers.lasso.matrix_free import orthant_newton
+from jaxreg.solvers.lasso.matrix_free import OrthantNewton
 from jaxreg.solvers.lasso.model import MAX_WORKING_SET
 from jaxreg.solvers.lasso.newton import Memory, ProximalNewton
 from jaxreg.solvers.lasso.penalty import Penalised, centred
@@ -63,8 +63,8 @@ class Lasso(NamedTuple):
 
         def by_orthants() -> tuple[Outcome, Memory]:
             limit = problem.limit(_ORTHANT_STEPS, can_run)
-            start = memory.anchor.point
-            outcome, point = orthant_newton(penalised, start, problem.intercept, problem.tol, limit)
+            method = OrthantNewton(penalised, problem.intercept, problem.tol, limit)
+            outcome, point = method.run(memory.anchor.point)
             return outcome, Memory.at(point, len(memory.x))
 
         if len(memory.x) == 1 and not memory.model.is_complete:
