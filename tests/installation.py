@@ -98,6 +98,7 @@ def check(source, folder):
         user.python("-c", "\n".join(EXAMPLES))
     if source == "oldest":
         options = ["--quiet", "--quick-compile", "-o", f"pythonpath={ROOT / 'tests'}"]
+        options += ["-W", "ignore::DeprecationWarning"]  # Old packages meet newer ones below them.
         user.python("-m", "pytest", *options, *(ROOT / path for path in OLDEST_TESTS))
 
 

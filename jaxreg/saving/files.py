@@ -1,19 +1,20 @@
 """Saving and loading. Only a formula model imports the formula front end."""
 
 import os
+import pathlib
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
+from jaxreg.analysis.tuning.paths import Path
 from jaxreg.errors import FormatError, InputError
 from jaxreg.models.result import Fit
 from jaxreg.precision import holds_tracer, in_float64
 from jaxreg.saving.archive import pack, unpack
 from jaxreg.saving.atomic import write_atomically
-from jaxreg.saving.fits import read_fit, write_fit
+from jaxreg.saving.fits import read_fit, read_path, write_fit, write_path
 from jaxreg.saving.records import Document, Record
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def save(path: str | os.PathLike[str], model: "Fit | Model") -> None:
     path
         Used as given. The conventional suffix is ``.jaxreg``.
     model
-        A :class:`Fit` or a :class:`formula.Model`.
+        A :class:`Fit`, a :class:`Path` or a :class:`formula.Model`.
 
     Examples
     --------
@@ -57,7 +58,7 @@ def save(path: str | os.PathLike[str], model: "Fit | Model") -> None:
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Read the :class:`Fit` or :class:`formula.Model` that :func:`save` wrote.
+    """Read the fit, batch of fits or formula model that :func:`save` wrote.
 
     It predicts bit for bit as the original does, and nothing in the file is run as code.
 
@@ -85,22 +86,25 @@ def load(path: str | os.PathLike[str]) -> Any:
     return _as_fitted(model) if isinstance(model, Fit) else model
 
 
-def _as_path(path: object) -> Path:
+def _as_path(path: object) -> pathlib.Path:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"The file's path comes first, but a {type(path).__name__} was given.")
-    return Path(path)
+    return pathlib.Path(path)
 
 
 def _write(model: Any) -> Document:
-    if isinstance(model, Fit):
-        if holds_tracer(model):
-            raise InputError("This fit is traced. Return it from jit, vmap or grad, then save it.")
+    if holds_tracer(model):
+        raise InputError("This fit is traced. Return it from jit, vmap or grad, then save it.")
+    # Exact types, as a subclass would silently lose its own fields.
+    if type(model) is Fit:
         return {"kind": "fit", "fit": write_fit(model)}
+    if type(model) is Path:
+        return {"kind": "path", **write_path(model)}
     formula = sys.modules.get("jaxreg.formula")
-    if formula is None or not isinstance(model, formula.Model):
+    if formula is None or type(model) is not formula.Model:
         raise InputError(
-            f"model must be a Fit or a formula model, but is a {type(model).__name__}. Save the "
-            "Fit that it holds, if any, or use pickle."
+            f"model must be a Fit, a Path or a formula model, but is a {type(model).__name__}. If "
+            "it holds one of those, save that."
         )
     from jaxreg.saving.formulas import write_model
 
@@ -108,8 +112,9 @@ def _write(model: Any) -> Document:
 
 
 def _read(record: Record) -> "Fit | Model":
-    if record["kind"].one_of(["fit", "formula"]) == "fit":
-        return read_fit(record["fit"])
+    kind = record["kind"].one_of(["fit", "path", "formula"])
+    if kind != "formula":
+        return read_path(record) if kind == "path" else read_fit(record["fit"])
     from jaxreg.saving.formulas import read_model
 
     return read_model(record)

@@ -8,6 +8,7 @@ from typing import get_args
 import numpy as np
 
 from jaxreg.analysis.result import Covariance, Inference
+from jaxreg.analysis.tuning.paths import Path
 from jaxreg.errors import Status
 from jaxreg.maths.losses import Params
 from jaxreg.models.result import Fit, Model
@@ -53,6 +54,16 @@ def read_fit(record: Record) -> Fit:
         has_intercept=record["has_intercept"].flag(),
         firth=record["firth"].flag(),
     )
+
+
+def write_path(path: Path) -> Document:
+    return {"fit": write_fit(path), "l1": np.asarray(path.l1), "l2": np.asarray(path.l2)}
+
+
+def read_path(record: Record) -> Path:
+    fits = read_fit(record["fit"])
+    l1, l2 = (record[name].array("float", fits.status.shape) for name in ("l1", "l2"))
+    return Path(**vars(fits), l1=l1, l2=l2)
 
 
 def write_inference(inference: Inference) -> Document:

@@ -50,6 +50,7 @@ def models():
     return {
         "fit": jaxreg.fit_multiclass(X, y),
         "batch": jax.vmap(lambda l2: jaxreg.fit_logistic(X, y > 0, l2=l2))(penalties),
+        "path": jaxreg.fit_path(X, y > 0, "logistic", l1=[0.1, 0.001], l2=0.01),
         "bases": formula.linear(f"amount ~ {bases}", frame, var_weights="count", cov="HC3"),
         "functions": formula.linear(f"log(amount + 5) ~ 0 + {EVERY_FUNCTION}", frame, l2=0.1),
         "binary": formula.logistic(
@@ -68,7 +69,8 @@ def answers(model, rows):
     """What must never change about a saved model."""
     if isinstance(model, jaxreg.Fit):
         X = np.array([rows["a"], rows["b"]], model.coef.dtype).T
-        return {"probabilities": jaxreg.predict_proba(model, X), "status": model.status}
+        penalties = {"l1": model.l1, "l2": model.l2} if isinstance(model, jaxreg.Path) else {}
+        return {"probabilities": jaxreg.predict_proba(model, X), "status": model.status} | penalties
     table = model.coefficients()
     found = {
         "terms": table.pop("term"),

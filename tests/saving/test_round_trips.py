@@ -90,6 +90,12 @@ def test_a_batch_keeps_its_axes_and_its_failures(reloaded):
     assert_same(reloaded(empty), empty)
 
 
+def test_a_path_keeps_its_penalties(reloaded):
+    path = jaxreg.fit_path(*simulate("linear"))
+    assert_same(reloaded(path), path)
+    assert_same(reloaded(path[0]), path[0])
+
+
 def test_the_method_is_kept(reloaded):
     fit = dataclasses.replace(jaxreg.fit_logistic(*simulate("logistic")), firth=True)
     assert reloaded(fit).firth is True
@@ -116,6 +122,7 @@ FORMULAS = {
     "splines": (formula.linear, "amount ~ bs(a, df=2, degree=1) + cc(e, df=3)", {}),
     "functions": (formula.linear, f"log(amount + 5) ~ {specimens.EVERY_FUNCTION}", {"l2": 0.1}),
     "no intercept": (formula.linear, "amount ~ 0 + g + scale(a) + offset(b)", {"cov": "HC1"}),
+    "lasso": (formula.linear, "amount ~ a + b + g", {"l1": 0.05, "l2": 0.01}),
     "no predictor": (formula.linear, "amount ~ 1", {}),
     "clusters": (formula.logistic, "bought ~ a:g + flag", {"clusters": "site", "level": 0.9}),
     "contrasts": (formula.logistic, "I(c > 4) ~ C(k, contr.poly) + g", {}),
@@ -213,7 +220,7 @@ def test_the_same_model_makes_the_same_bytes(reloaded):
 def test_files_of_every_version_still_give_their_answers(version):
     folder = HERE / f"version{version}"
     record = json.loads((folder / "answers.json").read_text())
-    assert len(record["answers"]) >= 6
+    assert len(record["answers"]) >= 7
     for name, expected in record["answers"].items():
         model = jaxreg.load(folder / f"{name}.jaxreg")
         # Another processor may round in another way.
@@ -261,10 +268,18 @@ def test_array_results_survive_pickle_and_joblib(send, dtype):
         metrics.roc_curve(y, p),
         metrics.calibration_curve(y, p),
         metrics.classification_scores(metrics.confusion_matrix(y, p > 0.5, 2)),
+        jaxreg.load(HERE / "version1/path.jaxreg"),
         jaxreg.Status.SEPARATED,
         jaxreg.SeparationError("separated", (1,), (2,)),
     ]
     assert_same(send(results), results)
+
+
+@pytest.mark.parametrize("send", [through_pickle, through_joblib])
+def test_a_cross_validation_survives_pickle_and_joblib(send, reloaded):
+    tuning = formula.cross_validate(None, "amount ~ a + b + g", FRAME, l2=[1.0, 0.1], folds="k")
+    assert_same(send(tuning), tuning)
+    assert_same(reloaded(tuning.model), tuning.model.without_data())
 
 
 @pytest.mark.parametrize("send", [through_pickle, through_joblib])
