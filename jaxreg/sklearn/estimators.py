@@ -1,0 +1,246 @@
+"""The regressor and the classifier: scikit-learn's conventions around the fitters."""
+
+from functools import partial
+from numbers import Real
+from typing import Any, Self, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import special
+from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
+from sklearn.utils import Tags, check_array
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from jaxreg.errors import ConvergenceError, InputError, SeparationError
+from jaxreg.models.diagnosis import require
+from jaxreg.models.fitters import fit_linear, fit_logistic, fit_multiclass
+from jaxreg.models.inputs import as_numbers, read_per_row
+from jaxreg.models.result import Scheme
+from jaxreg.sklearn.padding import fit_padded
+
+_FEATURES = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
+_WEIGHT_RULE = "weights must be finite and not negative."
+
+
+class _LinearModel(BaseEstimator):  # type: ignore[misc]
+    fit_intercept: bool
+    tol: float | None
+    max_iter: int | None
+    coef_: np.ndarray
+    intercept_: np.ndarray
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _options(self) -> dict[str, Any]:
+        return {"intercept": self.fit_intercept, "tol": self.tol, "max_steps": self.max_iter}
+
+    def _linear_predictor(self, X: Any) -> np.ndarray:
+        # One product on the host takes less time than compiling it for each new shape.
+        check_is_fitted(self, "coef_")
+        X = validate_data(self, X, reset=False, **_FEATURES)
+        return np.asarray(X @ self.coef_.T + self.intercept_)
+
+
+class LinearRegression(MultiOutputMixin, RegressorMixin, _LinearModel):  # type: ignore[misc]
+    """:func:`~jaxreg.fit_linear` as a scikit-learn regressor. By default it is least squares.
+
+    Parameters
+    ----------
+    l1, l2
+        The lasso and ridge penalties on the *mean* loss, as in :class:`~jaxreg.Options`. ``l1`` is
+        the ``alpha`` of scikit-learn's ``Lasso``, and ``l2`` is that of ``Ridge`` over the number
+        of rows.
+    fit_intercept, tol, max_iter
+        The ``intercept``, ``tol`` and ``max_steps`` of :class:`~jaxreg.Options`.
+
+    Attributes
+    ----------
+    coef_, intercept_
+        Of shapes ``(p,)`` and ``()``, or ``(K, p)`` and ``(K,)`` for K responses.
+    n_iter_
+        How many steps the solver tried.
+    fit_
+        The :class:`~jaxreg.Fit`.
+
+    Examples
+    --------
+    >>> from jaxreg.sklearn import LinearRegression
+    >>> model = LinearRegression().fit([[0.0], [1.0], [2.0]], [1.0, 3.0, 5.0])
+    >>> model.coef_.round(6).tolist(), model.predict([[10.0]]).round(6).tolist()
+    ([2.0], [21.0])
+    """
+
+    def __init__(
+        self,
+        *,
+        l1: ArrayLike = 0.0,
+        l2: ArrayLike = 0.0,
+        fit_intercept: bool = True,
+        tol: float | None = None,
+        max_iter: int | None = None,
+    ) -> None:
+        self.l1 = l1
+        self.l2 = l2
+        self.fit_intercept = fit_intercept
+        self.tol = tol
+        self.max_iter = max_iter
+
+    def fit(self, X: Any, y: Any, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit to dense or sparse ``X``. A weight of 3 equals three copies of the row."""
+        X, y = validate_data(self, X, y, multi_output=True, y_numeric=True, **_FEATURES)
+        y = as_numbers("y", y)
+        weights = _read_weights(sample_weight, len(y))
+        self.fit_ = fit_padded(fit_linear, X, y, weights, self.l1, self.l2, **self._options())
+        self.coef_, self.intercept_ = np.array(self.fit_.coef.T), np.array(self.fit_.intercept)[()]
+        self.n_iter_ = int(self.fit_.steps)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The expected responses."""
+        return self._linear_predictor(X)
+
+
+class LogisticRegression(ClassifierMixin, _LinearModel):  # type: ignore[misc]
+    """:func:`~jaxreg.fit_logistic` and :func:`~jaxreg.fit_multiclass` as a classifier.
+
+    Unlike the rest of jaxreg, it is **penalised by default**, just as scikit-learn's
+    ``LogisticRegression`` is, so that it can take that one's place.
+
+    Parameters
+    ----------
+    C
+        The reciprocal of the penalty on the *summed* loss. ``numpy.inf`` gives no penalty.
+    l1_ratio
+        The share of the penalty that is a lasso, from 0 to 1. The rest is a ridge.
+    class_weight
+        A weight for each label, as a dict, or ``"balanced"`` to give all classes the same total.
+    scheme
+        For more than two classes, the ``scheme`` of :func:`~jaxreg.fit_multiclass`.
+    fit_intercept, tol, max_iter
+        The ``intercept``, ``tol`` and ``max_steps`` of :class:`~jaxreg.Options`.
+
+    Attributes
+    ----------
+    classes_
+        The sorted labels of the rows that have weight.
+    coef_, intercept_
+        Of shapes ``(K, p)`` and ``(K,)``. For two classes K is 1, and they predict the second.
+    n_iter_
+        How many steps the solver tried, of shape ``(1,)``.
+    fit_
+        The :class:`~jaxreg.Fit`, whose labels are positions in ``classes_``.
+
+    Examples
+    --------
+    >>> from jaxreg.sklearn import LogisticRegression
+    >>> model = LogisticRegression().fit([[1.0], [2.0], [3.0], [4.0]], ["no", "no", "yes", "yes"])
+    >>> model.predict([[0.0], [5.0]]).tolist(), model.predict_proba([[2.5]]).round(3).tolist()
+    (['no', 'yes'], [[0.5, 0.5]])
+    """
+
+    def __init__(
+        self,
+        *,
+        C: float = 1.0,
+        l1_ratio: float = 0.0,
+        class_weight: dict[Any, float] | str | None = None,
+        scheme: Scheme = "softmax",
+        fit_intercept: bool = True,
+        tol: float | None = None,
+        max_iter: int | None = None,
+    ) -> None:
+        self.C = C
+        self.l1_ratio = l1_ratio
+        self.class_weight = class_weight
+        self.scheme = scheme
+        self.fit_intercept = fit_intercept
+        self.tol = tol
+        self.max_iter = max_iter
+
+    def fit(self, X: Any, y: Any, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit to dense or sparse ``X``. A weight of 3 equals three copies of the row."""
+        self._check_parameters()
+        X, y = validate_data(self, X, y, **_FEATURES)
+        check_classification_targets(y)
+        classes, codes, weights = self._weigh_classes(y, _read_weights(sample_weight, len(y)))
+        fitter: Any = partial(fit_multiclass, num_classes=len(classes), scheme=self.scheme)
+        fitter = fit_logistic if len(classes) == 2 else fitter
+        l1, l2 = np.array([self.l1_ratio, 1 - self.l1_ratio]) / (self.C * weights.sum())
+        try:
+            self.fit_ = fit_padded(fitter, X, codes, weights, l1, l2, **self._options())
+        except (SeparationError, ConvergenceError) as error:
+            error.add_note("In LogisticRegression, a larger l2 is a smaller C.")
+            raise
+        self.classes_, self.n_iter_ = classes, np.array([self.fit_.steps])
+        self.coef_ = np.array(self.fit_.coef.T, ndmin=2)
+        self.intercept_ = np.array(self.fit_.intercept, ndmin=1)
+        return self
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The logits: of shape ``(n,)`` for two classes, and ``(n, K)`` for more."""
+        z = self._linear_predictor(X)
+        return z[:, 0] if z.shape[1] == 1 else z
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest labels."""
+        z = self.decision_function(X)
+        return np.asarray(self.classes_[(z > 0).astype(int) if z.ndim == 1 else z.argmax(1)])
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithms of :meth:`predict_proba`, which keep their digits where it rounds to 0."""
+        z = self.decision_function(X)
+        if z.ndim == 1:
+            return np.asarray(special.log_expit(np.column_stack([-z, z])))
+        z = special.log_expit(z) if self.fit_.model == "one_vs_rest" else z
+        return np.asarray(special.log_softmax(z, axis=1))
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probabilities, with a column for each of ``classes_``."""
+        return np.asarray(np.exp(self.predict_log_proba(X)))
+
+    def _check_parameters(self) -> None:
+        if not (isinstance(self.C, Real) and self.C > 0):
+            raise InputError(f"C must be a positive number or numpy.inf, but is {self.C!r}.")
+        if not (isinstance(self.l1_ratio, Real) and 0 <= self.l1_ratio <= 1):
+            raise InputError(f"l1_ratio must be a number from 0 to 1, but is {self.l1_ratio!r}.")
+        if self.scheme not in get_args(Scheme):
+            raise InputError(f"scheme must be one of {get_args(Scheme)}, but is {self.scheme!r}.")
+
+    def _weigh_classes(
+        self, y: np.ndarray, weights: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The classes that have weight, each row's place among them, and its whole weight."""
+        labels, codes = np.unique(y, return_inverse=True)
+        totals = np.bincount(codes, weights)
+        factors, has_rows = np.zeros(len(labels)), totals > 0
+        if isinstance(self.class_weight, dict):
+            factors = compute_class_weight(self.class_weight, classes=labels, y=labels)
+        else:
+            present = labels[has_rows]
+            factors[has_rows] = compute_class_weight(
+                self.class_weight, classes=present, y=present, sample_weight=totals[has_rows]
+            )
+        require("class_weight", factors, np.isfinite(factors) & (factors >= 0), _WEIGHT_RULE)
+        counts = has_rows & (factors > 0)
+        if counts.sum() < 2:
+            raise InputError(
+                f"A classifier needs two classes or more, but the rows with weight have "
+                f"{counts.sum()} class: {labels[counts].tolist()}."
+            )
+        return labels[counts], (counts.cumsum() - 1).clip(0)[codes], weights * factors[codes]
+
+
+def _read_weights(sample_weight: Any, n: int) -> np.ndarray:
+    if sample_weight is None or isinstance(sample_weight, Real):
+        sample_weight = np.full(n, 1 if sample_weight is None else sample_weight)
+    weights = check_array(sample_weight, ensure_2d=False, dtype=float, input_name="sample_weight")
+    weights = np.asarray(read_per_row("sample_weight", weights, (n,)))
+    require("sample_weight", weights, weights >= 0, _WEIGHT_RULE)
+    if not weights.any():
+        raise InputError("Every sample_weight is zero, so there is nothing to fit.")
+    return weights

@@ -1,0 +1,165 @@
+"""The scikit-learn estimators, by scikit-learn's own checks and against its own estimators."""
+
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from data import reference, simulate
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+from sklearn import linear_model
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import jaxreg
+from jaxreg.models.program import run_quickly
+from jaxreg.sklearn import LinearRegression, LogisticRegression
+
+NAMES = np.array(["cat", "dog", "eel"])
+
+
+def theirs(**parameters):
+    return linear_model.LogisticRegression(solver="newton-cg", tol=1e-11, **parameters)
+
+
+def assert_same_coefficients(model, expected, tol=1e-6):
+    for name in ("coef_", "intercept_"):
+        assert_allclose(getattr(model, name), getattr(expected, name), atol=tol, strict=True)
+
+
+# Some checks fit more columns than rows.
+@pytest.mark.filterwarnings("ignore::jaxreg.CollinearityWarning")
+@parametrize_with_checks([LinearRegression(), LogisticRegression()])
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("model", ["logistic", "softmax"])
+@pytest.mark.parametrize("class_weight", [None, "balanced", {"dog": 3.0}])
+def test_the_classifier_replaces_scikit_learns(model, class_weight):
+    X, y = simulate(model)
+    labels, weights = NAMES[y.astype(int)], np.arange(len(y)) % 4
+    ours = LogisticRegression(class_weight=class_weight).fit(X, labels, weights)
+    expected = theirs(class_weight=class_weight).fit(X, labels, weights)
+    assert_same_coefficients(ours, expected)
+    assert_array_equal(ours.predict(X), expected.predict(X))
+    assert_allclose(ours.predict_proba(X), expected.predict_proba(X), atol=1e-6)
+
+
+def test_the_classifiers_elastic_net():
+    X, y = simulate("logistic")
+    parameters = {"C": 0.15, "l1_ratio": 0.8}
+    expected = linear_model.LogisticRegression(
+        solver="saga", tol=1e-12, max_iter=10_000, random_state=0, **parameters
+    )
+    ours = LogisticRegression(**parameters).fit(X, y)
+    assert_same_coefficients(ours, expected.fit(X, y))
+    assert 0 < np.count_nonzero(ours.coef_) < 3
+
+
+def test_one_vs_rest_predicts_as_its_fit_does():
+    X, y = simulate("one_vs_rest")
+    model = LogisticRegression(scheme="one_vs_rest").fit(X, y)
+    assert_allclose(model.coef_.T, reference("one_vs_rest", X, y, l2=1 / len(y))[1:], atol=1e-6)
+    assert_allclose(model.predict_proba(X), jaxreg.predict_proba(model.fit_, X))
+
+
+def test_the_regressor_is_unpenalised_unless_asked():
+    X, y = simulate("linear")
+    for ours, expected in [
+        (LinearRegression(), linear_model.LinearRegression()),
+        (LinearRegression(l2=0.5), linear_model.Ridge(0.5 * len(y))),
+        (LinearRegression(l1=0.2), linear_model.Lasso(0.2, tol=1e-12)),
+    ]:
+        assert_same_coefficients(ours.fit(X, y), expected.fit(X, y))
+        assert ours.fit_.penalised == bool(ours.l1 or ours.l2)
+        assert ours.fit_.aliased.tolist() == [False] * 3
+
+
+def test_a_class_without_weight_is_deleted():
+    X, y = simulate("softmax")
+    labels, kept = NAMES[y.astype(int)], y > 0
+    expected = theirs(class_weight="balanced").fit(X[kept], labels[kept])
+    model = LogisticRegression(class_weight="balanced").fit(X, labels, kept)
+    assert model.classes_.tolist() == ["dog", "eel"]
+    assert_same_coefficients(model, expected)
+    model = LogisticRegression(class_weight={"cat": 0}).fit(X, labels)
+    assert_same_coefficients(model, theirs().fit(X[kept], labels[kept]))
+
+
+def test_a_search_over_a_pipeline_on_a_frame():
+    X, y = simulate("softmax", n=101)
+    frame, labels = pd.DataFrame(X, columns=["a", "b", "c"]), pd.Series(NAMES[y.astype(int)])
+
+    def search(model):
+        pipeline = make_pipeline(StandardScaler().set_output(transform="pandas"), model)
+        grid = {"logisticregression__C": [0.01, 0.3, 100]}
+        return GridSearchCV(pipeline, grid, scoring="neg_log_loss").fit(frame, labels)
+
+    ours, expected = search(LogisticRegression()), search(theirs())
+    assert_allclose(*(s.cv_results_["mean_test_score"] for s in (ours, expected)), rtol=1e-6)
+    model = ours.best_estimator_[-1]
+    assert model.feature_names_in_.tolist() == ["a", "b", "c"]
+    with pytest.raises(ValueError, match="same order"):
+        model.predict(frame[["c", "b", "a"]])
+
+
+def test_folds_of_text_share_one_compiled_program():
+    """The folds differ in their rows, their vocabulary and their number of stored values."""
+    rng = np.random.default_rng(0)
+    words = rng.integers(0, 6000, (700, 25))
+    texts, y = [" ".join(f"w{word}" for word in row) for row in words], words.min(1) < 150
+
+    def scores(model):
+        pipeline = make_pipeline(TfidfVectorizer(), model)
+        return cross_val_score(pipeline, texts, y, cv=3, scoring="neg_log_loss")
+
+    before = run_quickly._cache_size()
+    assert_allclose(scores(LogisticRegression(C=10)), scores(theirs(C=10)), rtol=1e-6)
+    assert run_quickly._cache_size() == before + 1
+
+
+def test_padding_a_larger_dense_matrix_changes_nothing():
+    X, y = simulate("linear", n=4100, p=17)
+    with jax.enable_x64(True):
+        model = LinearRegression(fit_intercept=False).fit(X.astype(np.float32), y)
+    assert type(model.coef_) is np.ndarray
+    assert_allclose(model.coef_, np.linalg.lstsq(X.astype(np.float32).astype(float), y)[0], 1e-6)
+
+
+def test_failures_are_the_fitters_own():
+    X, y = simulate("logistic")
+    with pytest.raises(jaxreg.SeparationError, match=r"(?s)column 3 of X.*smaller C"):
+        LogisticRegression(C=np.inf).fit(np.c_[X, y], y)
+    with pytest.warns(jaxreg.CollinearityWarning, match="column 3 "):
+        LinearRegression().fit(sparse.csr_array(np.c_[X, X[:, 0]]), y)
+
+
+@pytest.mark.parametrize(
+    ("model", "weight", "message"),
+    [
+        (LogisticRegression(C=0), None, "C must be"),
+        (LogisticRegression(l1_ratio=2), None, "l1_ratio must be"),
+        (LogisticRegression(scheme="ovr"), None, "scheme must be"),
+        (LogisticRegression(class_weight={0: -1}), None, r"class_weight\[0\] is -1"),
+        (LogisticRegression(class_weight={0: 0}), None, "two classes or more"),
+        (LinearRegression(l2=[1.0, 2.0]), None, "each of the 3 columns"),
+        (LinearRegression(l1=-1), None, r"l1\[0\] is -1"),
+        (LinearRegression(), -1, r"sample_weight\[0\] is -1"),
+    ],
+)
+def test_bad_parameters_are_named(model, weight, message):
+    with pytest.raises(jaxreg.InputError, match=message):
+        model.fit(*simulate("logistic"), sample_weight=weight)
+
+
+def test_without_scikit_learn_the_extra_is_named():
+    code = "import sys; sys.modules['sklearn'] = None; import jaxreg.sklearn"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "[sklearn]" in result.stderr
