@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import frames, paths, report, streaming
+from benchmarks import frames, paths, report, sparse, streaming
 from benchmarks.contest import Cells, Suite
 from benchmarks.data import DataOptions
 from benchmarks.measure import Comparison, say
@@ -22,6 +22,7 @@ CACHE = Path(__file__).parent.parent / ".cache" / "benchmarks"
 SUITES = [
     paths.SUITE,
     frames.SUITE,
+    sparse.SUITE,
     streaming.SUITE,
 ]
 NAMES = [*WORKLOADS, *(name for suite in SUITES for name in suite.contests)]
