@@ -18,8 +18,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
 EXTRAS = PROJECT["optional-dependencies"]
-# Each is named after the module that needs it.
-FRONT_ENDS = EXTRAS["all"][0].removeprefix("jaxreg[").removesuffix("]").split(",")
+# A user's extra is named after the module that needs it, and `all` must include it.
+FRONT_ENDS = sorted(EXTRAS.keys() & {path.stem for path in (ROOT / "jaxreg").iterdir()})
 EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
 
 # These lean most on the dependencies.
@@ -30,7 +30,7 @@ OLDEST_TESTS = [
     "tests/formula/test_plot.py",
     "tests/saving",
 ]
-TEST_TOOLS = ["hypothesis", "joblib", "polars", "pyarrow", "pytest", "statsmodels"]
+TEST_TOOLS = ["hypothesis", "joblib", "polars", "pyarrow", "pytest", "scikit-learn", "statsmodels"]
 
 
 class Environment:
