@@ -3,12 +3,14 @@
 import shutil
 import subprocess
 import tempfile
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,13 +30,14 @@ Solve = Callable[[float], np.ndarray]
 
 FOLDS = 5
 # A peer is given up once a run that is still too inaccurate takes this many times jaxreg's.
-PATIENCE = 6
+PATIENCE = 4
 
 LEGEND = f"""\
 A path has 100 penalties, falling by 1,000 from the first coefficient's entry. Accuracy is the worst
 relative gap in the objective along it, against a tightly solved path that meets the optimality
 conditions. Each peer has the loosest power of ten as its tolerance that leaves a gap of
-{REQUIRED_GAP:.0e}. ">" marks one that was still short of that after {PATIENCE} times jaxreg's time.
+{REQUIRED_GAP:.0e}. ">" marks one that was still short of that after {PATIENCE} times jaxreg's time;
+a peer that slow shows one run.
 Cross-validation scores 10 values of `l2` on the same {FOLDS} folds and refits; its gap is that of
 the fits to the first fold's complement."""
 
@@ -166,28 +169,44 @@ def _contest(
     rounds: int,
 ) -> Cells:
     """Tighten each peer's tolerance until it is accurate, then race the fastest of them."""
-    first_call, gaps, notes = timing.once(ours), {"jaxreg": gap(ours())}, {}
-    patience, tuned, times = PATIENCE * timing.sample(ours), {}, {}
-    for name, solve in peers.items():
-        if solve is None:
-            notes[name] = "not installed"
-            continue
-        for tol in 10.0 ** -np.arange(2, 13):
-            paths: list[np.ndarray] = []
-            seconds = timing.once(lambda: paths.append(solve(tol)))  # noqa: B023
-            gaps[name] = gap(paths[0])
-            say(f"  {name}: tolerance {tol:g} leaves a gap of {gaps[name]:.1e} in {seconds:.3g} s")
-            if gaps[name] <= REQUIRED_GAP or (tuned and seconds > patience):
-                break
-        notes[name] = (">" if gaps[name] > REQUIRED_GAP else "") + report.duration(seconds)
-        if gaps[name] <= REQUIRED_GAP:
-            tuned[name], times[name] = partial(solve, tol), seconds
-    rivals = {name: tuned[name] for name in tuned if times[name] <= 1.5 * min(times.values())}
-    medians = race({"jaxreg": ours, **rivals}, rounds)
-    peer = min(rivals, key=medians.__getitem__)
-    others = "; ".join(f"{name} {note}" for name, note in notes.items() if name != peer)
-    accuracy = f"{gaps['jaxreg']:.0e}, {gaps[peer]:.0e}"
-    return cells(label, medians, goal, first_call, accuracy) | {"Other peers": others}
+    first_call, gap_of_ours = timing.once(ours), gap(ours())
+    patience = max(PATIENCE * timing.sample(ours), 2)
+    trials = {name: _tighten(name, solve, gap, patience) for name, solve in peers.items() if solve}
+    peer = min(trials, key=lambda name: trials[name].seconds)
+    best = trials[peer]
+    rival = {peer: best.call} if best.is_accurate and best.seconds <= patience else {}
+    seconds = {peer: best.seconds} | race({"jaxreg": ours, **rival}, rounds)
+    row = cells(label, seconds, goal, first_call, f"{gap_of_ours:.0e}, {best.gap:.0e}")
+    if not best.is_accurate:
+        row |= {column: f">{row[column]}" for column in ("Its time", "Ratio")}
+    others = [f"{name} {trials.get(name, 'not installed')}" for name in peers if name != peer]
+    return row | {"Other peers": "; ".join(others)}
+
+
+class _Trial(NamedTuple):
+    call: timing.Call
+    seconds: float
+    gap: float
+
+    @property
+    def is_accurate(self) -> bool:
+        return self.gap <= REQUIRED_GAP
+
+    def __str__(self) -> str:
+        return ("" if self.is_accurate else ">") + report.duration(self.seconds)
+
+
+def _tighten(
+    name: str, solve: Solve, gap: Callable[[np.ndarray], float], patience: float
+) -> _Trial:
+    for tol in 10.0 ** -np.arange(2, 13):
+        start = time.perf_counter()
+        path = solve(tol)
+        trial = _Trial(partial(solve, tol), time.perf_counter() - start, gap(path))
+        say(f"  {name}: tolerance {tol:g} leaves a gap of {trial.gap:.1e} in {trial}")
+        if trial.is_accurate or trial.seconds > patience:
+            break
+    return trial
 
 
 @dataclass(frozen=True)
