@@ -7,6 +7,7 @@ import math
 import tokenize
 import zipfile
 from collections.abc import Mapping
+from itertools import repeat
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -96,10 +97,13 @@ def _parse(manifest: bytes) -> Any:
 
 def _to_json(value: Any, place: str, arrays: dict[str, bytes]) -> Any:
     """Move arrays into ``arrays``, and spell out the numbers that JSON lacks."""
+    # Here and below, map takes half the stack of a comprehension, and a long sum is a deep tree.
     if isinstance(value, dict):
-        return {key: _to_json(item, f"{place}/{key}", arrays) for key, item in value.items()}
+        places = [f"{place}/{key}" for key in value]
+        return dict(zip(value, map(_to_json, value.values(), places, repeat(arrays)), strict=True))
     if isinstance(value, list | tuple):
-        return [_to_json(item, f"{place}/{i}", arrays) for i, item in enumerate(value)]
+        places = [f"{place}/{i}" for i in range(len(value))]
+        return list(map(_to_json, value, places, repeat(arrays)))
     if isinstance(value, np.ndarray):
         name, buffer = f"{place[1:]}.npy", io.BytesIO()
         np.save(buffer, value, allow_pickle=False)
@@ -112,14 +116,14 @@ def _to_json(value: Any, place: str, arrays: dict[str, bytes]) -> Any:
 
 def _from_json(value: Any, members: dict[str, bytes]) -> Any:
     if isinstance(value, list):
-        return [_from_json(item, members) for item in value]
+        return list(map(_from_json, value, repeat(members)))
     if not isinstance(value, dict):
         return value
     if "$array" in value:
         return _read_array(Record(value["$array"], "$array").text(), members)
     if "$float" in value:
         return float(Record(value["$float"], "$float").one_of(["nan", "inf", "-inf"]))
-    return {key: _from_json(item, members) for key, item in value.items()}
+    return dict(zip(value, map(_from_json, value.values(), repeat(members)), strict=True))
 
 
 def _read_array(name: str, members: dict[str, bytes]) -> np.ndarray:

@@ -165,6 +165,11 @@ def test_a_loaded_model_keeps_its_warnings_and_refusals(reloaded):
         loaded.predict()
 
 
+def test_a_long_sum_comes_back(reloaded):
+    model = formula.linear(f"amount ~ a + g + I({' + '.join('b' * 280)})", FRAME)
+    assert reloaded(model).predict(NEW_ROWS).equals(model.predict(NEW_ROWS))
+
+
 LABELS = [
     st.lists(labels, min_size=3, max_size=3, unique=True)
     for labels in (
