@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import frames, paths, report, sparse, streaming
+from benchmarks import frames, many, paths, report, sparse, streaming
 from benchmarks.contest import Cells, Suite
 from benchmarks.data import DataOptions
 from benchmarks.measure import Comparison, say
@@ -24,6 +24,7 @@ SUITES = [
     frames.SUITE,
     sparse.SUITE,
     streaming.SUITE,
+    many.SUITE,
 ]
 NAMES = [*WORKLOADS, *(name for suite in SUITES for name in suite.contests)]
 LIBRARIES = sorted({peer.library for workload in WORKLOADS.values() for peer in workload.peers})

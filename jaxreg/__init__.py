@@ -4,6 +4,10 @@ from jaxreg import distributions, metrics
 from jaxreg.analysis.contrasts import WaldTest, contrast_se, prediction_se, wald_test
 from jaxreg.analysis.inference import infer
 from jaxreg.analysis.influence import Influence, influence
+from jaxreg.analysis.many.bootstrap import ReplicateWarning, bootstrap
+from jaxreg.analysis.many.intervals import BootstrapInterval, bootstrap_interval
+from jaxreg.analysis.many.permutation import PermutationTest, permutation_test
+from jaxreg.analysis.many.screen import Screen, screen
 from jaxreg.analysis.result import Inference
 from jaxreg.analysis.tuning.paths import Path, fit_path
 from jaxreg.analysis.tuning.validation import CrossValidation, cross_validate
@@ -39,6 +43,7 @@ from jaxreg.streaming.fitting import fit_batches
 from jaxreg.streaming.inference import infer_batches
 
 __all__ = [
+    "BootstrapInterval",
     "CollinearityWarning",
     "ConvergenceError",
     "CrossValidation",
@@ -50,9 +55,14 @@ __all__ = [
     "Options",
     "Params",
     "Path",
+    "PermutationTest",
+    "ReplicateWarning",
+    "Screen",
     "SeparationError",
     "Status",
     "WaldTest",
+    "bootstrap",
+    "bootstrap_interval",
     "contrast_se",
     "cross_validate",
     "descend",
@@ -78,10 +88,12 @@ __all__ = [
     "negative_log_likelihood",
     "odds",
     "ols_loss",
+    "permutation_test",
     "predict",
     "predict_proba",
     "prediction_se",
     "save",
+    "screen",
     "sigmoid",
     "softmax",
     "softmax_loss",

@@ -1,6 +1,8 @@
 """Reading columns from the caller's data frame, and answering in the same kind of frame."""
 
+import itertools
 import unicodedata
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
@@ -76,6 +78,30 @@ class Frame:
     def read(self, name: str) -> Values:
         """A copy of a column. Blank text counts as missing."""
         return _from_pandas(self._series(self.names.index(self.resolve(name))), name)
+
+    def numeric_names(self) -> list[str]:
+        """The columns whose type is a number or a Boolean."""
+        if isinstance(self._data, pd.DataFrame):
+            flags = [dtype.kind in "biuf" for dtype in self._data.dtypes]
+        else:
+            dtypes = self._data.schema.values()
+            flags = [dtype.is_numeric() or dtype == nw.Boolean for dtype in dtypes]
+        return list(itertools.compress(self.names, flags))
+
+    def matrix(self, names: Sequence[str]) -> NDArray[np.float64]:
+        """Many numeric columns at once, with NaN for missing values."""
+        numeric, counts = set(self.numeric_names()), Counter(self.names)
+        for name in names:
+            if counts[_key(name)] != 1:
+                self.resolve(name)  # It says what is wrong.
+            if _key(name) not in numeric:
+                raise InputError(f"Column {name!r} must have a numeric or Boolean type.")
+        position = {name: index for index, name in enumerate(self.names)}
+        chosen = [position[_key(name)] for name in names]
+        if isinstance(self._data, pd.DataFrame):
+            return np.asarray(self._data.iloc[:, chosen].to_numpy(dtype=float, na_value=np.nan))
+        once, again = np.unique(chosen, return_inverse=True)
+        return np.asarray(self._data[:, once.tolist()].to_numpy(), float)[:, again]
 
     def is_empty(self, rows: NDArray[np.intp]) -> NDArray[np.bool_]:
         """Which of these rows hold nothing in any column."""

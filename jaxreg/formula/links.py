@@ -12,14 +12,14 @@ from jaxreg.analysis.result import stacked
 from jaxreg.models.result import Fit
 
 
-def _by_outcome(fit: Fit, by_class: np.ndarray) -> np.ndarray:
+def by_outcome(fit: Fit, by_class: np.ndarray) -> np.ndarray:
     is_contrast = fit.model in ("softmax", "baseline")
     return by_class[1:] - by_class[0] if is_contrast else by_class
 
 
 def estimates(fit: Fit) -> Float[np.ndarray, "m p1"]:
     """A row for each outcome: its intercept, then its coefficients."""
-    return _by_outcome(fit, stacked(fit.params))
+    return by_outcome(fit, stacked(fit.params))
 
 
 def logits(
@@ -28,7 +28,7 @@ def logits(
     """The linear predictors. Rows come last, which makes sums over classes fast."""
     theta = estimates(fit)
     z = np.ascontiguousarray(theta[:, 1:]) @ X.T + theta[:, :1]
-    return np.asarray(z if offset is None else z + _by_outcome(fit, np.atleast_2d(offset.T)))
+    return np.asarray(z if offset is None else z + by_outcome(fit, np.atleast_2d(offset.T)))
 
 
 def log_probabilities(kind: str, z: Inexact[np.ndarray, "m n"]) -> Inexact[np.ndarray, "K n"]:

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
+from jaxtyping import PRNGKeyArray
 
+from jaxreg.analysis.many.permutation import PermutationTest
 from jaxreg.errors import InputError
-from jaxreg.formula import diagnostics, effects, report
+from jaxreg.formula import diagnostics, effects, report, resampling
 from jaxreg.formula.columns import Categories, Level
 from jaxreg.formula.fitted import Fitted
 from jaxreg.formula.frames import DataFrame, Series, cells, new_frame
@@ -254,6 +256,35 @@ class Model(Fitted):
         is_separate = self.fit.model in ("one_vs_rest", "baseline")
         outcomes = self.specification.outcomes if is_separate else ()
         return self.per_row(self.training_rows("influence"), diagnostics.influence(self), outcomes)
+
+    def bootstrap(
+        self, key: PRNGKeyArray, replicates: int = 1000, *, level: float | None = None
+    ) -> DataFrame:
+        """Each coefficient's ``estimate``, bootstrap ``std_error``, ``conf_low`` and ``conf_high``.
+
+        It resamples the clusters if the model has them, and otherwise the observations. Transforms
+        such as splines keep their training basis. ``failed`` counts the replicates without an
+        estimate, which widen the intervals: see :func:`jaxreg.bootstrap_interval`.
+        """
+        return new_frame(resampling.bootstrap(self, key, replicates, level), self.backend)
+
+    def permutation_test(
+        self, key: PRNGKeyArray, terms: str | Sequence[str] | None = None, permutations: int = 9999
+    ) -> PermutationTest:
+        """Test some terms, with any interactions that contain them, given the other terms.
+
+        The default tests all the terms together. See :func:`jaxreg.permutation_test`.
+        """
+        return resampling.permutation_test(self, key, terms, permutations)
+
+    def screen(self, frame: DataFrame, columns: str | Sequence[str] | None = None) -> DataFrame:
+        """Add each of these numeric columns to the model in turn, refitting on ``frame``.
+
+        The default is every numeric or Boolean column that the model does not use. Each ``column``
+        gets an ``estimate``, ``std_error``, ``p_value``, ``log_p_value`` and ``status``. The status
+        is the name of a :class:`~jaxreg.Status`, or ``"ALIASED"``. A missing value fails a column.
+        """
+        return resampling.screen(self, frame, columns)
 
     def without_data(self) -> Self:
         """A copy without the training rows. It still predicts, evaluates and reports."""

@@ -1,0 +1,1 @@
+"""Many fits of one data set: the bootstrap, permutation tests and screening."""

@@ -1,0 +1,257 @@
+"""The bootstrap: one fit for each resample of the rows or clusters."""
+
+import warnings
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
+
+from jaxreg.analysis.many.calls import with_precisions, within_trace
+from jaxreg.analysis.many.chunks import amended, chunk_size, over_chunks, read_count
+from jaxreg.analysis.many.draws import Urn, draws_per_resample, fill_urn, read_key
+from jaxreg.analysis.many.nearby import has_room
+from jaxreg.analysis.many.reweighted import Base, refit, survey_base
+from jaxreg.design.batching import retry
+from jaxreg.design.mesh import mesh_of
+from jaxreg.errors import Status
+from jaxreg.models.call import Call, Options, read_call
+from jaxreg.models.fitters import fit_call
+from jaxreg.models.inputs import Inputs
+from jaxreg.models.program import Spec, as_fit, as_problem, one_fit_per_output, run, spoil_if_failed
+from jaxreg.models.result import Fit, Model
+from jaxreg.precision import is_traced
+from jaxreg.solvers.implicit import solve_differentiably
+from jaxreg.solvers.solve import Solver, has_quick_route, solve_carefully, solve_quickly
+
+_CAUSES = {
+    Status.SEPARATED: "separated or lacking a class",
+    Status.NOT_CONVERGED: "not converged",
+    Status.INVALID_INPUT: "with a column that became constant or collinear",
+}
+
+
+class ReplicateWarning(UserWarning):
+    """Some bootstrap replicates have no estimate. The message counts them by cause.
+
+    Examples
+    --------
+    >>> import warnings, jax, jaxreg
+    >>> X, y = [[1.0], [2.0], [3.0], [4.0]], [1.0, 3.0, 2.0, 4.0]
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     fits = jaxreg.bootstrap(jax.random.key(0), X, y, "linear")
+    >>> str(caught[0].message)
+    '... of 1,000 replicates failed: ... with a column that became constant or collinear. ...'
+    """
+
+
+class _Population(NamedTuple):
+    """What every replicate starts from."""
+
+    key: PRNGKeyArray
+    urn: Urn
+    # These start from the full fit.
+    inputs: Inputs
+    full: Fit
+
+
+def bootstrap(
+    key: PRNGKeyArray,
+    X: ArrayLike,
+    y: ArrayLike,
+    model: Model = "linear",
+    replicates: int = 1000,
+    clusters: Any = None,
+    *,
+    var_weights: ArrayLike | None = None,
+    num_classes: int | None = None,
+    firth: bool = False,
+    **options: Unpack[Options],
+) -> Fit:
+    """Fit the model to resamples of the rows, drawn with replacement.
+
+    The result is a :class:`Fit` with a leading axis, for :func:`bootstrap_interval` or
+    :func:`predict`. A replicate that fails holds NaN and its status. One in which a column becomes
+    constant or collinear fails too, as ``INVALID_INPUT`` with that column ``aliased``. A direct
+    call counts the failures in a :class:`ReplicateWarning`, unless ``check`` is False.
+
+    Parameters
+    ----------
+    key
+        A JAX random key. More replicates with the same key extend the same sequence.
+    X, y
+        The data, as for the model's fitter.
+    model
+        ``"linear"``, ``"logistic"`` or a multiclass scheme.
+    replicates
+        The number of resamples.
+    clusters
+        A label for each row. Whole clusters are then drawn, in place of rows.
+    var_weights
+        Precisions or survey weights, which stay with their rows and add no observations.
+    num_classes, firth
+        As in :func:`fit_multiclass` and :func:`fit_logistic`.
+    **options
+        See :class:`Options`. A row with ``weights`` of 3 is three observations, drawn separately,
+        so without ``clusters`` the weights must be whole numbers.
+
+    Raises
+    ------
+    InputError, SeparationError, ConvergenceError
+        If the fit to all the rows fails. Under a trace, every replicate has that fit's status.
+
+    Examples
+    --------
+    >>> import jax, numpy as np, jaxreg
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.normal(size=(200, 2))
+    >>> y = X @ [1.0, -2.0] + rng.normal(size=200)
+    >>> fits = jaxreg.bootstrap(jax.random.key(0), X, y, "linear")
+    >>> fits.coef.shape, fits.coef.std(0).round(2).tolist()
+    ((1000, 2), [0.07, 0.07])
+    """
+    key, replicates = read_key(key), read_count("replicates", replicates)
+    call = read_call(model, X, y, options, num_classes, firth)
+    traced = is_traced(key, call.inputs, var_weights, clusters if _is_array(clusters) else None)
+    call, frequencies = with_precisions(within_trace(call) if traced else call, var_weights)
+    full = fit_call(call)
+    fits = resample(
+        key, call, full, fill_urn(len(call.inputs.y), frequencies, clusters), replicates
+    )
+    if call.check and not traced and (message := describe_failures(fits)):
+        warnings.warn(message, ReplicateWarning, stacklevel=2)
+    return fits
+
+
+def resample(key: PRNGKeyArray, call: Call, full: Fit, urn: Urn, replicates: int) -> Fit:
+    """The replicates of a call whose own fit is `full`."""
+    population = _Population(key, urn, call.inputs._replace(init=full.params), full)
+    if is_traced(population):
+        fits: Fit = _within_trace(population, call.spec, replicates)
+        return fits
+    return call.compute(partial(_directly, population, call.spec, replicates))
+
+
+def describe_failures(fits: Fit) -> str:
+    counts = np.bincount(np.asarray(fits.status), minlength=len(Status))
+    causes = [f"{counts[status]:,} {cause}" for status, cause in _CAUSES.items() if counts[status]]
+    if not causes:
+        return ""
+    return (
+        f"{counts[1:].sum():,} of {counts.sum():,} replicates failed: {', '.join(causes)}. They "
+        "hold NaN, and widen the intervals. A penalty, firth=True or merging rare levels may help."
+    )
+
+
+def _directly(population: _Population, spec: Spec, replicates: int) -> Fit:
+    """A quick route for all, and the careful one only for the replicates that need it."""
+    inputs, full, everyone = population.inputs, population.full, np.arange(replicates)
+    size, population = _chunk_size(population, spec, replicates), jax.device_put(population)
+    is_regular = has_quick_route(spec.firth, spec.optimizer) and not np.any(full.aliased)
+    solver = solve_quickly if is_regular else solve_carefully
+    if is_regular and _can_refit(inputs, spec):
+        first = partial(_nearby_chunk, population, _survey(population.inputs, spec), spec)
+    else:
+        first = partial(_chunk, population, solver, spec)
+    fits = over_chunks(first, everyone, size, "Bootstrap")
+
+    failed = everyone[fits.status != Status.OK]
+    if is_regular and len(failed) and full.status == Status.OK:
+        careful = partial(_chunk, population, solve_carefully, spec)
+        fits = amended(fits, failed, over_chunks(careful, failed, 1, "Hard replicates"))
+    result: Fit = jax.device_put(fits)
+    return result
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _within_trace(population: _Population, spec: Spec, replicates: int) -> Fit:
+    urn, full = lax.stop_gradient((population.urn, population.full))
+    inputs = population.inputs._replace(init=full.params)
+    population = _Population(population.key, urn, inputs, full)
+    compute = partial(_chunk, population, solve_differentiably, spec)
+    if has_quick_route(spec.firth, spec.optimizer) and _can_refit(inputs, spec):
+        base = _survey(lax.stop_gradient(inputs), spec)
+        compute = partial(_each, partial(_nearby_or_carefully, spec, base), population, spec)
+    size = _chunk_size(population, spec, replicates)
+    fits: Fit = over_chunks(compute, np.arange(replicates), size, None)
+    return fits
+
+
+def _chunk_size(population: _Population, spec: Spec, replicates: int) -> int:
+    (n, p), width = population.inputs.X.shape, int(np.prod(spec.outputs))
+    per_fit = (n + min(p, n) * p) * width
+    return chunk_size(replicates, max(per_fit, draws_per_resample(population.urn, n)))
+
+
+def _can_refit(inputs: Inputs, spec: Spec) -> bool:
+    """Whether the solver for reweighted problems takes this one."""
+    (n, p), width = inputs.X.shape, int(np.prod(spec.outputs))
+    is_plain = _is_array(inputs.X) and mesh_of(inputs).empty
+    is_plain &= inputs.l1 is None and inputs.max_steps is None
+    return is_plain and spec.model != "softmax" and has_room(n * width, p + spec.intercept)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray)
+
+
+@partial(jax.jit, static_argnums=1)
+def _survey(inputs: Inputs, spec: Spec) -> Any:
+    problem = as_problem(inputs, spec)
+    return one_fit_per_output(survey_base, problem, spec) if spec.outputs else survey_base(problem)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _chunk(population: _Population, solver: Solver, spec: Spec, members: Array) -> Fit:
+    return _each(lambda inputs, _: run(inputs, False, solver, spec)[0], population, spec, members)
+
+
+@partial(jax.jit, static_argnums=2)
+def _nearby_chunk(population: _Population, base: Base, spec: Spec, members: Array) -> Fit:
+    return _each(partial(_nearby, spec, base), population, spec, members)
+
+
+def _each(fitter: Any, population: _Population, spec: Spec, members: Int[Array, " size"]) -> Fit:
+    """`fitter(inputs, factors)` for each member, whose resample depends on its number alone."""
+    key, urn, inputs, full = population
+
+    def replicate(number: Array) -> Fit:
+        factors = urn.draw(jax.random.fold_in(key, number), len(inputs.y), spec.dtype)
+        weights = factors if inputs.weights is None else factors * inputs.weights.astype(spec.dtype)
+        fit = fitter(inputs._replace(weights=weights), factors)
+        # The 0 of a newly aliased column is no estimate, and changes what the others mean.
+        vanished = ((fit.coef == 0) & (full.coef != 0)).any(tuple(range(1, fit.coef.ndim)))
+        is_lost = (fit.status == Status.OK) & (fit.aliased & (~full.aliased | vanished)).any()
+        status = jnp.where(full.status == Status.OK, fit.status, full.status)
+        status = jnp.where(is_lost | ~urn.is_valid, jnp.int32(Status.INVALID_INPUT), status)
+        return spoil_if_failed(replace(fit, status=status), jnp.array(False))
+
+    return jax.vmap(replicate)(members)
+
+
+def _nearby(spec: Spec, base: Base, inputs: Inputs, factors: Array) -> Fit:
+    solve = partial(refit, factors=factors, family=spec.family, intercept=spec.intercept)
+    solution = jax.vmap(solve)(base) if spec.outputs else solve(base)
+    return as_fit(solution, as_problem(inputs, spec), spec)[0]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _nearby_or_carefully(spec: Spec, base: Base, inputs: Inputs, factors: Array) -> Fit:
+    def carefully(inputs: Inputs) -> Any:
+        return run(inputs, False, solve_carefully, spec)[0]
+
+    fit = _nearby(spec, base, inputs, factors)
+    return retry(carefully, inputs, fit.status != Status.OK, fit)
+
+
+@_nearby_or_carefully.defjvp
+def _(spec: Spec, primals: Any, tangents: Any) -> Any:
+    def differentiably(inputs: Inputs) -> Any:
+        return run(inputs, False, solve_differentiably, spec)[0]
+
+    tangent = jax.jvp(differentiably, primals[1:2], tangents[1:2])[1]
+    return _nearby_or_carefully(spec, *primals), tangent

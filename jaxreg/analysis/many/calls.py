@@ -1,0 +1,49 @@
+"""What the functions here need of a call, beyond what a fitter reads."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.analysis.many.draws import inspectable
+from jaxreg.errors import Status
+from jaxreg.models.call import Call
+from jaxreg.models.diagnosis import require
+from jaxreg.models.fitters import fit_call
+from jaxreg.models.inputs import cast, read_per_row
+from jaxreg.models.result import Fit
+from jaxreg.precision import holds_tracer
+
+
+def with_precisions(call: Call, var_weights: Any) -> tuple[Call, Any]:
+    """The call with the product of both kinds of weight, and the frequencies alone."""
+    frequencies, dtype = inspectable(call.inputs.weights), call.spec.dtype
+    if frequencies is not None:
+        frequencies = frequencies.astype(dtype)
+    if var_weights is None:
+        return call, frequencies
+    given = read_per_row("var_weights", var_weights, call.inputs.y.shape[:1])
+    precisions = inspectable(cast("var_weights", given, dtype)).astype(dtype)
+    xp = jnp if holds_tracer((frequencies, precisions)) else np
+    frequencies = xp.where(precisions == 0, 0, 1 if frequencies is None else frequencies)
+    frequencies, precisions = frequencies.astype(dtype), xp.where(frequencies == 0, 1, precisions)
+    if xp is np:
+        good = np.isfinite(precisions) & (precisions > 0)
+        require("var_weights", precisions, good, "weights must be finite and not negative.")
+    weights = xp.where(frequencies < 0, frequencies, frequencies * precisions)
+    return call._replace(inputs=call.inputs._replace(weights=weights)), frequencies
+
+
+def within_trace(call: Call) -> Call:
+    """The call in a precision that JAX's setting allows, as a trace can use no other."""
+    dtype = np.dtype(jax.dtypes.canonicalize_dtype(call.spec.dtype))
+    return call._replace(spec=call.spec._replace(dtype=dtype))
+
+
+def fit_null(call: Call, traced: bool) -> Fit:
+    """The fit that the tested columns are added to. Its aliased columns do no harm."""
+    fit = fit_call(call._replace(check=False))
+    if not traced and fit.status != Status.OK:
+        fit_call(call._replace(check=True))  # Only a checked call says what went wrong.
+    return fit

@@ -1,0 +1,111 @@
+"""The score statistic for adding columns to a fit, in a form that is cheap to repeat."""
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxreg.design.block import Block
+from jaxreg.design.dense import Dense
+from jaxreg.errors import Status
+from jaxreg.models.inputs import Inputs
+from jaxreg.models.program import Spec, as_problem
+from jaxreg.models.result import Fit
+from jaxreg.precision import einsum, epsilon, matmul
+from jaxreg.solvers.factorise import cholesky_inverse
+from jaxreg.solvers.frame import Frame, enter, power_of_two, rescale
+from jaxreg.solvers.whitening import find_aliased, whiten_fully
+
+
+class Null(NamedTuple):
+    """The model without the tested columns, with a row for each observation and then padding."""
+
+    # Orthonormal columns. The tested ones are what the others leave unexplained.
+    others: Float[Array, "n d"]
+    tested: Float[Array, "n q"]
+    # The derivatives of the negative log-likelihood in the free logits.
+    slopes: Float[Array, "n k"]
+    curvatures: Float[Array, "n k k"]
+    # A square root of the inverse information of the other columns' coefficients.
+    root: Float[Array, "dk dk"]
+    used: Bool[Array, " n"]
+    rank: Int[Array, ""]
+    df: Int[Array, ""]
+    is_valid: Bool[Array, ""]
+
+
+def score_statistic(null: Null, tested: Float[Array, "n q"]) -> Float[Array, ""]:
+    """The tested coefficients' gradient, squared in the information that the others leave them."""
+    size = tested.shape[1] * null.slopes.shape[1]
+    pulled = tested[:, :, None, None] * null.curvatures[:, None]
+    own = einsum("ijab,il->jalb", pulled, tested).reshape(size, size)
+    shared = einsum("ijab,il->jalb", pulled, null.others).reshape(size, len(null.root))
+    shared = matmul(shared, null.root)
+    # The others' gradient is 0 only to within the fit's tolerance.
+    leftover = matmul(matmul(null.others.T, null.slopes).ravel(), null.root)
+    gradient = matmul(tested.T, null.slopes).ravel() - matmul(shared, leftover)
+    white = matmul(gradient, cholesky_inverse(_damped(own) - matmul(shared, shared.T)))
+    return matmul(white, white)
+
+
+def _damped(information: Float[Array, "m m"]) -> Float[Array, "m m"]:
+    """A direction with no information then adds nothing, as its gradient is 0 too."""
+    diagonal = jnp.diag(information)
+    return information + jnp.diag(jnp.where(diagonal > 0, epsilon(diagonal) ** 0.7 * diagonal, 1))
+
+
+@partial(jax.jit, static_argnums=(4, 5))
+def survey_null(
+    inputs: Inputs,
+    fit: Fit,
+    observations: Int[Array, " length"],
+    is_valid: Bool[Array, ""],
+    tested: tuple[bool, ...],
+    spec: Spec,
+) -> Null:
+    """`fit` has zeros for the tested columns, and `observations` lists the rows by frequency."""
+    order = np.argsort(tested, kind="stable")
+    init = fit.params._replace(coef=fit.coef[order])
+    problem = as_problem(inputs._replace(X=inputs.X[:, order], init=init), spec)
+    assert problem.init is not None
+    frame, rows = enter(problem)
+    family, block = problem.family, rows.whole()
+    z = block.logits(family.expand(frame.inward(problem.init)))[observations]
+    used = jnp.arange(len(z), dtype=z.dtype) < problem.total_weight - 0.5
+
+    def slopes_at(shift: Float[Array, " k"]) -> Float[Array, "n k"]:
+        slopes = family.gradient(z + family.expand(shift)[None], block.y[observations])
+        return jnp.where(used[:, None], family.contract(slopes), 0)
+
+    zeros = jnp.zeros(family.num_free, z.dtype)
+    slopes, curvatures = slopes_at(zeros), jax.jacfwd(slopes_at)(zeros)
+    if family.quadratic:
+        variance = (slopes**2).sum() / problem.total_weight
+        slopes /= jnp.sqrt(jnp.where(variance > 0, variance, 1))
+
+    columns, aliased, is_certain = _orthonormal(frame, rows)
+    d, rank = len(aliased) - sum(tested), (~aliased).sum(dtype=jnp.int32)
+    others, own = jnp.split(jnp.where(used[:, None], columns[observations], 0), [d], axis=1)
+    size = d * family.num_free
+    information = einsum("ij,iab,il->jalb", others, curvatures, others).reshape(size, size)
+    root = cholesky_inverse(_damped(information)) if size else information
+    df = (~aliased[d:]).sum(dtype=jnp.int32) * family.num_free
+    is_valid &= (fit.status == Status.OK) & is_certain & (df > 0) & (rank < used.sum())
+    return Null(others, own, slopes, curvatures, root, used, rank, df, is_valid)
+
+
+def _orthonormal(frame: Frame, rows: Dense) -> tuple[Float[Array, "n d"], Array, Array]:
+    """What each column adds to those before it; which add nothing; and whether that is certain."""
+    extents = replace(rows, centre=None).reduce(Block.extents, jnp.maximum)
+    factor = 1 / power_of_two(extents)
+    centre = 0 * factor if frame.centre is None else jnp.pad(frame.centre, (1, 0))
+    block = rescale(frame, rows, factor)[1].whole()
+    aliased, is_certain = find_aliased(block, centre * factor)
+    block = block._replace(Z=jnp.where(aliased[None], 0, block.Z))
+    ridge = aliased.astype(factor.dtype)
+    basis, trusted, *_ = whiten_fully(block, lambda b: b.weights, ridge, jnp.diag(0 * ridge + 1))
+    return block.times(basis), aliased, is_certain & trusted & jnp.isfinite(extents).all()

@@ -1,0 +1,145 @@
+"""A fitted formula's bootstrap, permutation test and screen of other columns."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+import jaxreg
+from jaxreg.analysis.many.bootstrap import describe_failures
+from jaxreg.errors import InputError, Status
+from jaxreg.formula import links, report
+from jaxreg.formula.columns import as_categories
+from jaxreg.formula.expressions import columns_of
+from jaxreg.formula.fitted import NO_ERRORS, Fitted, require_level
+from jaxreg.formula.frames import DataFrame, Frame, new_frame
+from jaxreg.formula.messages import listing, suggestion, warn
+from jaxreg.formula.rows import Rows, account_for, select_rows
+from jaxreg.formula.specification import Arrays, pad
+
+
+def _inference(model: Fitted, purpose: str) -> jaxreg.Inference:
+    if model.inference is None:
+        raise InputError(f"A penalised model has no {purpose}. {NO_ERRORS}")
+    return model.inference
+
+
+def _options(model: Fitted, arrays: Arrays) -> dict[str, Any]:
+    """What the array functions share, for this model."""
+    specification = model.specification
+    return {
+        "model": specification.kind,
+        "weights": arrays.weights,
+        "offset": arrays.offset,
+        "intercept": specification.encoding.intercept,
+        "num_classes": len(specification.classes) if specification.is_multiclass else None,
+    }
+
+
+def _with_design(model: Fitted, rows: Rows, arrays: Arrays) -> dict[str, Any]:
+    """Those options, and the ones that say how the rows were sampled and fitted."""
+    name = model.specification.clusters
+    clusters = None if name is None else pad(as_categories(rows.columns[name]).codes)
+    more = {"clusters": clusters, "var_weights": arrays.var_weights, "firth": model.fit.firth}
+    return _options(model, arrays) | more
+
+
+def bootstrap(
+    model: Fitted, key: PRNGKeyArray, replicates: int, level: float | None
+) -> dict[str, Any]:
+    inference, rows = _inference(model, "bootstrap intervals"), model.training_rows("a bootstrap")
+    level = float(inference.level) if level is None else level
+    require_level(level)
+    arrays = model.specification.arrays(rows)
+    options = _with_design(model, rows, arrays)
+    options.update(init=model.fit, check=False)
+    fits = jaxreg.bootstrap(key, arrays.X, arrays.y, replicates=replicates, **options)
+    if message := describe_failures(fits):
+        warn(message, jaxreg.ReplicateWarning)
+
+    first = int(not model.fit.has_intercept)
+    stacked = np.concatenate([fits.intercept[:, None], fits.coef], axis=1)
+    by_outcome = links.by_outcome(fits, np.moveaxis(np.atleast_3d(stacked), 2, 0))
+    values = np.moveaxis(by_outcome, 0, 1)[..., first:].reshape(len(stacked), -1)
+    *figures, failed = jaxreg.bootstrap_interval(values, level)
+    table, estimated = report.coefficient_columns(model), inference.estimated[:, first:].ravel()
+    table = {name: table[name] for name in ("outcome", "term", "estimate") if name in table}
+    for name, figure in zip(("std_error", "conf_low", "conf_high"), figures, strict=True):
+        table[name] = np.where(estimated, figure, np.nan)
+    return table | {"failed": np.full(len(estimated), int(failed))}
+
+
+def permutation_test(
+    model: Fitted, key: PRNGKeyArray, terms: str | Sequence[str] | None, permutations: int
+) -> jaxreg.PermutationTest:
+    specification, encoding = model.specification, model.specification.encoding
+    is_robust = model.inference is not None and model.inference.cov != "classical"
+    if specification.clusters or specification.var_weights or is_robust:
+        raise InputError(
+            "A permutation test exchanges rows, which clusters, var_weights and robust errors say "
+            "are not alike. Use term_tests or bootstrap."
+        )
+    names = [term.name for term in encoding.terms]
+    chosen = names if terms is None else [terms] if isinstance(terms, str) else terms
+    for name in chosen:
+        if name not in names:
+            raise InputError(f"The model has no term {name!r}. {suggestion(name, names)}")
+    factors = [set(term.factors) for term in encoding.terms]
+    is_tested = [any(factors[names.index(name)] <= own for name in chosen) for own in factors]
+    columns = np.array(is_tested, bool)[encoding.term_of_column]
+    arrays = specification.arrays(model.training_rows("a permutation test"))
+    options = _options(model, arrays)
+    options.update(columns=columns, permutations=permutations)
+    try:
+        return jaxreg.permutation_test(key, arrays.X, arrays.y, **options)
+    except jaxreg.SeparationError as error:
+        raise _in_names(model, error, "Test those terms too.") from None
+
+
+def screen(model: Fitted, data: DataFrame, columns: str | Sequence[str] | None) -> DataFrame:
+    specification, frame, cov = model.specification, Frame(data), _inference(model, "tests").cov
+    weights = [name for name in (specification.freq_weights, specification.var_weights) if name]
+    used = [*columns_of(specification.response.expression), *specification.levels]
+    used += [specification.clusters] if specification.clusters else []
+    names = _candidates(frame, columns, {*used, *weights})
+    rows = select_rows(frame, used, weights, specification.levels, pooled=True)
+    account_for(rows)
+    arrays = specification.arrays(rows)
+    options: dict[str, Any] = _with_design(model, rows, arrays) | {"X": arrays.X, "y": arrays.y}
+    # Padding would copy the candidates, which may be large.
+    options = {k: v[: len(rows)] if isinstance(v, np.ndarray) else v for k, v in options.items()}
+    candidates = frame.matrix(names)
+    candidates = candidates if len(rows) == len(frame) else candidates[rows.positions]
+    try:
+        found = jaxreg.screen(candidates, cov=cov, **options)
+    except jaxreg.SeparationError as error:
+        raise _in_names(model, error, "Give the frame that the model was fitted to.") from None
+
+    outcomes = specification.outcomes if specification.is_multiclass else ()
+    labels = np.array([status.name for status in Status])[np.asarray(found.status)]
+    table: dict[str, Any] = {"column": np.repeat(names, len(outcomes) or 1).tolist()}
+    table |= {"outcome": list(outcomes) * len(names)} if outcomes else {}
+    figures = {"estimate": found.estimate, "std_error": found.se, "p_value": found.p_value}
+    figures["log_p_value"] = found.log_p_value
+    table |= {name: np.ravel(values) for name, values in figures.items()}
+    table["status"] = np.where(found.aliased, "ALIASED", labels).repeat(len(outcomes) or 1).tolist()
+    return new_frame(table, frame.backend)
+
+
+def _candidates(frame: Frame, columns: str | Sequence[str] | None, used: set[str]) -> list[str]:
+    if columns is None:
+        columns = [name for name in frame.numeric_names() if name not in used]
+    columns = [columns] if isinstance(columns, str) else list(columns)
+    if not columns:
+        raise InputError("There is no column to screen: it must hold numbers, and be unused.")
+    return columns
+
+
+def _in_names(model: Fitted, error: jaxreg.SeparationError, remedy: str) -> Exception:
+    names = model.specification.encoding.names
+    if not error.columns:
+        return error
+    culprits = listing(names[column] for column in error.columns)
+    message = f"The classes are separated by {culprits}, so no estimate exists. {remedy}"
+    return jaxreg.SeparationError(message, error.columns, error.classes)

@@ -1,0 +1,221 @@
+"""The bootstrap: its resamples, its fits, its failures and its intervals."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from data import MODELS, N, P, is_separated, reference, simulate
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxreg
+from jaxreg import InputError, Status
+from jaxreg.analysis.many import chunks
+from jaxreg.analysis.many.draws import fill_urn, read_key
+
+KEY, B = jax.random.key(0), 40
+
+
+def resamples(n=N, weights=None, clusters=None, count=B, dtype=np.float64):
+    """The weights of the replicates that `bootstrap` makes from KEY."""
+    with jax.enable_x64(dtype == np.float64):
+        urn = jax.device_put(fill_urn(n, weights, clusters))
+        draw = jax.jit(jax.vmap(lambda i: urn.draw(jax.random.fold_in(read_key(KEY), i), n, dtype)))
+        return np.asarray(draw(np.arange(count))) * (1 if weights is None else weights)
+
+
+def stacked(fits):
+    return np.concatenate([np.asarray(fits.intercept)[:, None], fits.coef], axis=1)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_each_replicate_is_the_fit_to_its_resample(model):
+    X, y = simulate(model)
+    fits = jaxreg.bootstrap(KEY, X, y, model, B)
+    assert (fits.model, fits.coef.dtype) == (model, np.float64)
+    assert_allclose(stacked(fits), [reference(model, X, y, w) for w in resamples()], atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_many_rows_with_every_option_that_changes_the_objective(dtype):
+    X, y = simulate("logistic", n=600)
+    X, rng = (X + np.array([2000, 0, 0])).astype(dtype), np.random.default_rng(0)
+    offset, precisions = rng.uniform(0.2, 2, (2, 600)).astype(dtype)
+    l2 = np.array([0.01, 0, 0.1])
+    fits = jaxreg.bootstrap(KEY, X, y, "logistic", B, offset=offset, l2=l2, var_weights=precisions)
+    weights = resamples(600) * precisions
+    expected = np.array([reference("logistic", X, y, w, offset, l2) for w in weights])
+    assert fits.coef.dtype == dtype
+    assert_allclose(fits.coef, expected[:, 1:], atol=1e-7 if dtype == np.float64 else 1e-4)
+    z = X @ expected[0, 1:] + expected[0, 0] + offset
+    loss = np.average(np.logaddexp(0, z) - y * z, weights=weights[0])
+    assert_allclose(
+        fits.loss[0],
+        loss + l2 @ expected[0, 1:] ** 2 / 2,
+        rtol=1e-12 if dtype == np.float64 else 1e-5,
+    )
+
+
+def test_l1_reaches_the_replicates():
+    X, y = simulate("linear")
+    fits = jaxreg.bootstrap(KEY, X, y, "linear", B, l1=0.2)
+    for w, coef, intercept in zip(resamples() / N, *fits.params, strict=True):
+        pull = X.T @ (w * (y - X @ coef - intercept))
+        assert_allclose(pull[coef != 0], 0.2 * np.sign(coef[coef != 0]), atol=1e-6)
+        assert np.all(np.abs(pull[coef == 0]) <= 0.2 + 1e-6)
+    assert 0 < (fits.coef == 0).mean() < 1
+
+
+@pytest.mark.parametrize(
+    ("weights", "dtype"),
+    [
+        (None, np.float64),
+        (np.array([3.0, 0, 1, 2, 6]), np.float64),
+        (np.array([3.0, 0, 1, 2, 6]) * 4e3, np.float32),
+        (np.array([3.0, 0, 1, 2, 6]) * 1e8, np.float32),
+    ],
+)
+def test_resamples_are_multinomial(weights, dtype):
+    drawn = resamples(5, weights, count=20_000, dtype=dtype).astype(float)
+    expected = np.ones(5) if weights is None else weights
+    total, share = expected.sum(), expected / expected.sum()
+    assert_allclose(drawn.sum(1), total, rtol=1e-6)
+    assert_allclose((drawn.mean(0) - expected) / total**0.5, 0, atol=0.015)
+    assert_allclose(np.cov(drawn.T) / total, np.diag(share) - np.outer(share, share), atol=0.008)
+
+
+def test_a_weight_of_three_is_three_rows_and_zero_is_none():
+    X, y = simulate("linear")
+    weights = np.tile([3, 0, 0, 1, 2, 0], N // 6)
+    rows = np.repeat(np.arange(N), weights)
+    expected = jaxreg.bootstrap(KEY, X[rows], y[rows], "linear", B)
+    X[1], y[2] = np.nan, np.inf
+    fits = jaxreg.bootstrap(KEY, X, y, "linear", B, weights=weights)
+    assert_allclose(stacked(fits), stacked(expected), atol=1e-9)
+
+
+def test_clusters_are_drawn_whole_and_those_without_weight_do_not_exist():
+    X, y = simulate("linear")
+    cluster, weights = np.arange(N) % 20, np.where(np.arange(N) % 20 == 7, 0, 0.5)
+    labels = [None if c == 7 else f"school {c}" for c in cluster]
+    drawn = resamples(N, weights, labels) / 0.5
+    assert_array_equal(drawn, drawn[:, cluster])
+    assert_array_equal(drawn[:, :20].sum(1), 19)
+    fits = jaxreg.bootstrap(KEY, X, y, "linear", B, labels, weights=weights)
+    assert_allclose(stacked(fits), [reference("linear", X, y, w) for w in drawn], atol=1e-8)
+
+
+def test_results_depend_on_neither_the_chunks_nor_the_number_of_replicates(monkeypatch):
+    X, y = simulate("logistic")
+    whole = jaxreg.bootstrap(KEY, X, y, "logistic", B)
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 7 * (N + P * P))
+    fits = jaxreg.bootstrap(jax.random.PRNGKey(0), X, y, "logistic", B + 1)
+    assert_allclose(stacked(fits)[:B], stacked(whole), atol=1e-8)
+    other = jaxreg.bootstrap(jax.random.key(1), X, y, "logistic", B + 1)
+    assert np.all(other.coef != fits.coef)
+
+
+def with_rare_column():
+    X, y = simulate("logistic")
+    X[:, 2], y[:2] = np.arange(N) < 2, [0, 1]
+    return X, y
+
+
+def test_failures_are_counted_by_cause_and_hold_nan():
+    (X, y), weights = with_rare_column(), resamples()
+    lost = weights[:, :2].sum(1) == 0
+    separated = np.array([is_separated(X[w > 0], y[w > 0]) for w in weights])
+    assert lost.any()
+    assert separated.any()
+    ok = ~lost & ~separated
+    counts = (
+        f"{(~ok).sum()} of 40 replicates failed: {separated.sum()} separated.*{lost.sum()} with"
+    )
+    with pytest.warns(jaxreg.ReplicateWarning, match=counts):
+        fits = jaxreg.bootstrap(KEY, X, y, "logistic", B)
+    assert_array_equal(fits.status, Status.SEPARATED * separated + Status.INVALID_INPUT * lost)
+    assert np.isnan(stacked(fits)[~ok]).all()
+    expected = [reference("logistic", X, y, w) for w in weights[ok]]
+    assert_allclose(stacked(fits)[ok], expected, atol=1e-6)
+    interval = jaxreg.bootstrap_interval(fits)
+    assert interval.failed == (~ok).sum()
+    assert_array_equal(interval.conf_high.coef, np.inf)
+    unchecked = jaxreg.bootstrap(KEY, X, y, "logistic", B, check=False)
+    assert_array_equal(unchecked.coef, fits.coef)
+
+
+def test_a_column_that_is_aliased_in_all_the_rows_fails_no_replicate():
+    X, y = simulate("logistic")
+    X[:, 2] = X[:, 0] - X[:, 1]
+    with pytest.warns(jaxreg.CollinearityWarning):
+        fits = jaxreg.bootstrap(KEY, X, y, "logistic", B)
+    expected = [reference("logistic", X[:, :2], y, w) for w in resamples()]
+    assert_allclose(stacked(fits)[:, :3], expected, atol=1e-6)
+    assert np.isnan(jaxreg.bootstrap_interval(fits).se.coef).tolist() == [False, False, True]
+
+
+def test_under_jit_failures_and_bad_input_become_statuses(x64):
+    (X, y), ones = with_rare_column(), np.ones(N)
+    compiled = jax.jit(lambda key, y, w: jaxreg.bootstrap(key, X, y, "logistic", B, weights=w))
+    fits, direct = compiled(KEY, y, ones), jaxreg.bootstrap(KEY, X, y, "logistic", B, check=False)
+    assert_array_equal(fits.status, direct.status)
+    assert_allclose(fits.coef, direct.coef, atol=1e-6)
+    assert_array_equal(compiled(KEY, y, ones / 2).status, Status.INVALID_INPUT)
+    assert_array_equal(compiled(KEY, 0 * y, ones).status, Status.SEPARATED)
+    spread = compiled(KEY, y, 400 * ones).coef.std(0)
+    se = jaxreg.infer(jaxreg.fit_logistic(X, y), X, y, cov="HC0").se.coef / 20
+    assert_allclose(spread, se, rtol=0.35)
+
+
+def test_a_replicate_has_the_derivative_of_its_fit(x64):
+    (X, y), w = simulate("linear"), resamples()[3]
+    slope = jax.grad(lambda y: jaxreg.bootstrap(KEY, X, y, "linear", B).coef[3, 0])(y)
+    Z = np.column_stack([np.ones(N), X])
+    assert_allclose(slope, np.linalg.solve(Z.T * w @ Z, Z.T * w)[1], atol=1e-8)
+
+
+@given(st.integers(2, 300), st.integers(0, 8), st.sampled_from([50, 80, 90, 95, 99]))
+def test_an_interval_is_the_widest_that_the_failed_replicates_could_give(count, failed, percent):
+    values = np.random.default_rng(count).normal(size=count + failed)
+    known, rank = values[failed:].copy(), (len(values) + 1) * (100 - percent) // 200
+    values[:failed] = np.nan
+    interval = jaxreg.bootstrap_interval(values, percent / 100)
+    assert interval.conf_low == np.sort([*[-np.inf] * (failed + 1), *known])[rank]
+    assert interval.conf_high == np.sort([*[np.inf] * (failed + 1), *known])[-1 - rank]
+    assert (interval.se, interval.failed) == (pytest.approx(known.std(ddof=1)), failed)
+
+
+def test_intervals_under_jit():
+    values = jnp.arange(1.0, 1000.0)[:, None] * jnp.array([1, -1])
+    _, low, high, failed = jax.jit(jaxreg.bootstrap_interval)(values.at[500, 0].set(jnp.nan), 0.9)
+    assert (low.tolist(), high.tolist(), failed) == ([49, -950], [951, -50], 1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"key": 0}, "must be a random key"),
+        ({"key": jax.random.split(KEY)}, "one key"),
+        ({"replicates": 0}, "replicates must be a fixed whole number"),
+        ({"replicates": 10**9}, "from 1 to 100,000,000"),
+        ({"model": "ridge"}, "model must be one of"),
+        ({"weights": np.full(N, 0.5)}, r"weights\[0\] is 0.5, but they count observations"),
+        ({"weights": -np.ones(N), "var_weights": -np.ones(N)}, "not negative"),
+        ({"var_weights": np.full(N, np.nan)}, r"var_weights\[0\] is nan"),
+        ({"clusters": np.zeros(N)}, "one cluster"),
+        ({"clusters": [None, *range(N - 1)]}, r"clusters\[0\] is missing"),
+        ({"clusters": [1, 2]}, "one label for each"),
+    ],
+)
+def test_bad_arguments_are_named(changes, message):
+    X, y = simulate("linear")
+    with pytest.raises(InputError, match=message):
+        jaxreg.bootstrap(**{"key": KEY, "X": X, "y": y} | changes)
+
+
+def test_intervals_refuse_one_fit_and_a_percentage():
+    with pytest.raises(InputError, match="one leading axis"):
+        jaxreg.bootstrap_interval(jaxreg.fit_linear(*simulate("linear")))
+    with pytest.raises(InputError, match="level is 95"):
+        jaxreg.bootstrap_interval(np.arange(9.0), 95)
