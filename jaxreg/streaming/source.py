@@ -13,6 +13,7 @@ from jaxreg.models.call import MAX_CLASSES
 from jaxreg.models.diagnosis import check_values
 from jaxreg.models.inputs import (
     Inputs,
+    aligned_zeros,
     as_numbers,
     cast,
     exact_responses,
@@ -55,7 +56,7 @@ class Batch(NamedTuple):
                 part[rows] = value
 
     def zeros(self, length: int, dtype: Any = None) -> "Batch":
-        return self.map(lambda part: np.zeros((length, *part.shape[1:]), dtype or part.dtype))
+        return self.map(lambda part: aligned_zeros((length, *part.shape[1:]), dtype or part.dtype))
 
     def unpadded(self) -> "Batch":
         return self.take(slice(np.count_nonzero(self.weights)))

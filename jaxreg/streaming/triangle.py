@@ -1,6 +1,7 @@
 """A triangular factor of all the rows, which is everything that least squares needs of them."""
 
-from functools import partial
+import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,8 @@ from jaxreg.solvers.whitening import find_aliased
 
 Matrix = Float[np.ndarray, "rows columns"]
 
-_PANEL = 8
+# Short runs stay in the cache, and keep LAPACK from starting threads that cost more than they save.
+_RUN, _PANEL, _FAN_IN = 1024, 8, 32
 # A generous bound on each column's relative error in the factor.
 _ROUNDING = 32 * np.finfo(float).eps
 
@@ -25,26 +27,38 @@ class Triangle:
     """
 
     def __init__(self, num_columns: int, intercept: bool) -> None:
-        self.R = np.zeros((num_columns + 1,) * 2, order="F")
-        self.origin, self.intercept = np.zeros(num_columns), intercept
+        self.origin, self.intercept, self._weight = np.zeros(num_columns), intercept, 0.0
+        # Factors of ever larger runs of rows, by level. One running factor would gather rounding.
+        self._parts: dict[int, Matrix] = {}
+        self._num_runs = 0
 
     def absorb(self, columns: Matrix, weights: Float[np.ndarray, " rows"]) -> None:
-        weights, before = weights.astype(float), self.R[0, 0]
+        columns, weights = columns.astype(float, copy=False), weights.astype(float)
         if self.intercept:
-            total = before**2 + weights.sum()
-            origin = before**2 / total * self.origin + (weights / total) @ columns
-            self.R[0, 1:] -= before * (origin - self.origin)
+            self._weight += weights.sum()
+            shift = np.einsum("i,ij->j", weights / self._weight, columns)
+            origin = self.origin * (1 - weights.sum() / self._weight) + shift
+            for R in self._parts.values():
+                R[0, 1:] -= R[0, 0] * (origin - self.origin)
             self.origin = origin
-        rows = np.ones((len(columns), len(self.R)), order="F")
-        np.subtract(columns, self.origin, out=rows[:, 1:])
-        rows *= np.sqrt(weights)[:, None]
-        self.R = scipy.linalg.lapack.dtpqrt(0, min(_PANEL, len(self.R)), self.R, rows, True, True)[
-            0
-        ]
+        for start in range(0, len(columns), _RUN):
+            run = slice(start, start + _RUN)
+            rows = np.pad(columns[run] - self.origin, ((0, 0), (1, 0)), constant_values=1)
+            self._push(rows * np.sqrt(weights[run, None]))
+
+    def _push(self, rows: Matrix) -> None:
+        """Add a run to the lowest level, and carry full levels upwards as a counter does."""
+        self._num_runs += 1
+        for level in itertools.count():
+            rows = _update(self._parts.pop(level, None), rows)
+            if self._num_runs % _FAN_IN ** (level + 1):
+                self._parts[level] = rows
+                return
 
     def equivalent_rows(self) -> Matrix:
         """A few rows with the same means and covariances as `columns - origin`."""
-        mean, spread = self.R[0, 1:] / self.R[0, 0], self.R[1:, 1:] / self.R[0, 0]
+        R = functools.reduce(_update, self._parts.values())
+        mean, spread = R[0, 1:] / R[0, 0], R[1:, 1:] / R[0, 0]
         rows: Matrix = mean + np.sqrt(len(spread)) * np.concatenate([spread, -spread])
         return rows
 
@@ -58,7 +72,14 @@ class Triangle:
         return _find_aliased(Z, centre, is_linear)[first:] & is_free  # type: ignore[no-any-return]
 
 
-@partial(jax.jit, static_argnums=2)
+def _update(R: Matrix | None, rows: Matrix) -> Matrix:
+    """The triangular factor of R on top of the rows."""
+    R = np.zeros((rows.shape[1],) * 2) if R is None else R
+    factor: Matrix = scipy.linalg.lapack.dtpqrt(0, min(_PANEL, len(R)), R, rows)[0]
+    return factor
+
+
+@functools.partial(jax.jit, static_argnums=2)
 def _find_aliased(Z: Array, centre: Array, is_refined: bool) -> Bool[Array, " d"]:
     ones = jnp.ones(len(Z), Z.dtype)
     aliased, certain = find_aliased(Block(Z, ones, ones, None), centre, is_refined)
