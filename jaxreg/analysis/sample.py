@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool
 from jaxreg.analysis.host import namespace
 from jaxreg.analysis.information import Checks, Information, Sample, measure
 from jaxreg.design.batching import across_devices, in_chunks
-from jaxreg.design.mesh import partitioned
+from jaxreg.design.mesh import gathered, is_sharded, partitioned
 from jaxreg.design.platform import for_platform
 from jaxreg.errors import InputError, Status
 from jaxreg.models import diagnosis
@@ -75,7 +75,8 @@ def _product(weights: list[Numbers], traced: bool) -> Any:
     """0 if either weight is, whatever the other holds, and otherwise negative if either is."""
     if len(weights) < 2:
         return weights[0] if weights else None
-    a, b = (jnp.asarray(x) if traced else np.asarray(x) for x in weights)
+    stay = traced or all(map(is_sharded, weights))
+    a, b = (jnp.asarray(x) if stay else gathered(x) for x in weights)
     xp, dropped = namespace(a), (a == 0) | (b == 0)
     return xp.where(dropped, 0, a) * xp.where(dropped, 0, xp.where(a < 0, abs(b), b))
 
@@ -119,7 +120,9 @@ def run(
         result, checks = in_float64(attempt) if spec.dtype == np.float64 else attempt()
         if np.all(checks):
             return result
-        _check_values(given)
+        if not checks.valid:
+            _check_weights(given.weights)
+        diagnosis.check_values(sample.inputs, spec)
         _refuse_data(checks)
     raise InputError(
         f"The information in these data is singular in {spec.dtype}. Check that they are the "
@@ -187,10 +190,9 @@ def _refuse_data(checks: Checks) -> None:
         )
 
 
-def _check_values(given: Given) -> None:
-    weights = {name: np.asarray(w) for name, w in given.weights.items()}
+def _check_weights(given: dict[str, Numbers]) -> None:
+    weights = {name: gathered(w) for name, w in given.items()}
     dropped = np.any([w == 0 for w in weights.values()], axis=0)
     for name, w in weights.items():
         good = dropped | (np.isfinite(w) & (w > 0))
         diagnosis.require(name, w, good, "weights must be finite and not negative.")
-    diagnosis.check_values(given.sample.inputs, given.spec)

@@ -83,6 +83,12 @@ def on_each_device(
     return mapped(*arguments)
 
 
+def is_sharded(x: Any) -> bool:
+    """Whether this is a concrete array that no one device holds the whole of."""
+    is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    return is_concrete and not x.is_fully_replicated
+
+
 def gathered(x: Any) -> Any:
     """The whole of an array on every device, or if it is concrete, on every process's host."""
     if isinstance(x, jax.core.Tracer):
@@ -90,7 +96,8 @@ def gathered(x: Any) -> Any:
         x = jax.sharding.reshard(x, whole) if explicit_axes(x) else x
         return lax.with_sharding_constraint(x, whole) if whole.mesh.auto_axes else x
     if isinstance(x, jax.Array) and not x.is_fully_addressable:
-        return multihost_utils.process_allgather(x, tiled=True)
+        with jax.enable_x64(True):
+            return multihost_utils.process_allgather(x, tiled=True)
     return np.asarray(x)
 
 

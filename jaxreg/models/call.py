@@ -9,6 +9,7 @@ import numpy as np
 import optax
 from jaxtyping import ArrayLike
 
+from jaxreg.design.mesh import gathered, is_sharded
 from jaxreg.errors import InputError
 from jaxreg.maths.losses import Params
 from jaxreg.models.inputs import (
@@ -22,6 +23,7 @@ from jaxreg.models.inputs import (
 )
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit, Model, Scheme
+from jaxreg.models.sharded import largest_label
 from jaxreg.models.sparse import read_any_features
 from jaxreg.precision import in_float64, is_traced
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
@@ -157,11 +159,14 @@ def _read_responses(
 def _count_classes(y: Numbers, weights: Any) -> int:
     if isinstance(y, jax.core.Tracer):
         raise InputError("y is traced, so its classes cannot be counted. Pass num_classes.")
-    labels = np.asarray(y)
-    counts = np.isfinite(labels)
-    if weights is not None and not isinstance(weights, jax.core.Tracer):
-        counts &= np.asarray(read_per_row("weights", weights, labels.shape)) > 0
-    largest = int(labels[counts].max(initial=0))
+    is_weighted = weights is not None and not isinstance(weights, jax.core.Tracer)
+    weights = read_per_row("weights", weights, y.shape) if is_weighted else None
+    if is_sharded(y):
+        largest = largest_label(y, weights)
+    else:
+        labels = np.asarray(y)
+        counts = np.isfinite(labels) & (True if weights is None else gathered(weights) > 0)
+        largest = int(labels[counts].max(initial=0))
     if largest >= MAX_CLASSES:
         raise InputError(
             f"y has the label {largest}, but labels are codes from 0 to at most {MAX_CLASSES - 1}. "

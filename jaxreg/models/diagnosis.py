@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from jaxreg.design.compressed import Compressed
+from jaxreg.design.mesh import gathered, is_sharded
 from jaxreg.errors import CollinearityWarning, ConvergenceError, InputError, SeparationError, Status
+from jaxreg.models import sharded
 from jaxreg.models.inputs import DEFAULT_TOL, Inputs
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
@@ -26,7 +28,12 @@ def refuse_hopeless(inputs: Inputs, spec: Spec) -> None:
                 f"X has more unpenalised columns than its {n:,} rows. {_too_wide(p)} "
                 "Use l1 > 0 or l2 > 0."
             )
-    if spec.model != "linear" and spec.outputs and spec.outputs[0] > 100:
+    if (
+        spec.model != "linear"
+        and spec.outputs
+        and spec.outputs[0] > 100
+        and not is_sharded(inputs.y)
+    ):
         check_values(inputs, spec)
         if error := absent_classes(inputs, spec):
             raise error
@@ -56,21 +63,9 @@ def warn_of_aliasing(fit: Fit) -> None:
 
 def check_values(inputs: Inputs, spec: Spec) -> None:
     """Raise an `InputError` for the first value that is out of range."""
-    counts = np.ones(len(inputs.X), bool)
-    if inputs.weights is not None:
-        weights = np.asarray(inputs.weights)
-        require("weights", weights, _is_amount(weights), "weights must be finite and not negative.")
-        counts = weights > 0
-        if not counts.any():
-            raise InputError("All weights are 0, so there is nothing to fit.")
-
-    for name in ("X", "y", "offset"):
-        if (values := getattr(inputs, name)) is not None:
-            require_finite(
-                name, values, counts, " Fill it in, or drop the row or give it weight 0."
-            )
-    if spec.model != "linear":
-        check_labels(np.asarray(inputs.y), counts, *spec.outputs)
+    num_classes = None if spec.model == "linear" else (*spec.outputs, 2)[0]
+    if not (is_sharded(inputs.X) and sharded.rows_are_valid(inputs, num_classes)):
+        _check_rows(inputs, spec)
 
     for name in ("l1", "l2"):
         if (penalty := getattr(inputs, name)) is not None:
@@ -85,6 +80,24 @@ def check_values(inputs: Inputs, spec: Spec) -> None:
     if inputs.max_steps is not None:
         steps = np.asarray(inputs.max_steps)
         require("max_steps", steps, steps >= 0, "it must not be negative.")
+
+
+def _check_rows(inputs: Inputs, spec: Spec) -> None:
+    counts = np.ones(len(inputs.X), bool)
+    if inputs.weights is not None:
+        weights = gathered(inputs.weights)
+        require("weights", weights, _is_amount(weights), "weights must be finite and not negative.")
+        counts = weights > 0
+        if not counts.any():
+            raise InputError("All weights are 0, so there is nothing to fit.")
+
+    for name in ("X", "y", "offset"):
+        if (values := getattr(inputs, name)) is not None:
+            require_finite(
+                name, values, counts, " Fill it in, or drop the row or give it weight 0."
+            )
+    if spec.model != "linear":
+        check_labels(gathered(inputs.y), counts, *spec.outputs)
 
 
 def check_labels(y: np.ndarray, counts: np.ndarray, num_classes: int | None = None) -> None:
@@ -106,6 +119,9 @@ def require_finite(name: str, values: Any, counts: np.ndarray, advice: str = "")
         rows, columns, found = _entries(values, ~np.isfinite(values.values))
         for at in np.flatnonzero(counts[rows])[:1]:
             raise _bad_value(name, (rows[at], columns[at]), found[at], rule)
+    elif is_sharded(values):
+        if first := sharded.first_not_finite(values, counts):
+            raise _bad_value(name, *first, rule)
     else:
         values = np.asarray(values)
         is_idle = ~counts.reshape(-1, *[1] * (values.ndim - 1))
@@ -122,7 +138,7 @@ def _entries(X: Compressed, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray,
 
 def _column(X: Any, index: int) -> np.ndarray:
     if not isinstance(X, Compressed):
-        return np.asarray(X)[:, index]
+        return sharded.column(X, index) if is_sharded(X) else np.asarray(X)[:, index]
     rows, _, values = _entries(X, np.asarray(X.columns) == index)
     return np.bincount(rows, values, len(X))
 
@@ -143,8 +159,8 @@ def _bad_value(name: str, position: tuple[Any, ...], value: Any, rule: str) -> I
 
 def absent_classes(inputs: Inputs, spec: Spec) -> SeparationError | None:
     """The error for classes that have no row with weight, if there are any."""
-    y = np.asarray(inputs.y)
-    present = np.unique(y if inputs.weights is None else y[np.asarray(inputs.weights) > 0])
+    y = gathered(inputs.y)
+    present = np.unique(y if inputs.weights is None else y[gathered(inputs.weights) > 0])
     num_classes = spec.outputs[0] if spec.outputs else 2
     if len(present) == num_classes or not spec.intercept:
         return None
@@ -191,8 +207,8 @@ def _separation(runaway: np.ndarray, inputs: Inputs, spec: Spec) -> SeparationEr
 
 def _separates(column: int, label: int, inputs: Inputs, spec: Spec) -> bool:
     """Whether a cut on this column alone parts a class from the rest, but for ties."""
-    counts = slice(None) if inputs.weights is None else np.asarray(inputs.weights) > 0
-    x, y = _column(inputs.X, column)[counts], np.asarray(inputs.y)[counts] == label
+    counts = slice(None) if inputs.weights is None else gathered(inputs.weights) > 0
+    x, y = _column(inputs.X, column)[counts], gathered(inputs.y)[counts] == label
     return spec.intercept and bool(x[y].min() >= x[~y].max() or x[y].max() <= x[~y].min())
 
 

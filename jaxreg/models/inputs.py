@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxreg.design.compressed import Compressed, stored
+from jaxreg.design.mesh import is_sharded
 from jaxreg.errors import InputError
 from jaxreg.maths.losses import Params
 from jaxreg.precision import holds_tracer
@@ -79,9 +80,15 @@ def working_dtype(traced: bool, X: Features, *others: Numbers) -> np.dtype[Any]:
 
 
 def exact_responses(y: Numbers) -> Numbers:
-    """y, as float64 if it holds integers that float32 would round, such as timestamps."""
+    """y, as float64 if it holds integers that float32 would round, such as timestamps.
+
+    Only its type is of use, so the extremes of a sharded y stand in for it.
+    """
     if y.dtype.kind not in "iu" or isinstance(y, jax.core.Tracer):
         return y
+    if is_sharded(y):
+        with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+            y = np.array([y.min(), y.max()])
     wide = np.asarray(y, np.float64)
     return wide if np.abs(wide).max(initial=0) > 2**24 else y
 

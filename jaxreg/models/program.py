@@ -10,6 +10,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float
 
+from jaxreg.design.mesh import partitioned
 from jaxreg.errors import Status
 from jaxreg.maths.families import Bernoulli, Categorical, Family, Gaussian
 from jaxreg.maths.losses import Params
@@ -64,10 +65,13 @@ def run_quickly(inputs: Inputs, spec: Spec) -> Fit:
 
 
 def _fit_with(solver: Solver, inputs: Inputs, spec: Spec) -> tuple[Fit, Array]:
-    problem = as_problem(inputs, spec)
-    separate = spec.has_separate_fits
-    solution = one_fit_per_output(solver, problem, spec) if separate else solver(problem)
-    return as_fit(solution, problem, spec)
+    def fit(inputs: Inputs) -> tuple[Fit, Array]:
+        problem = as_problem(inputs, spec)
+        separate = spec.has_separate_fits
+        solution = one_fit_per_output(solver, problem, spec) if separate else solver(problem)
+        return as_fit(solution, problem, spec)
+
+    return partitioned(fit, inputs)
 
 
 def as_fit(solution: Solution, problem: Problem, spec: Spec) -> tuple[Fit, Array]:

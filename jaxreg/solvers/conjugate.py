@@ -49,7 +49,9 @@ def solve_whitened(
             products + 1,
         )
 
-    start = _State(jnp.zeros_like(white), white, white, jnp.ones((), white.dtype), jnp.int32(0))
+    # A plain constant has no mesh, and JAX 0.10 then cannot batch it along an Explicit axis.
+    one, none = jnp.ones_like(goal), jnp.zeros_like(goal, jnp.int32)
+    start = _State(jnp.zeros_like(white), white, white, one, none)
     end = lax.while_loop(unfinished, step, start)
     return end.solution, dot(end.residual, end.residual) <= goal, end.flattest
 

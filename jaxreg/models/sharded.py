@@ -1,0 +1,79 @@
+"""Checks of sharded input, made on the devices: no process may have room for all of it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxreg.design.mesh import gathered, partitioned
+from jaxreg.maths.families import Categorical
+from jaxreg.models.inputs import Inputs, Numbers
+
+
+def rows_are_valid(inputs: Inputs, num_classes: int | None) -> bool:
+    """Whether the weights, and every value in the rows that have any, are in range."""
+    arrays = inputs.X, inputs.y, inputs.offset, inputs.weights
+    return bool(_evaluate(_rows_are_valid, *arrays, num_classes=num_classes))
+
+
+def first_not_finite(values: Array, counts: np.ndarray) -> tuple[tuple[int, ...], float] | None:
+    """The position and value of the first NaN or infinity in the rows that count."""
+    found, index, row = _evaluate(_first_bad_row, values, counts)
+    place = np.unravel_index(np.argmin(np.isfinite(row)), row.shape)
+    return ((int(index), *map(int, place)), float(row[place])) if found else None
+
+
+def largest_label(y: Numbers, weights: Numbers | None) -> int:
+    return int(_evaluate(_largest_label, y, weights))
+
+
+def column(X: Array, index: int) -> np.ndarray:
+    values: np.ndarray = _evaluate(_column, X, index)
+    return values
+
+
+def _evaluate(function: Callable[..., Any], *arrays: Any, **static: Any) -> Any:
+    """The results on the host, even inside a trace, and with no input rounded."""
+    with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+        return jax.tree.map(gathered, _compiled(function, tuple(static.items()), *arrays))
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _compiled(function: Callable[..., Any], static: Any, *arrays: Any) -> Any:
+    return partitioned(partial(function, **dict(static)), *arrays)
+
+
+def _rows_are_valid(
+    X: Array, y: Array, offset: Array | None, weights: Array | None, num_classes: int | None
+) -> Bool[Array, ""]:
+    good = _is_finite(X) & _is_finite(y) & (True if offset is None else _is_finite(offset))
+    if num_classes is not None:
+        good &= Categorical(num_classes).accepts(y.astype(float))
+    if weights is None:
+        return good.all()
+    counts = jnp.isfinite(weights) & (weights > 0)
+    return ((weights == 0) | (good & counts)).all() & counts.any()
+
+
+def _first_bad_row(values: Array, counts: Bool[Array, " n"]) -> tuple[Array, Array, Array]:
+    bad = counts & ~_is_finite(values)
+    index = bad.argmax()
+    # Indexing the row would gather them all.
+    return bad.any(), index, jnp.where(jnp.arange(len(bad)) == index, values.T, 0).sum(-1)
+
+
+def _largest_label(y: Array, weights: Array | None) -> Float[Array, ""]:
+    counts = jnp.isfinite(y) & (True if weights is None else weights > 0)
+    return jnp.where(counts, y, 0).max(initial=0)
+
+
+def _column(X: Array, index: Array) -> Float[Array, " n"]:
+    return X[:, index]
+
+
+def _is_finite(values: Array) -> Bool[Array, " n"]:
+    return jnp.isfinite(values).all(tuple(range(1, values.ndim)))
