@@ -159,3 +159,16 @@ def test_a_users_vmap_over_penalties_needs_no_copy_of_x_for_each_fit(varying):
     batch = jax.vmap(lambda X, y, v: fitter("logistic")(X, y, **{varying: v}).coef, (None, None, 0))
     program = jax.jit(batch).lower(np.ones((n, p), np.float32), np.ones(n), values).compile()
     assert program.memory_analysis().temp_size_in_bytes < fits * (4 * n * p) / 10
+
+
+@pytest.mark.parametrize("model", ["linear", "logistic"])
+def test_precisions_add_no_observations(model):
+    (candidates, X, y), precisions = study(model), np.linspace(0.5, 3, N)
+    found = jaxreg.screen(candidates, X, y, model, var_weights=precisions)
+    design = np.column_stack([np.ones(N), X, candidates[:, 0]])
+    if model == "linear":
+        fit = sm.WLS(y, design, precisions).fit()
+    else:
+        fit = sm.GLM(y, design, sm.families.Binomial(), var_weights=precisions).fit(tol=1e-13)
+    expected = fit.params[-1], fit.bse[-1], fit.pvalues[-1]
+    assert_allclose([found.estimate[0], found.se[0], found.p_value[0]], expected, rtol=1e-5)

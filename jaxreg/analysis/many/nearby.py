@@ -28,6 +28,7 @@ _MAX_PARAMETERS, _MAX_PAIRWISE_PRODUCTS = 128, 2**25
 _ROUGH_STEPS, _ROUGH_RUN = 12, 2**13
 # A member that is flatter than this in some direction may have lost a column, or be separated.
 _MAX_INFLATION = 300
+_UNROLLED_SWEEPS = 8
 
 
 def has_room(n: int, d: int) -> bool:
@@ -187,7 +188,8 @@ def _inverse(matrices: Float[Array, "d d *batch"]) -> Float[Array, "d d *batch"]
         kept = (~is_pivot).astype(matrix.dtype)
         return matrix * kept[:, None] * kept[None] - row[:, None] * (row * scale[None])[None]
 
-    return jnp.negative(lax.fori_loop(0, len(matrices), sweep, matrices))
+    size = len(matrices)
+    return jnp.negative(lax.fori_loop(0, size, sweep, matrices, unroll=size <= _UNROLLED_SWEEPS))
 
 
 @_inverse.def_vmap
