@@ -24,7 +24,7 @@ EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("ut
 
 # These lean most on the dependencies.
 OLDEST_TESTS = [
-    "tests/core/test_optimizers.py",
+    "tests/core/test_optimizers.py::test_in_float32_under_jit_and_vmap",
     "tests/formula/test_formula_design.py",
     "tests/formula/test_formula_frames.py",
     "tests/formula/test_plot.py",
@@ -53,7 +53,8 @@ class Environment:
 def build(source, folder):
     """The URL to install from. A wheel is built from the sdist, which tests both."""
     if source == "git":
-        return f"git+{ROOT.as_uri()}"
+        # Older pips refuse a requirement whose URL has no host.
+        return ROOT.as_uri().replace("file://", "git+file://localhost", 1)
     builder = Environment(folder)
     builder.install("build")
     builder.python("-m", "build", "--quiet", "--outdir", "dist", ROOT)
