@@ -3,7 +3,7 @@
 import warnings
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
-from jaxreg.analysis.many.calls import with_precisions, within_trace
+from jaxreg.analysis.many.calls import unsharded, with_precisions, within_trace
 from jaxreg.analysis.many.chunks import amended, chunk_size, over_chunks, read_count
 from jaxreg.analysis.many.draws import Urn, draws_per_resample, fill_urn, read_key
 from jaxreg.analysis.many.nearby import has_room
 from jaxreg.analysis.many.reweighted import Base, refit, survey_base
 from jaxreg.design.batching import retry
-from jaxreg.design.mesh import mesh_of
 from jaxreg.errors import Status
 from jaxreg.models.call import Call, Options, read_call
 from jaxreg.models.fitters import fit_call
@@ -115,7 +114,9 @@ def bootstrap(
     ((1000, 2), [0.07, 0.07])
     """
     key, replicates = read_key(key), read_count("replicates", replicates)
-    call = read_call(model, X, y, options, num_classes, firth)
+    X, y, clusters, var_weights = map(unsharded, (X, y, clusters, var_weights))
+    given = cast(Options, {name: unsharded(value) for name, value in options.items()})
+    call = read_call(model, X, y, given, num_classes, firth)
     traced = is_traced(key, call.inputs, var_weights, clusters if _is_array(clusters) else None)
     call, frequencies = with_precisions(within_trace(call) if traced else call, var_weights)
     full = fit_call(call)
@@ -190,8 +191,7 @@ def _chunk_size(population: _Population, spec: Spec, replicates: int) -> int:
 def _can_refit(inputs: Inputs, spec: Spec) -> bool:
     """Whether the solver for reweighted problems takes this one."""
     (n, p), width = inputs.X.shape, int(np.prod(spec.outputs))
-    is_plain = _is_array(inputs.X) and mesh_of(inputs).empty
-    is_plain &= inputs.l1 is None and inputs.max_steps is None
+    is_plain = _is_array(inputs.X) and inputs.l1 is None and inputs.max_steps is None
     return is_plain and spec.model != "softmax" and has_room(n * width, p + spec.intercept)
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.analysis.many.draws import inspectable
+from jaxreg.design.mesh import gathered, mesh_of
 from jaxreg.errors import Status
 from jaxreg.models.call import Call
 from jaxreg.models.diagnosis import require
@@ -47,3 +48,8 @@ def fit_null(call: Call, traced: bool) -> Fit:
     if not traced and fit.status != Status.OK:
         fit_call(call._replace(check=True))  # Only a checked call says what went wrong.
     return fit
+
+
+def unsharded(x: Any) -> Any:
+    """A whole copy of a sharded array, since every one of many fits reads every row."""
+    return gathered(x) if isinstance(x, jax.Array) and not mesh_of(x).empty else x

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxreg.analysis.host import Values, namespace
-from jaxreg.analysis.many.calls import fit_null, with_precisions, within_trace
+from jaxreg.analysis.many.calls import fit_null, unsharded, with_precisions, within_trace
 from jaxreg.analysis.many.chunks import chunk_size, over_chunks, read_count
 from jaxreg.analysis.many.draws import are_counts, list_rows, listed_length, read_key
 from jaxreg.analysis.many.scores import Null, score_statistic, survey_null
@@ -113,6 +113,7 @@ def permutation_test(
     """
     key, permutations = read_key(key), read_count("permutations", permutations)
     model = "softmax" if isinstance(model, str) and model in get_args(Scheme) else model
+    X, y, weights, offset = map(unsharded, (X, y, weights, offset))
     options = Options(weights=weights, offset=offset, intercept=intercept)
     call = read_call(model, read_features(X), y, options, num_classes)
     if model == "linear" and call.spec.outputs:

@@ -15,7 +15,7 @@ from jaxreg.analysis.clusters import read_clusters
 from jaxreg.analysis.distributions import two_sided_log_p
 from jaxreg.analysis.host import Values, namespace, on_host
 from jaxreg.analysis.inference import infer
-from jaxreg.analysis.many.calls import fit_null, with_precisions, within_trace
+from jaxreg.analysis.many.calls import fit_null, unsharded, with_precisions, within_trace
 from jaxreg.analysis.many.candidates import Covariates, Finding, add_candidate, survey_covariates
 from jaxreg.analysis.many.chunks import amended, chunk_size, over_chunks
 from jaxreg.analysis.many.nearby import has_room
@@ -145,14 +145,9 @@ def screen(
     >>> np.flatnonzero(found.p_value < 0.05 / 5000).tolist()
     [1234]
     """
-    labels = clusters if isinstance(clusters, jax.Array) else None
-    traced = is_traced(
-        *(
-            x
-            for x in (candidates, X, y, weights, offset, var_weights, labels)
-            if isinstance(x, jax.Array)
-        )
-    )
+    given = tuple(map(unsharded, (candidates, X, y, weights, offset, var_weights, clusters)))
+    candidates, X, y, weights, offset, var_weights, clusters = given
+    traced = is_traced([x for x in given if isinstance(x, jax.Array)])
     candidates, X = _read_columns(candidates, X, intercept, traced)
     options = Options(weights=weights, offset=offset, intercept=intercept)
     call = read_call(model, X, y, options, num_classes, firth)
