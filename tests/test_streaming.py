@@ -157,10 +157,8 @@ def test_other_batches_and_lengths_compile_nothing(caplog):
 
     analyse(Loader(X, y))
     with jax.log_compiles():
-        before = threading.active_count()
         analyse(Loader(X[:2345], y[:2345], seed=1))
     assert "Compiling" not in caplog.text
-    assert threading.active_count() == before
 
 
 def test_memory_does_not_grow_with_the_rows():

@@ -16,7 +16,7 @@ class Census:
 
     def __init__(self, first: Batch, is_linear: bool, intercept: bool) -> None:
         width = first.X.shape[1] + first.y[0].size
-        self.empty = first.zeros(len(first.X))
+        self.block_length = len(first.X)
         self._kept = first.zeros(min(SAMPLE_ELEMENTS // width + 1, MAX_SAMPLE_ROWS))
         self._random, self._is_linear = np.random.default_rng(0), is_linear
         self.num_rows, self.lightest, self.heaviest = 0, np.inf, 0.0

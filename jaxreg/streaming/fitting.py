@@ -20,7 +20,7 @@ from jaxreg.models.result import Fit, Model, Scheme
 from jaxreg.precision import is_traced
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 from jaxreg.streaming.census import Census
-from jaxreg.streaming.feed import run_fed
+from jaxreg.streaming.replay import run_on
 from jaxreg.streaming.route import run_streamed
 from jaxreg.streaming.rows import Stream
 from jaxreg.streaming.source import HOW_TO_REREAD, Batch, Batches, Source
@@ -191,13 +191,10 @@ class _Fitter:
         share = np.asarray(len(sample.X) / census.num_rows, self.spec.dtype)
 
         def program(ticket: Any) -> Any:
-            k: Any = np.int32(0)
-            stream = Stream(ticket, k, sample, share, len(census.empty.X), self.spec, True)  # type: ignore[arg-type]
-            with jax.enable_x64(True):
-                result = run_streamed(stand_ins, stream, aliased, is_careful)
-                return jax.tree.map(np.asarray, result)
+            stream = Stream(ticket, np.int32(0), sample, share, census.block_length, self.spec)  # type: ignore[arg-type]
+            return run_streamed(stand_ins, stream, aliased, is_careful)
 
-        fit, runaway = run_fed(program, self.source, census.empty)
+        fit, runaway = run_on(self.source, program)
         return self._as_returned(fit), runaway
 
     def _warm_start(self, aliased: np.ndarray) -> Params | None:

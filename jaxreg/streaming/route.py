@@ -34,15 +34,13 @@ def run_streamed(
     spec = stream.spec
     problem = as_problem(stand_ins, spec)
     is_guided = not is_careful and problem.l1 is None
-    # Only there does each pass wait on the last, which lets separate fits share them.
-    shares_passes = is_guided and spec.has_separate_fits
 
     def solve(k: Array) -> Solution:
         rows = Batch(problem.X, problem.y, problem.weights, problem.offset).for_output(k, spec)
         own = replace(problem, **rows._asdict())
         if spec.has_separate_fits and problem.init is not None:
             own = replace(own, init=own_column(problem.init, k, spec))
-        own = StreamedProblem.of(own, replace(stream, k=k, ordered=not shares_passes))
+        own = StreamedProblem.of(own, replace(stream, k=k))
         if is_guided:
             return _guided(own, own.per_row_of_theta(aliased, False))
         solution: Solution = careful(own) if is_careful else quick(own)
@@ -50,8 +48,7 @@ def run_streamed(
 
     if not spec.has_separate_fits:
         return as_fit(solve(stream.k), problem, spec)
-    each = jax.vmap(solve) if shares_passes else partial(lax.map, solve)
-    return as_fit(each(fit_numbers(spec)), problem, spec)
+    return as_fit(lax.map(solve, fit_numbers(spec)), problem, spec)
 
 
 def _guided(problem: StreamedProblem, aliased: Bool[Array, " d"]) -> Solution:

@@ -2,18 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxreg.design.block import Block, Rows, add
 from jaxreg.design.dense import Dense
 from jaxreg.models.program import Spec
 from jaxreg.solvers.problem import Problem
-from jaxreg.streaming.feed import fetch
+from jaxreg.streaming.replay import over_blocks
 from jaxreg.streaming.source import Batch
 
 T = TypeVar("T")
@@ -32,7 +31,6 @@ class Stream:
     share: Float[Array, ""]
     block_length: int = field(metadata={"static": True})
     spec: Spec = field(metadata={"static": True})
-    ordered: bool = field(metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
@@ -82,22 +80,10 @@ class Streamed(Dense):
         shapes = stream.sample.map(
             lambda part: jax.ShapeDtypeStruct((stream.block_length, *part.shape[1:]), part.dtype)
         )
-        reduce_batch = jax.jit(lambda batch: self._dense(batch).reduce(visit, combine))
-        result = reduce_batch.eval_shape(shapes)
-
-        def widen(x: Any) -> Array:
-            # A float32 total would drift over thousands of blocks.
-            is_sum = combine is add and jnp.issubdtype(x.dtype, jnp.floating)
-            return jnp.asarray(x, jnp.float64 if is_sum else x.dtype)
-
-        def accumulate(state: tuple[Array, Array, T]) -> tuple[Array, Array, T]:
-            index, _, total = state
-            batch, more = fetch(stream.ticket, index, shapes, stream.ordered)
-            return index + 1, more, combine(total, jax.tree.map(widen, reduce_batch(batch)))
-
-        zeros = jax.tree.map(lambda x: widen(jnp.zeros_like(x)), result)
-        total = lax.while_loop(lambda s: s[1], accumulate, (jnp.int32(0), jnp.array(True), zeros))
-        return cast(T, jax.tree.map(lambda x, like: x.astype(like.dtype), total[2], result))
+        address = stream.ticket, stream.k
+        return over_blocks(
+            lambda batch: self._dense(batch).reduce(visit, combine), combine, shapes, address
+        )
 
     def cached(self) -> Rows:
         return self
