@@ -29,6 +29,7 @@ OLDEST_TESTS = [
     "tests/formula/test_formula_frames.py",
     "tests/formula/test_plot.py",
     "tests/saving",
+    "tests/test_sklearn.py::test_a_search_over_a_pipeline_on_a_frame",
 ]
 TEST_TOOLS = ["hypothesis", "joblib", "polars", "pyarrow", "pytest", "scikit-learn", "statsmodels"]
 
