@@ -5,6 +5,7 @@ import functools
 import importlib
 import math
 import multiprocessing
+import queue
 import re
 import socket
 import warnings
@@ -27,12 +28,17 @@ def processes(count, devices_each):
         spawn = multiprocessing.get_context("spawn")
         pools = [stack.enter_context(spawn.Pool(1)) for _ in range(count)]
 
-        def wait_for(jobs):
-            return [job.get(_TIMEOUT_SECONDS) for job in jobs]
+        def in_each(function, arguments):
+            # The first failure ends the wait, as the other processes may be waiting for that one.
+            outcomes = queue.SimpleQueue()
+            for pool, own in zip(pools, arguments, strict=True):
+                pool.apply_async(function, own, callback=outcomes.put, error_callback=outcomes.put)
+            for _ in pools:
+                if error := outcomes.get(timeout=_TIMEOUT_SECONDS):
+                    raise error
 
-        settings = address, count, devices_each, cache
-        wait_for([pool.apply_async(_start, (i, *settings)) for i, pool in enumerate(pools)])
-        yield lambda *call: wait_for([pool.apply_async(_call, call) for pool in pools])
+        in_each(_start, [(i, address, count, devices_each, cache) for i in range(count)])
+        yield lambda *call: in_each(_call, [call] * count)
 
 
 def _start(index, address, count, devices_each, cache):
