@@ -53,6 +53,10 @@ class Block(NamedTuple):
         rows = values.reshape(len(values), -1).T
         return sum_over_rows(rows, self.Z, GRADIENT_RUN).T.reshape(-1, *values.shape[1:])
 
+    def total(self, values: Float[Array, " m"]) -> Float[Array, ""]:
+        """The weighted sum of one value for each row."""
+        return matmul(self.weights, values)
+
     def gram(self, weights: Float[Array, " m"]) -> Float[Array, "d d"]:
         """Z' diag(weights) Z."""
         return _batched_gram(self.Z, weights)

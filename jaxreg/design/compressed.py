@@ -21,6 +21,7 @@ MAX_SIZE = 10**9
 _MAX_WIDTH = 8
 # So many entries at a time stay in the cache.
 _CHUNK_ENTRIES = 2**17
+_FLOAT32_PIECES = 2**12
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -70,9 +71,14 @@ class Compressed:
 
     def in_pieces(self, reversible: bool = False) -> "Pieces":
         """A copy for fast products. Reverse-mode autodiff needs it to be `reversible`."""
-        (n, _), width = self.shape, self.width
+        (n, p), width = self.shape, self.width
         most = (len(self.values) + n * (width - 1)) // width
-        count = -(-most * width // _CHUNK_ENTRIES)
+        size = _CHUNK_ENTRIES
+        if self.dtype == jnp.float32:
+            # Short chunks keep the sums accurate, but each costs a pass over all p totals.
+            size = _FLOAT32_PIECES * width
+            size = min(max(size, p // 4), 4 * size)
+        count = -(-most * width // size)
         length = -(-most // count)
 
         firsts = jnp.pad((-(-jnp.diff(self.starts) // width)).cumsum(dtype=jnp.int32), (1, 0))
@@ -141,8 +147,7 @@ class Pieces:
         """`(X ** power).T @ per_row`."""
         zeros = jnp.zeros((self.shape[1] + 1, *per_row.shape[1:]), per_row.dtype)
         outputs = (1,) * (per_row.ndim - 1)
-        # Float32 sums each chunk apart, unless adding up the chunks would be most of the work.
-        apart = zeros.dtype == jnp.float32 and len(zeros) <= 8 * _CHUNK_ENTRIES
+        apart = zeros.dtype == jnp.float32  # so that no running sum is longer than a chunk
 
         def add(total: Array, values: Array, columns: Array, rows: Array) -> Array:
             terms = values.reshape(*values.shape, *outputs) ** power * _get(per_row, rows)[:, None]

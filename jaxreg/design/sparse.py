@@ -12,6 +12,7 @@ from jaxreg.design.batching import when
 from jaxreg.design.block import Block, Rows, add
 from jaxreg.design.compressed import Compressed, Pieces
 from jaxreg.design.dense import Dense, harmless, safe_centre
+from jaxreg.design.sums import GRADIENT_RUN, sum_over_rows
 
 T = TypeVar("T")
 
@@ -109,6 +110,10 @@ class _SparseBlock(Block):
         of_front = [front.transposed_times(values)] if front.Z.size else []
         return jnp.concatenate([*of_front, pieces.transposed_times(values)])
 
+    def total(self, values: Float[Array, " m"]) -> Float[Array, ""]:
+        # This block has every row, too many for one float32 sum that a line search can trust.
+        return sum_over_rows(self.weights[None], values[:, None], GRADIENT_RUN)[0, 0]
+
     def columns(self, chosen: Int[Array, " c"]) -> Block:
         front, pieces = self._parts()
         numbers = jnp.arange(front.Z.shape[1] + pieces.shape[1], dtype=chosen.dtype)
@@ -126,7 +131,7 @@ class _SparseBlock(Block):
 
     def extents_among(self, counts: Bool[Array, " m"]) -> Float[Array, " d"]:
         front, pieces = self._parts()
-        return jnp.concatenate([front.extents_among(counts), pieces.extents(counts)])
+        return jnp.pad(pieces.extents(counts), (front.Z.shape[1], 0), constant_values=1)
 
     def _parts(self) -> tuple[Block, Pieces]:
         """The dense block of the intercept's column, and the rest."""

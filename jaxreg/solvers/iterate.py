@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 from jaxreg.design.batching import when
 from jaxreg.design.block import Rows
 from jaxreg.precision import epsilon
-from jaxreg.solvers.accuracy import MAX_MOVE, Error, estimate_error, largest_move
+from jaxreg.solvers.accuracy import MAX_MOVE, Error, estimate_error, largest_move, spreads
 from jaxreg.solvers.conjugate import least_curvature
 from jaxreg.solvers.metric import Geometry
 from jaxreg.solvers.objective import Objective, Point, dot
@@ -62,6 +62,7 @@ class _State(NamedTuple):
     guided: Flag
     # A lower bound on the true curvature, as a share of the geometry's.
     floor: Float[Array, ""]
+    by_ridge: Flag
     runaway: Float[Array, "d K"]
     # Whether the optimum is so near that the curvature, and so a probed floor, will still hold.
     is_near: Flag
@@ -82,7 +83,7 @@ def iterate(
     no, floor = jnp.array(False), jnp.asarray(_FLOOR_BEFORE_PROBING, theta.dtype)
     runaway = jnp.zeros((len(theta), objective.family.num_logits), theta.dtype)
     guided = jnp.array(guide is not None)
-    first = _State(start, method.survey.blank(theta), no, guided, floor, runaway, no, no, no)
+    first = _State(start, method.survey.blank(theta), no, guided, floor, no, runaway, no, no, no)
     end = lax.while_loop(lambda state: ~state.finished, run.one_round, first)
 
     theta, loss, gradient, _ = end.progress.point
@@ -136,7 +137,11 @@ class _Run(NamedTuple):
         if self.method.is_exact:
             floor = jnp.where(guided, guide.share if guide else 1, jnp.ones_like(floor))
         elif survey.features == "diagonally":
-            floor = jnp.where((bound := self.ridge_floor(geometry)) > 0, bound, floor)
+            # A floor that the ridge no longer supplies has to be probed for.
+            state = state._replace(is_near=state.is_near & ~state.by_ridge)
+            floor = jnp.where(state.by_ridge, _FLOOR_BEFORE_PROBING, floor)
+            state = state._replace(by_ridge=self.can_use_ridge(geometry, theta))
+            floor = jnp.where(state.by_ridge, self.ridge_floor(geometry), floor)
         return state._replace(
             geometry=geometry, measured=jnp.array(True), guided=guided, floor=floor
         )
@@ -146,9 +151,7 @@ class _Run(NamedTuple):
         step = geometry.metric.newton_step(point.gradient)
         settled = geometry.trusted & self.error(state, point).is_settled(self.tol) & ~state.finished
         if not self.method.is_exact:
-            needs_probe = settled & ~state.is_near
-            if self.method.survey.features == "diagonally":
-                needs_probe &= self.ridge_floor(geometry) == 0
+            needs_probe = settled & ~state.is_near & ~state.by_ridge
             state = state._replace(floor=when(needs_probe, partial(self.probe, state), state.floor))
 
         is_near, error = settled, self.error(state, point)
@@ -174,13 +177,16 @@ class _Run(NamedTuple):
         )
 
     def ridge_floor(self, geometry: Geometry) -> Float[Array, ""]:
-        """The floor that the ridge guarantees, or 0 if it asks for a gradient finer than rounding.
+        """The floor that the ridge guarantees. Even a loose one costs fewer passes than a probe."""
+        shares = geometry.metric.ridge_shares(self.objective.ridge)
+        return shares[int(self.method.intercept) :].min() / 2
 
-        Reaching the tolerance under a loose floor takes fewer passes than probing for a tight one.
-        """
-        shares = geometry.metric.ridge_shares(self.objective.ridge)[int(self.method.intercept) :]
-        floor = shares.min() / 2
-        return jnp.where(floor * self.tol > 50 * epsilon(floor), floor, 0)
+    def can_use_ridge(self, geometry: Geometry, theta: Array) -> Flag:
+        """Whether the steps that the ridge's floor asks for are well above their rounding."""
+        intercept = self.method.intercept
+        sizes = (spreads(geometry, intercept)[:, None] * jnp.abs(theta))[int(intercept) :]
+        step = self.ridge_floor(geometry) * self.tol * jnp.minimum(sizes.max(), 1)
+        return step > 50 * epsilon(step)
 
     def probe(self, state: _State) -> Float[Array, ""]:
         theta = state.progress.point.theta

@@ -63,7 +63,7 @@ class Objective:
         losses, slopes = self.family.loss_and_gradient(self.logits(block, theta).T, block.y)
         residuals = (block.weights[None] * slopes).ravel()
         gradient = block.transposed_times(residuals.reshape(slopes.shape).T)
-        return dot(block.weights, losses), gradient, dot(residuals, residuals)
+        return block.total(losses), gradient, dot(residuals, residuals)
 
     def point(self, theta: Float[Array, "d k"], sums: tuple[Array, Array, Array]) -> Point:
         """The objective, from the `sums` over all blocks."""

@@ -222,7 +222,6 @@ def test_a_tall_matrix_is_fitted_without_a_hessian_unless_it_needs_one():
     assert standardised_error(fit, np.r_[reference("logistic", X[:, :127], y), 0], X) <= 1e-6
 
 
-@pytest.mark.optimised
 def test_float32_sums_over_sorted_labels():
     """Few distinct terms in long runs, and no signal: rounding errors add up and show."""
     rng, n = np.random.default_rng(1), 300_000
@@ -231,7 +230,7 @@ def test_float32_sums_over_sorted_labels():
     for order in (np.argsort(y, kind="stable"), np.lexsort((*X.T, y))):
         given = sparse.csr_array(X[order].astype(np.float32))
         given.resize(n, COLUMNS)
-        fit = jaxreg.fit_logistic(given, y[order], l2=0.01)
+        fit = jaxreg.fit_logistic(given, y[order], l2=0.01, max_steps=50)
         assert_allclose(fit.coef, expected[1:], atol=1e-3 * np.abs(expected[1:]).max())
 
 
