@@ -72,9 +72,10 @@ def _update(
     gradient: Tree,
 ) -> tuple[Tree, Any]:
     """One step. Optimizers with a line search read the extra arguments, and others ignore them."""
-    updates, new_state = optax.with_extra_args_support(optimizer).update(
-        gradient, state, params, value=value, grad=gradient, value_fn=loss
-    )
+    with jax.numpy_dtype_promotion("standard"):  # optax mixes types.
+        updates, new_state = optax.with_extra_args_support(optimizer).update(
+            gradient, state, params, value=value, grad=gradient, value_fn=loss
+        )
     new_state = jax.tree.map(
         lambda new, old: jnp.asarray(new, jnp.result_type(old)), new_state, state
     )

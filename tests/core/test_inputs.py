@@ -89,7 +89,7 @@ def test_labels_in_any_form(labels):
         ({"X": X.astype(str).astype(object)}, "X must hold real numbers"),
         ({"X": X + 0j}, "X must hold real numbers"),
         ({"X": [[1, 2], [3]]}, "X is not a rectangular array"),
-        ({"X": sparse.csr_array(X)}, "X is sparse"),
+        ({"y": sparse.csr_array(Y[:, None])}, "y is sparse"),
         ({"y": Y[1:]}, r"y has shape \(59,\), but needs shape \(60,\)"),
         ({"y": np.eye(2)[Y.astype(int)]}, "y has shape"),
         ({"weights": 1.0}, "weights has shape"),

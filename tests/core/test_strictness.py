@@ -48,7 +48,10 @@ def floats(result):
         ("linear", 300_000, 200, {}),
         ("softmax", 500, 5000, {"l2": 0.1}),
         ("logistic", N, P, {"firth": True}),
-        ("logistic", N, P, {"optimizer": optax.sgd(0.5)}),
+        ("logistic", N, P, {"optimizer": optax.adam(0.1)}),
+        ("logistic", N, P, {"optimizer": optax.lbfgs()}),
+        ("softmax", N, P, {"l1": 0.1}),
+        ("logistic", 200, 20_000, {"l1": 0.1}),
     ],
 )
 def test_every_solver_and_its_derivative_traces(model, n, p, options):

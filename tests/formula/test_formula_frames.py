@@ -287,7 +287,7 @@ def test_unseen_number_or_class_is_refused(survey):
         (lambda f: formula.linear(LINEAR, f).intervals(level="95%"), "such as 0.95"),
         (lambda f: formula.logistic(BINARY, f).predict(threshold="half"), "from 0 to 1"),
         (lambda f: formula.linear(LINEAR, f).typical({"age": 30}), "lists of values"),
-        (lambda f: formula.linear(LINEAR, f, l1=0.1), "no option 'l1'"),
+        (lambda f: formula.linear(LINEAR, f, alpha=0.1), "no option 'alpha'"),
         (lambda f: formula.linear(LINEAR, f, freq_weights="precision"), "For survey weights"),
         (lambda f: formula.linear(LINEAR, f.assign(c=cycle(["a", "NA"])), clusters="c"), "'NA'"),
         (lambda f: formula.linear("age ~ I(g == 'a')", f.assign(g=cycle(["a", "NA"]))), "'NA'"),

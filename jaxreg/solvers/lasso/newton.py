@@ -107,7 +107,7 @@ class ProximalNewton(NamedTuple):
         converged, at_rest = self._judge(memory, step, solved & is_accurate & ~is_missing)
         # The nonzero columns themselves are too nearly collinear, or too many for the working set.
         hopeless = is_fresh & ~(_rounding(matmul(tableau.variances(), diagonal)) < 0.5)
-        hopeless |= is_missing & ((x != 0).sum() > 0.9 * len(x))
+        hopeless |= is_missing & ((x != 0).sum() > int(0.9 * len(x)))
 
         def advance() -> tuple[Trial, Flag]:
             def along(size: Array) -> Theta:
@@ -149,7 +149,7 @@ class ProximalNewton(NamedTuple):
         (point, drift), model, tableau, _, _ = memory
         objective = self.penalised.objective
         # The step is exact but for the model's errors, each a share of the step.
-        mismatch = _rounding(tableau.inflation) + (not model.is_complete)
+        mismatch = _rounding(tableau.inflation) + float(not model.is_complete)
         if not objective.family.quadratic:
             mismatch += MAX_MOVE + 1.5 * drift
         after = point._replace(theta=point.theta + step)

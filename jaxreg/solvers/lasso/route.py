@@ -74,7 +74,7 @@ class Lasso(NamedTuple):
             newton = ProximalNewton(penalised, problem.intercept, self.extents, problem.tol, limit)
             outcome, memory = newton.run(memory)
             if not memory.model.is_complete:
-                is_full = ~outcome.converged & ((memory.x != 0).sum() > 0.9 * len(memory.x))
+                is_full = ~outcome.converged & ((memory.x != 0).sum() > int(0.9 * len(memory.x)))
                 outcome, memory = when(is_full, by_orthants, (outcome, memory))
 
         theta = centred(frame.outward(outcome.theta), problem.lasso, problem.ridge)
