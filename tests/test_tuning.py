@@ -117,6 +117,62 @@ def test_folds_are_stratified_grouped_or_given():
         run(y=1.0 * (np.arange(N) == 0))
 
 
+def _classify(y, weights, key=KEY, **options):
+    options |= {"l2": GRID, "score": "error", "standardise": True, "weights": weights}
+    X, _ = simulate("logistic", 2, signal=2)
+    return jaxreg.cross_validate(key, X, y, "logistic", **{"folds": 3} | options)
+
+
+@pytest.mark.parametrize("rare", [0, 1])
+def test_groups_that_hold_the_rare_class_go_to_different_folds(rare):
+    y, groups = np.where(np.arange(N) < 3, rare, 1.0 - rare), np.arange(N) % 15
+    for seed in range(5):
+        folds = _classify(y, np.ones(N), jax.random.key(seed), groups=groups).folds
+        assert sorted(folds[:3]) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("name", "count"), [("folds", 3), ("groups", 12)])
+def test_rows_without_weight_need_no_label(name, count):
+    (_, y), weights = simulate("logistic", 2, signal=2), 1.0 * (np.arange(N) % 7 > 0)
+    labels = np.arange(N) % count
+    missing = _classify(y, weights, **{name: np.where(weights > 0, labels, np.nan)})
+    np.testing.assert_array_equal(missing.scores, _classify(y, weights, **{name: labels}).scores)
+
+
+def test_folds_in_a_list_keep_their_numbers():
+    (_, y), folds = simulate("logistic", 2, signal=2), [2, 0, 1] * (N // 3)
+    assert _classify(y, np.ones(N), folds=folds).folds.tolist() == folds
+
+
+def test_no_fit_is_chosen_when_no_penalty_has_a_score():
+    result = _classify(1.0 * (np.arange(N) == 0), np.ones(N), check=False)
+    assert (result.path.status == Status.OK).all()
+    for fit in (result.fit, result.fit_one_se):
+        assert fit.status == Status.NOT_CONVERGED
+        assert np.isnan(stacked(fit)).all()
+
+
+def test_a_batch_of_keys_gives_each_its_own_choice():
+    X, y = simulate("linear")
+    keys = jax.random.split(KEY, 5)
+    batch = jax.vmap(lambda key: jaxreg.cross_validate(key, X, y, l2=10 * GRID, folds=2))(keys)
+    assert len(set(batch.best.tolist())) > 1
+    assert len(batch.path) == len(GRID)
+    np.testing.assert_array_equal(batch.path[1].coef, batch.path.coef[:, 1])
+    for coef, l2 in zip(batch.fit.coef, 10 * GRID[np.asarray(batch.best)], strict=True):
+        np.testing.assert_allclose(coef, reference("linear", X, y, l2=l2)[1:], atol=1e-5)
+
+
+def test_numpy_data_with_traced_penalties_follow_the_precision_of_jax():
+    X, y = simulate("linear", n=12)
+
+    def error(l2):
+        return jaxreg.cross_validate(None, X, y, l2=l2, folds="loo").mean.sum()
+
+    slopes = [(error(GRID + step) - error(GRID - step)) / 2e-6 for step in 1e-6 * np.eye(4)]
+    np.testing.assert_allclose(jax.grad(error)(jnp.asarray(GRID)), slopes, rtol=1e-3)
+
+
 def test_chunks_do_not_change_the_result(monkeypatch):
     X, y = simulate("logistic", 1)
     whole = jaxreg.cross_validate(KEY, X, y, "logistic", length=5, folds=4)
@@ -181,7 +237,8 @@ def test_cross_validation_under_jit_and_grad(x64):
         ({"ratio": 2}, "between 0 and 1"),
         ({"model": "poisson"}, "model must be one of"),
         ({"score": "error"}, "for a classifier"),
-        ({"folds": 1}, "from 2 to the 60 rows"),
+        ({"folds": 1}, "from 2 to the number of rows"),
+        ({"folds": [(range(40), range(40, 60)), (range(20, 60), range(20))]}, "a label for 60"),
         ({"folds": [0, 1]}, "a label for 60 rows"),
         ({"groups": [None] + ["a"] * (N - 1)}, r"groups\[0\]"),
         ({"folds": "loo"}, "linear model with l1=0"),
@@ -191,3 +248,9 @@ def test_cross_validation_under_jit_and_grad(x64):
 def test_bad_arguments_are_refused(options, message):
     with pytest.raises(jaxreg.InputError, match=message):
         jaxreg.cross_validate(KEY, *simulate("linear"), **options)
+
+
+@pytest.mark.parametrize("key", [None, jnp.array(1), jax.random.split(KEY)])
+def test_random_folds_need_one_key(key):
+    with pytest.raises(jaxreg.InputError, match="key"):
+        jaxreg.cross_validate(key, *simulate("linear"))

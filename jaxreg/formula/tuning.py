@@ -100,6 +100,11 @@ def cross_validate(
     """
     if model not in get_args(Kind):
         raise InputError(f"There is no model {model!r}. {suggestion(model, get_args(Kind))}")
+    if not isinstance(folds, int | np.integer | str):
+        raise InputError(
+            f"folds must be a whole number or name a column, but its type is {type(folds).__name__}"
+            ". Add each row's fold to the frame, so that it stays with its row."
+        )
     is_named = isinstance(folds, str) and folds != "loo"
     if is_named and groups is not None:
         raise InputError("Pass groups or the folds themselves, but not both.")
@@ -111,6 +116,9 @@ def cross_validate(
     arrays, labels = specification.arrays(rows), None
     if specification.clusters is not None:
         labels = pad(as_categories(rows.columns[specification.clusters]).codes)
+    if is_named:
+        # Folds, unlike groups, say nothing about how the rows were sampled.
+        specification = replace(specification, clusters=None)
 
     validation = jaxreg.cross_validate(
         key,

@@ -42,6 +42,7 @@ def path(
     fits = getattr(validation, "path", validation)
     if not isinstance(fits, Path):
         raise InputError(f"This plot needs a path or its validation, not {type(result).__name__}.")
+    _refuse_batch(fits)
     coef = np.asarray(fits.coef)
     if outcome not in (range(coef.shape[2]) if coef.ndim == 3 else [None]):
         choices = f"a number from 0 to {coef.shape[2] - 1}" if coef.ndim == 3 else "None"
@@ -83,6 +84,7 @@ def cross_validation(result: "CrossValidation | Tuning", *, ax: Axes | None = No
     validation = getattr(result, "validation", result)
     if not isinstance(validation, CrossValidation):
         raise InputError(f"This plot needs a cross-validation, not {type(result).__name__}.")
+    _refuse_batch(validation.path)
     ax, penalty, order = _penalty_axes(validation.path, ax)
     mean, se = np.asarray(validation.mean), np.asarray(validation.se)
     low, high = (mean - se)[order], (mean + se)[order]
@@ -95,6 +97,14 @@ def cross_validation(result: "CrossValidation | Tuning", *, ax: Axes | None = No
     canvas.legend(ax, marks, ["best", "within one standard error"])
     ax.set_ylabel("held-out score")
     return ax
+
+
+def _refuse_batch(fits: Path) -> None:
+    if fits.l2.ndim > 1:
+        raise InputError(
+            f"This plot needs one path, but there is a batch of shape {fits.l2.shape[:-1]}. Pick "
+            "one with jax.tree.map(lambda x: x[0], result)."
+        )
 
 
 def _penalty_axes(fits: Path, ax: Axes | None) -> tuple[Axes, np.ndarray, np.ndarray]:

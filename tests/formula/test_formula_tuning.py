@@ -43,6 +43,15 @@ def test_scores_and_models_equal_a_scikit_learn_pipeline(frame, tuning):
     assert "on standardised columns" in " ".join(str(tuning.model.summary()).split())
 
 
+def test_folds_are_not_taken_for_clusters(frame):
+    text = "y ~ x + `$noise$` + group"
+    model = formula.cross_validate(None, text, frame, l1=[9.0, 5.0, 0.0], folds="site").model
+    plain = formula.linear(text, frame).coefficients()
+    np.testing.assert_allclose(model.coefficients().std_error, plain.std_error)
+    with pytest.raises(jaxreg.InputError, match="name a column"):
+        formula.cross_validate(None, text, frame, folds=frame.site)
+
+
 def test_a_formula_takes_l1(frame):
     model = formula.linear("y ~ x + `$noise$` + group", frame, l1=0.3)
     X = np.column_stack([frame.x, frame["$noise$"], frame.group == "b"])
@@ -69,4 +78,6 @@ def test_plots_show_the_path_and_the_scores(tuning):
     np.testing.assert_array_equal(curve.get_ydata(), tuning.validation.mean)
     with pytest.raises(jaxreg.InputError, match="2 names for 3 columns"):
         plot.path(path, ["a", "b"])
+    with pytest.raises(jaxreg.InputError, match="needs one path"):
+        plot.path(jax.tree.map(lambda x: np.stack([x, x]), path))
     plt.close("all")

@@ -19,8 +19,8 @@ _LISTED_PER_ROW, _LISTED_IN_ALL = 16, 2**12
 _NORMAL_COUNT = 10_000
 
 
-def read_key(key: Any) -> PRNGKeyArray:
-    """A key of the kind that the draws here rely on, from one typed or raw key of any kind."""
+def one_key(key: Any) -> PRNGKeyArray:
+    """A typed key, from one typed or raw key."""
     if hasattr(key, "dtype") and key.dtype == np.uint32 and key.ndim == 1:
         key = jax.random.wrap_key_data(jnp.asarray(key))
     if not (isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):
@@ -30,7 +30,12 @@ def read_key(key: Any) -> PRNGKeyArray:
         )
     if key.ndim:
         raise InputError(f"key must be one key, but has shape {key.shape}. Use jax.vmap.")
-    words = jax.random.bits(key, (2,), jnp.uint32)
+    return key
+
+
+def read_key(key: Any) -> PRNGKeyArray:
+    """A key of the kind that the draws here rely on, from one of any kind."""
+    words = jax.random.bits(one_key(key), (2,), jnp.uint32)
     converted: Array = jax.random.wrap_key_data(words, impl="threefry2x32")
     return converted
 

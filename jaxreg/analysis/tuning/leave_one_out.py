@@ -49,7 +49,8 @@ def _errors(problem: Problem, l2: Array, factors: Array, aliased: Array) -> Any:
     factors, held = problem.per_row_of_theta(factors, 0), 1 - frame.factor
 
     # A basis that is orthonormal at a middling penalty, and diagonalises the penalty as well.
-    middle = jnp.nan_to_num(jnp.exp(jnp.nanmean(jnp.log(jnp.where(l2 > 0, l2, jnp.nan)))))
+    positive = lax.stop_gradient(jnp.where(l2 > 0, l2, jnp.nan))
+    middle = jnp.nan_to_num(jnp.exp(jnp.nanmean(jnp.log(positive))))
     identity = jnp.eye(len(factors), dtype=l2.dtype)
     basis, trusted, *_ = whiten_fully(rows, lambda b: b.weights, middle * factors + held, identity)
     penalty, rotation = one_at_a_time(jnp.linalg.eigh, gram(basis, factors))

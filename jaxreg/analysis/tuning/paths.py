@@ -4,13 +4,16 @@ from dataclasses import dataclass, fields
 from typing import Any, TypedDict, Unpack, cast
 
 import jax
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxreg.analysis.host import namespace
+from jaxreg.analysis.many.calls import within_trace
 from jaxreg.analysis.tuning.grid import Grid, read_grid
 from jaxreg.analysis.tuning.sweep import Sweep
 from jaxreg.models.call import Options, read_call
 from jaxreg.models.result import Fit, Model
+from jaxreg.precision import is_traced
 
 
 class PathOptions(TypedDict, total=False):
@@ -28,6 +31,8 @@ class PathOptions(TypedDict, total=False):
 @dataclass(frozen=True)
 class Path(Fit):
     """A :class:`Fit` with a leading axis over the penalties. ``path[i]`` is one of its fits.
+
+    Under ``vmap`` the batch's axes come first, and ``path[i]`` is the batch's fits at one penalty.
 
     Attributes
     ----------
@@ -53,16 +58,21 @@ class Path(Fit):
         return Path(**_fields_of_fit(fits), l1=l1, l2=l2)
 
     def __len__(self) -> int:
-        return len(self.l2)
+        return self.l2.shape[-1]
 
     def __iter__(self) -> Any:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: Any) -> Fit:
-        if isinstance(index, int) and not -len(self) <= index < len(self):
+        if isinstance(index, int | np.integer) and not -len(self) <= index < len(self):
             raise IndexError(f"The path has {len(self)} fits, and so no fit {index}.")
-        fit: Fit = jax.tree.map(lambda x: x[index], Fit(**_fields_of_fit(self)))
-        return fit
+        return fits_at(self, (*[slice(None)] * (self.l2.ndim - 1), index))
+
+
+def fits_at(path: Path, position: tuple[Any, ...]) -> Fit:
+    """Index the axes of a path's batch and penalties."""
+    fit: Fit = jax.tree.map(lambda x: x[position], Fit(**_fields_of_fit(path)))
+    return fit
 
 
 def _fields_of_fit(fit: Fit) -> dict[str, Any]:
@@ -115,5 +125,6 @@ def fit_path(
     ([2.0, 1.0, 0.5], [[0.0], [1.0], [1.5]])
     """
     call = read_call(model, X, y, cast(Options, options), num_classes)
+    call = within_trace(call) if is_traced(l1, l2, factors, ratio) else call
     sweep = Sweep.of(call, read_grid(call, l1, l2, factors, length, ratio), standardise)
     return Path.of(sweep.fit(), sweep.grid)

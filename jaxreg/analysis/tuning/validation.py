@@ -1,6 +1,6 @@
 """Choosing a penalty by how well it predicts rows that the fit did not see."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, Unpack, cast, get_args
 
@@ -9,10 +9,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxreg.analysis.host import namespace
+from jaxreg.analysis.many.calls import within_trace
 from jaxreg.analysis.tuning.folds import read_folds
 from jaxreg.analysis.tuning.grid import read_grid
 from jaxreg.analysis.tuning.leave_one_out import leave_one_out
-from jaxreg.analysis.tuning.paths import Path, PathOptions
+from jaxreg.analysis.tuning.paths import Path, PathOptions, fits_at
 from jaxreg.analysis.tuning.scores import Score, held_out_scores
 from jaxreg.analysis.tuning.sweep import NO_FOLD, Holdout, Sweep
 from jaxreg.errors import ConvergenceError, InputError, Status
@@ -38,7 +39,8 @@ class CrossValidation:
         The fits to all rows, with their penalties in ``path.l1`` and ``path.l2``.
     mean, se
         Each penalty's score over all held-out rows, and its standard error between the folds.
-        NaN, and never chosen, if any of its fits failed.
+        NaN, and never chosen, if any of its fits failed. If that leaves no choice, ``fit`` and
+        ``fit_one_se`` have failed too.
     best
         The index of the lowest score. Of equal ones, that of the strongest penalty.
     one_se
@@ -68,12 +70,24 @@ class CrossValidation:
     @property
     def fit(self) -> Fit:
         """The fit to all rows at the best penalty."""
-        return self.path[self.best]
+        return self._chosen(self.best)
 
     @property
     def fit_one_se(self) -> Fit:
         """The fit to all rows at the ``one_se`` penalty."""
-        return self.path[self.one_se]
+        return self._chosen(self.one_se)
+
+    def _chosen(self, index: Int[Array, "*batch"]) -> Fit:
+        xp, position = namespace(self.mean), (*np.indices(np.shape(index), sparse=True), index)
+        fit, is_scored = fits_at(self.path, position), ~xp.isnan(self.mean[position])
+
+        def unless_arbitrary(x: Any, otherwise: Any = np.nan) -> Any:
+            keep = is_scored.reshape(is_scored.shape + (1,) * (x.ndim - is_scored.ndim))
+            return xp.where(keep, x, otherwise)[()]
+
+        params, loss = jax.tree.map(unless_arbitrary, (fit.params, fit.loss))
+        failure = xp.where(fit.status == Status.OK, np.int32(Status.NOT_CONVERGED), fit.status)
+        return replace(fit, params=params, loss=loss, status=unless_arbitrary(fit.status, failure))
 
 
 def cross_validate(
@@ -123,6 +137,7 @@ def cross_validate(
     ([2.0, 0.5], [0.6])
     """
     call = read_call(model, X, y, cast(Options, options), num_classes)
+    call = within_trace(call) if is_traced(key, l1, l2, factors, ratio, groups) else call
     if not isinstance(score, str) or score not in get_args(Score)[: 1 + (model != "linear")]:
         raise InputError(f"score must be 'loss', or 'error' for a classifier, but is {score!r}.")
     request = read_grid(call, l1, l2, factors, length, ratio)
