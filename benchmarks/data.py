@@ -63,14 +63,14 @@ class Simulation:
         if self.model == "linear":
             y = z[..., 0] + rng.normal(size=(*fits, n))
         else:
-            y = _labels(rng, z, options.balance)
+            y = draw_labels(rng, z, options.balance)
         if options.sort:
             order = y.argsort(-1, kind="stable")
             X, y = np.take_along_axis(X, order[..., None], -2), np.take_along_axis(y, order, -1)
         return Problem(self.model, X, y, self.l2, columns)
 
 
-def _labels(
+def draw_labels(
     rng: np.random.Generator, z: Float[np.ndarray, "*fits n K"], balance: float | None
 ) -> np.ndarray:
     binary = z.shape[-1] == 1

@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 import jaxreg
 from benchmarks import timing
 from benchmarks.contest import Cells, Suite, cells, race
-from benchmarks.data import DataOptions, _labels
+from benchmarks.data import DataOptions, draw_labels
 from benchmarks.measure import say
 from benchmarks.peers import MAX_STEPS
 from benchmarks.problem import Accuracy
@@ -57,7 +57,7 @@ def simulate_text(n: int, p: int, zipf: bool, options: DataOptions) -> tuple[Any
     counts.sum_duplicates()
     X = sparse.csr_array(TfidfTransformer().fit_transform(counts)).sorted_indices()
     z = X @ rng.normal(size=(p, 1))
-    y = _labels(rng, options.signal * (z - z.mean()) / z.std(), options.balance)
+    y = draw_labels(rng, options.signal * (z - z.mean()) / z.std(), options.balance)
     order = y.argsort(kind="stable") if options.sort else np.arange(n)
     return X[order], y[order]
 

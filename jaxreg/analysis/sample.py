@@ -113,7 +113,7 @@ def run(
         result: T = compiled(thorough=True)[0]
         return result
 
-    _refuse_fit(sample.fit)
+    refuse_fit(sample.fit)
     is_hard = spec.model == "baseline" and np.any(sample.fit.aliased)
     for thorough in [True] if is_hard else [False, True]:
         attempt = partial(compiled, thorough=thorough)
@@ -123,7 +123,7 @@ def run(
         if not checks.valid:
             _check_weights(given.weights)
         diagnosis.check_values(sample.inputs, spec)
-        _refuse_data(checks)
+        refuse_data(checks)
     raise InputError(
         f"The information in these data is singular in {spec.dtype}. Check that they are the "
         "data that were fitted, and work in float64."
@@ -166,7 +166,7 @@ def _applies(fit: Fit, information: Information) -> Bool[Array, ""]:
     return (fit.status == Status.OK) & ~fit.penalised & jnp.stack(information.checks).all()
 
 
-def _refuse_fit(fit: Fit) -> None:
+def refuse_fit(fit: Fit) -> None:
     if (status := Status(int(fit.status))) != Status.OK:
         raise InputError(f"The fit failed with status {status.name}, so there is no estimate.")
     if fit.penalised:
@@ -176,7 +176,7 @@ def _refuse_fit(fit: Fit) -> None:
         )
 
 
-def _refuse_data(checks: Checks) -> None:
+def refuse_data(checks: Checks) -> None:
     if checks.accurate and not checks.at_optimum:
         raise InputError(
             "These are not the data that were fitted: the fit is not at their optimum. Pass the "

@@ -14,7 +14,7 @@ from jaxtyping import ArrayLike
 from jaxreg.analysis.inference import Spread, check_options, summarise, tabulate
 from jaxreg.analysis.information import Information, Sample
 from jaxreg.analysis.result import Covariance, Inference
-from jaxreg.analysis.sample import _refuse_data, _refuse_fit, read, require_room
+from jaxreg.analysis.sample import read, refuse_data, refuse_fit, require_room
 from jaxreg.analysis.sandwich import small_sample_factor
 from jaxreg.errors import InputError
 from jaxreg.models.inputs import read_scalar
@@ -78,7 +78,7 @@ def infer_batches(
     given = read(fit, *first, None)
     joint = check_options(given.spec, cov, None, level, joint)
     require_room(given, joint)
-    _refuse_fit(fit)
+    refuse_fit(fit)
 
     spec, dtype = given.spec._replace(dtype=np.dtype(np.float64)), given.spec.dtype
     blocks_read = itertools.chain([first], blocks)
@@ -116,7 +116,7 @@ def _measure(
         information, setting = _wide(conclude, sums, setting, spec)
         checks = jax.tree.map(lambda x: np.asarray(x).all(), information.checks)
         if checks.accurate and (done or not spec.firth):
-            _refuse_data(checks)
+            refuse_data(checks)
             return information, setting
         blocks = source.blocks()
     raise InputError(
