@@ -8,6 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import statsmodels.api as sm
 from data import MODELS, K, P, reference, simulate, stacked, standardised_error
@@ -129,6 +132,13 @@ def test_least_squares_takes_one_pass_at_any_level_and_scale(seed, level, scale)
     assert_allclose(fit.coef, expected, atol=1e-9 * np.abs(expected).max())
 
 
+def test_a_constant_response_gets_exact_zeros_in_one_pass():
+    X, y = simulate("linear", n=ROWS)
+    fit = fit_batches(iter(Loader(X, np.column_stack([y, np.full(ROWS, 0.1)]))))
+    assert stacked(fit)[:, 1].tolist() == [0.1, 0, 0, 0]
+    assert_allclose(stacked(fit)[:, 0], reference("linear", X, y), rtol=1e-6)
+
+
 def test_ill_conditioned_responses_are_refined_over_more_passes():
     # Residuals of opposite sign on twin rows leave the whole-number coefficients exactly optimal.
     rng = np.random.default_rng(0)
@@ -190,6 +200,17 @@ def test_aliased_column_gets_zero_and_a_warning(model):
     family = sm.families.Gaussian() if model == "linear" else sm.families.Binomial()
     assert_allclose(se[::2], sm.GLM(y, sm.add_constant(X[:, ::2]), family).fit().bse[1:], rtol=1e-5)
     assert np.isnan(se[1])
+
+
+def test_a_weighted_generator_with_an_aliased_column_needs_no_second_pass():
+    X, y = simulate("linear", n=ROWS)
+    X[:, 1] = 0.1 * X[:, 0] + 1000
+    # Even at first, so that the rows before the weights differ must count too.
+    weights = np.where(np.arange(ROWS) < 1000, 2.0, 1 + np.arange(ROWS) % 3)
+    X[1000:, 2] = 0
+    with pytest.warns(jaxreg.CollinearityWarning, match="column 1 "):
+        fit = fit_batches(iter(Loader(X, y, weights)))
+    assert_allclose(stacked(fit)[[0, 1, 3]], reference("linear", X[:, ::2], y, weights), atol=1e-6)
 
 
 def rare_column(labels):
@@ -255,6 +276,33 @@ def test_bad_value_is_reported_with_its_batch_and_row(part, index, value, messag
     batches[2][part][index] = value
     with pytest.raises(InputError, match=f"In batch 2: {message}"):
         fit_batches(batches, "logistic")
+
+
+def test_one_long_batch_is_not_copied_even_to_report_a_bad_value(monkeypatch):
+    monkeypatch.setattr(source, "MAX_BLOCK_ROWS", 4096)
+    n = 500_000
+    X, y = np.ones((n, P), np.float32), np.ones(n, np.int32)
+    X[-1, 2] = np.nan
+    tracemalloc.start()
+    with pytest.raises(InputError, match=rf"X\[{n - 1}, 2\] \(row {n - 1}, column 2\)"):
+        for _ in source.Source([(X, y)], "linear", None).blocks():
+            pass
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < n
+
+
+@pytest.mark.parametrize("table", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_frames_must_name_the_same_columns(table):
+    X, y = simulate("linear")
+    a, b, c = X.T
+    first = table({"a": a, "b": b, "c": c})
+    fit = fit_batches([(first, y), (X, y), (first, y)])
+    assert_allclose(stacked(fit), reference("linear", X, y), rtol=1e-6)
+    with pytest.raises(InputError, match=r"In batch 1: column 1 of X is 'c', but .* was 'b'"):
+        fit_batches([(first, y), (table({"a": a, "c": c, "b": b}), y)])
+    with pytest.raises(InputError, match="In batch 1: column 0 of y is 'c'"):
+        fit_batches([(X, first), (X, table({"c": c, "b": b, "a": a}))])
 
 
 def test_bad_value_without_checks_is_a_status():

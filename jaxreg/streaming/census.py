@@ -1,5 +1,7 @@
 """The first pass, and what it keeps of the rows."""
 
+import copy
+
 import numpy as np
 from jaxtyping import Float
 
@@ -14,7 +16,7 @@ SAMPLE_ELEMENTS, MAX_SAMPLE_ROWS = 2**24, 2**18
 class Census:
     """A uniform sample of the rows, their total weights, and for least squares their factor."""
 
-    def __init__(self, first: Batch, is_linear: bool, intercept: bool) -> None:
+    def __init__(self, first: Batch, is_linear: bool, intercept: bool, is_only_pass: bool) -> None:
         width = first.X.shape[1] + first.y[0].size
         self.block_length = len(first.X)
         self._kept = first.zeros(min(SAMPLE_ELEMENTS // width + 1, MAX_SAMPLE_ROWS))
@@ -24,6 +26,9 @@ class Census:
         self.class_weights: Float[np.ndarray, " classes"] = np.zeros(MAX_CLASSES)
         has_room = is_linear and width <= MAX_HESSIAN_SIZE
         self.triangle = Triangle(width, intercept) if has_room else None
+        # Rank is judged with even weights. Only a source that cannot be read again pays for them.
+        self.even_triangle: Triangle | None = None
+        self._is_only_pass, self._even_weight = is_only_pass, first.weights[0]
 
     @property
     def sample(self) -> Batch:
@@ -42,7 +47,11 @@ class Census:
         labels = np.zeros(len(rows.y), int) if self._is_linear else rows.y.astype(int)
         self.class_weights += np.bincount(labels, rows.weights, MAX_CLASSES)
         if self.triangle is not None:
-            self.triangle.absorb(np.column_stack([rows.X, rows.y]), rows.weights)
+            columns = np.column_stack([rows.X, rows.y])
+            if self._is_only_pass and self.lightest < self.heaviest:
+                self.even_triangle = self.even_triangle or copy.deepcopy(self.triangle)
+                self.even_triangle.absorb(columns, np.full(len(columns), self._even_weight))
+            self.triangle.absorb(columns, rows.weights)
 
     def _keep_some(self, rows: Batch) -> None:
         """Reservoir sampling: once it is full, row i draws a place from 0 to i, which may miss."""

@@ -86,7 +86,8 @@ def fit_batches(
                 first = read(block, init=None, offset=None)
                 if first.check:
                     diagnosis.check_values(first.inputs, first.spec)
-                census = Census(block, model == "linear", first.spec.intercept)
+                is_only_pass = isinstance(batches, Iterator)
+                census = Census(block, model == "linear", first.spec.intercept, is_only_pass)
             census.add(block.unpadded())
     except InputError:
         if source.bad_rows is None or options.get("check", True):
@@ -158,7 +159,7 @@ class _Fitter:
             return None
         aliased = self._aliased(triangle)
         if aliased.any() and self.census.lightest < self.census.heaviest:
-            aliased = self._aliased(self._unweighted_triangle())
+            aliased = self._aliased(self.census.even_triangle or self._unweighted_triangle())
         X, y = np.where(aliased, 0, rows[:, :p]), rows[:, p:]
         equivalent = inputs._replace(X=X, y=y.reshape(-1, *spec.outputs), weights=None, init=None)
         fit = fit_call(Call(equivalent, spec._replace(dtype=X.dtype), check=False))

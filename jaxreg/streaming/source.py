@@ -1,6 +1,7 @@
 """Reading a source of batches, pass after pass, as checked blocks of one shape."""
 
 import functools
+import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, get_args
 
@@ -34,6 +35,8 @@ HOW_TO_REREAD = (
     "Pass a list of batches, an object that can be iterated many times, or a function that "
     "starts afresh on each call, such as the generator function itself."
 )
+# The row in "y[7]" and in "X[7, 0] (row 7, column 0)".
+_ROW = re.compile(r"(?<=\[)\d+|(?<=\(row )\d+")
 
 
 class Batch(NamedTuple):
@@ -99,6 +102,7 @@ class Source:
         # The rows among which a bad value was found, if one was.
         self.bad_rows: Batch | None = None
         self._empty: Batch | None = None
+        self._names: dict[str, list[Any]] = {}
 
     def blocks(self) -> Generator[Batch, None, None]:
         """One pass over the rows that have weight. A linear model's y comes less its offset."""
@@ -143,32 +147,31 @@ class Source:
         count = 0
         for number, given in numbered:
             try:
-                yield from self._cut(_read(given, self.model))
+                batch = _read(given, self.model)
+                if len(batch.X):
+                    empty = self._match(batch)
+                    self._match_names(given)
+                    yield from ((piece, empty) for piece in self._cut(batch, empty))
             except InputError as error:
                 raise InputError(f"In batch {number}: {error}") from None
             count += 1
         self._num_batches = count
 
-    def _cut(self, batch: Batch) -> Iterator[tuple[Batch, Batch]]:
-        if len(batch.X) == 0:
-            return
-        empty = self._match(batch)
+    def _cut(self, batch: Batch, empty: Batch) -> Iterator[Batch]:
         for start in range(0, len(batch.X), len(empty.X)):
             piece = batch.take(slice(start, start + len(empty.X)))
             if self.passes == 1:
-                try:
-                    self._check(piece)
-                except InputError:
-                    self.bad_rows = piece
-                    self._check(batch.take(slice(start + len(piece.X))))  # to number the row
-                    raise
+                self._check(piece, start)
             piece = piece._replace(weights=cast("weights", piece.weights, empty.X.dtype))
             counts = piece.weights > 0
-            yield piece if counts.all() else piece.take(counts), empty
+            yield piece if counts.all() else piece.take(counts)
 
     def _match(self, batch: Batch) -> Batch:
         """The empty block, whose columns and precision the first batch sets for all."""
-        precise = [batch.X, *([exact_responses(batch.y)] if self.model == "linear" else [])]
+        precise = [batch.X]
+        if self.model == "linear":
+            # The extremes decide as all of y would, and a memory map is not copied.
+            precise.append(exact_responses(np.array([batch.y.min(), batch.y.max()])))
         dtype = working_dtype(False, *precise, *([] if batch.offset is None else [batch.offset]))
         if self._empty is None:
             width = batch.X.shape[1] + batch.y[0].size
@@ -184,12 +187,30 @@ class Source:
             )
         return self._empty
 
-    def _check(self, rows: Batch) -> None:
+    def _match_names(self, given: Sequence[Any]) -> None:
+        """Frames are read by position, so they must all have the same columns in the same order."""
+        for name, part in zip(Batch._fields, given, strict=False):
+            if own := _column_names(part):
+                first = self._names.setdefault(name, own)
+                for place, (found, wanted) in enumerate(zip(own, first, strict=False)):
+                    if found != wanted:
+                        raise InputError(
+                            f"column {place} of {name} is {found!r}, but in an earlier batch it "
+                            f"was {wanted!r}. Select the same columns, in the same order, from "
+                            "every batch, and encode categories with one fixed list of levels."
+                        )
+
+    def _check(self, rows: Batch, start: int) -> None:
+        """Check the rows that begin at row `start` of their batch."""
         if not np.any(rows.weights):
             return
         outputs = (self.num_classes or MAX_CLASSES,) if self.model in get_args(Scheme) else ()
         inputs = Inputs._make([None] * len(Inputs._fields))._replace(**rows._asdict())
-        check_values(inputs, Spec(self.model, outputs, rows.X.dtype, True, False, None))
+        try:
+            check_values(inputs, Spec(self.model, outputs, rows.X.dtype, True, False, None))
+        except InputError as error:
+            self.bad_rows = rows
+            raise InputError(_ROW.sub(lambda row: str(start + int(row[0])), str(error))) from None
 
 
 def _read(given: Any, model: Model) -> Batch:
@@ -205,6 +226,8 @@ def _read(given: Any, model: Model) -> Batch:
         raise InputError("X is sparse, but batches must be dense. Yield X.toarray().")
     X, y = np.asarray(read_features(X)), as_numbers("y", y)
     n, outputs = len(X), y.shape[1:2] if model == "linear" else ()
+    if outputs == (0,):
+        raise InputError("y has no columns, so there is nothing to fit.")
     y = read_per_row("y", y, (n, *outputs))
     weights = np.broadcast_to(1, n) if weights is None else read_per_row("weights", weights, (n,))
     if offset is not None:
@@ -212,6 +235,13 @@ def _read(given: Any, model: Model) -> Batch:
         outputs = offset.shape[1:2] if model in get_args(Scheme) else outputs
         offset = read_per_row("offset", offset, (n, *outputs))
     return Batch(X, y, weights, offset).map(np.asarray)
+
+
+def _column_names(part: Any) -> list[Any]:
+    """Those of a pandas, polars or Arrow table. An array has none."""
+    if hasattr(type(part), "column_names"):
+        return list(part.column_names)
+    return list(part.columns) if hasattr(type(part), "columns") else []
 
 
 def _describe(part: np.ndarray | None) -> str:

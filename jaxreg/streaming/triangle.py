@@ -36,8 +36,10 @@ class Triangle:
         columns, weights = columns.astype(float, copy=False), weights.astype(float)
         if self.intercept:
             self._weight += weights.sum()
-            shift = np.einsum("i,ij->j", weights / self._weight, columns)
-            origin = self.origin * (1 - weights.sum() / self._weight) + shift
+            mean = np.einsum("i,ij->j", weights / weights.sum(), columns)
+            # A constant must centre to exact zeros, or its rounding would be fitted.
+            mean = np.where((columns == columns[0]).all(0), columns[0], mean)
+            origin = self.origin + (mean - self.origin) * (weights.sum() / self._weight)
             for R in self._parts.values():
                 R[0, 1:] -= R[0, 0] * (origin - self.origin)
             self.origin = origin
