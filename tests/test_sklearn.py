@@ -11,6 +11,7 @@ from data import reference, simulate
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn import linear_model
+from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -131,6 +132,17 @@ def test_padding_a_larger_dense_matrix_changes_nothing():
         model = LinearRegression(fit_intercept=False).fit(X.astype(np.float32), y)
     assert type(model.coef_) is np.ndarray
     assert_allclose(model.coef_, np.linalg.lstsq(X.astype(np.float32).astype(float), y)[0], 1e-6)
+
+
+@pytest.mark.parametrize("model", [LinearRegression(), LogisticRegression()])
+def test_a_failed_refit_leaves_no_stale_coefficients(model):
+    X, y = simulate("logistic")
+    frame = pd.DataFrame(X, columns=["a", "b", "c"])
+    model.fit(frame, y)
+    with pytest.raises(jaxreg.InputError):
+        model.fit(frame[["c", "b", "a"]], y, sample_weight=0)
+    with pytest.raises(NotFittedError):
+        model.predict(frame[["c", "b", "a"]])
 
 
 def test_failures_are_the_fitters_own():

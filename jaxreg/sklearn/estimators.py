@@ -22,6 +22,10 @@ from jaxreg.sklearn.padding import fit_padded
 
 _FEATURES = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
 _WEIGHT_RULE = "weights must be finite and not negative."
+_TRANSLATION = (
+    "In LogisticRegression, a larger l2 is a smaller C, max_steps is max_iter, and classes are "
+    "numbered in sorted order. Only jaxreg.fit_logistic has firth."
+)
 
 
 class _LinearModel(BaseEstimator):  # type: ignore[misc]
@@ -36,12 +40,20 @@ class _LinearModel(BaseEstimator):  # type: ignore[misc]
         tags.input_tags.sparse = True
         return tags
 
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "coef_")
+
+    def _forget(self) -> None:
+        """A fit that fails must not leave the last coefficients beside the new columns' names."""
+        for name in ("fit_", "coef_", "intercept_", "n_iter_", "classes_"):
+            self.__dict__.pop(name, None)
+
     def _options(self) -> dict[str, Any]:
         return {"intercept": self.fit_intercept, "tol": self.tol, "max_steps": self.max_iter}
 
     def _linear_predictor(self, X: Any) -> np.ndarray:
         # One product on the host takes less time than compiling it for each new shape.
-        check_is_fitted(self, "coef_")
+        check_is_fitted(self)
         X = validate_data(self, X, reset=False, **_FEATURES)
         return np.asarray(X @ self.coef_.T + self.intercept_)
 
@@ -92,6 +104,7 @@ class LinearRegression(MultiOutputMixin, RegressorMixin, _LinearModel):  # type:
 
     def fit(self, X: Any, y: Any, sample_weight: ArrayLike | None = None) -> Self:
         """Fit to dense or sparse ``X``. A weight of 3 equals three copies of the row."""
+        self._forget()
         X, y = validate_data(self, X, y, multi_output=True, y_numeric=True, **_FEATURES)
         y = as_numbers("y", y)
         weights = _read_weights(sample_weight, len(y))
@@ -164,6 +177,7 @@ class LogisticRegression(ClassifierMixin, _LinearModel):  # type: ignore[misc]
 
     def fit(self, X: Any, y: Any, sample_weight: ArrayLike | None = None) -> Self:
         """Fit to dense or sparse ``X``. A weight of 3 equals three copies of the row."""
+        self._forget()
         self._check_parameters()
         X, y = validate_data(self, X, y, **_FEATURES)
         check_classification_targets(y)
@@ -174,7 +188,7 @@ class LogisticRegression(ClassifierMixin, _LinearModel):  # type: ignore[misc]
         try:
             self.fit_ = fit_padded(fitter, X, codes, weights, l1, l2, **self._options())
         except (SeparationError, ConvergenceError) as error:
-            error.add_note("In LogisticRegression, a larger l2 is a smaller C.")
+            error.add_note(_TRANSLATION)
             raise
         self.classes_, self.n_iter_ = classes, np.array([self.fit_.steps])
         self.coef_ = np.array(self.fit_.coef.T, ndmin=2)
