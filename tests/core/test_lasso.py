@@ -86,6 +86,21 @@ def test_ties_between_columns_and_between_classes_give_a_minimiser(dtype, seed):
     assert distance_to_optimum("softmax", fit, X, y, 0.002) < TOL[dtype]
 
 
+def test_float32_does_not_guess_between_nearly_collinear_columns():
+    X = np.vander(np.linspace(1, 2, 40), 13)[:, :-1]
+    X, settled = (X / X.std(0)).astype(np.float32), []
+    for seed in range(100):
+        rng = np.random.default_rng(seed)
+        y = (X[:, :6] @ rng.normal(size=6) + rng.normal(size=40)).astype(np.float32)
+        for l1 in 10 ** rng.uniform(-3, 0, 8):
+            fit = jaxreg.fit_linear(X, y, l1=l1, check=False)
+            settled.append(fit.status == Status.OK)
+            if settled[-1]:
+                exact = jaxreg.fit_linear(X.astype(float), y.astype(float), l1=l1).coef
+                assert np.abs(np.asarray(fit.coef) - exact).max() <= 1e-3 * np.abs(exact).max()
+    assert np.mean(settled) > 0.8
+
+
 def test_only_unpenalised_columns_separate_or_alias():
     X, y = simulate("logistic")
     fit = partial(jaxreg.fit_logistic, l2=np.zeros(P))

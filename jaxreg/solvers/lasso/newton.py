@@ -17,6 +17,7 @@ from jaxreg.solvers.accuracy import MAX_MOVE, estimate_error, largest_move
 from jaxreg.solvers.lasso.model import Model, choose, is_outside, measure
 from jaxreg.solvers.lasso.penalty import Penalised, Trial, least_slope, pinned
 from jaxreg.solvers.lasso.tableau import Quadratic, Tableau, minimise, sweep_all
+from jaxreg.solvers.lasso.ties import are_ties, doubtful_entries
 from jaxreg.solvers.objective import Point, dot
 from jaxreg.solvers.problem import Outcome, Theta
 
@@ -98,13 +99,16 @@ class ProximalNewton(NamedTuple):
         quadratic = Quadratic(diagonal, lasso, movable, self._noise(memory))
         x, tableau, solved = minimise(quadratic, tableau, x, gradient_at(x))
         memory = memory._replace(tableau=tableau, x=x)
-        slopes = model.take(point.gradient) + gradient_at(x)
+        gradient = gradient_at(x)
+        slopes = model.take(point.gradient) + gradient
         loss = jnp.maximum(point.loss + dot(slopes, x - model.take(point.theta)) / 2, 0)
 
         step = model.put(x, point.theta) - point.theta
         is_accurate = _rounding(tableau.inflation) < 0.5
         is_missing = self._is_violated_outside(memory)
         converged, at_rest = self._judge(memory, step, solved & is_accurate & ~is_missing)
+        doubtful = doubtful_entries(quadratic, tableau, x, gradient, self.tol) & converged
+        converged &= are_ties(self.penalised.objective, model, tableau, doubtful)
         # The nonzero columns themselves are too nearly collinear, or too many for the working set.
         hopeless = is_fresh & ~(_rounding(matmul(tableau.variances(), diagonal)) < 0.5)
         hopeless |= is_missing & ((x != 0).sum() > int(0.9 * len(x)))
