@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from data import N, P, fitter, reference, simulate, stacked
 from devices import AUTO, EXPLICIT, assert_close, elsewhere, largest, mesh, processes, run, split
+from optimality import distance_to_optimum
 from scipy import special
 
 import jaxreg
@@ -100,6 +101,17 @@ def test_a_lasso_meets_its_optimality_conditions(workers):
     assert 0 < active.sum() < P
     assert_close(pull[active], 0.3 * np.sign(coef)[active])
     assert (abs(pull[~active]) < 0.3).all()
+
+
+@elsewhere
+def test_paths_and_cross_validation_take_sharded_rows(workers):
+    X, y = (x.astype(np.float32) for x in simulate("linear", n=SOME))
+    rows, folds = split(mesh(EXPLICIT), X, y), np.arange(SOME) % 2
+    path = jaxreg.fit_path(*rows, length=3)
+    assert distance_to_optimum("linear", path[1], X, y, float(path.l1[1])) < 1e-3
+    result = jaxreg.cross_validate(None, *rows, l2=[0.0], folds=folds)
+    theta = reference("linear", X, y, folds != 0)
+    assert_close(result.scores[0, 0], np.mean((y - theta[0] - X @ theta[1:])[folds == 0] ** 2))
 
 
 @elsewhere

@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxreg.design.block import Block
+from jaxreg.design.mesh import partitioned
 from jaxreg.errors import InputError
 from jaxreg.models.call import Call
 from jaxreg.models.diagnosis import require
@@ -108,6 +109,13 @@ def automatic_grid(
 
     For l1, `inputs.init` is the fit of the unpenalised columns, if there are any.
     """
+    compute = partial(_grid_values, spec=spec, standardise=standardise, automatic=automatic)
+    return partitioned(compute, inputs, grid, ratio)
+
+
+def _grid_values(
+    inputs: Inputs, grid: Grid, ratio: Any, spec: Spec, standardise: bool, automatic: str
+) -> Float[Array, " L"]:
     inputs, grid = lax.stop_gradient((inputs, grid))
     problem = as_problem(inputs._replace(l1=None if grid.l1 is None else grid.l1[0]), spec)
     l1, l2 = grid.at(slice(1)).per_column(problem, standardise)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxreg.analysis.host import Values, namespace
 from jaxreg.analysis.tuning.grid import Grid, Request, automatic_grid
+from jaxreg.design.mesh import partitioned
 from jaxreg.errors import ConvergenceError, InputError, SeparationError, Status
 from jaxreg.maths.losses import Params
 from jaxreg.models import diagnosis
@@ -123,13 +124,20 @@ class Sweep(NamedTuple):
         self, solver: Solver, grid: Grid, holdout: Holdout | None, init: Params | None
     ) -> tuple[Fit, Array]:
         inputs, spec, check = self.call
-        arguments = inputs, grid, holdout, init, np.bool_(not check), solver, spec, self.standardise
+        arrays = inputs, grid, holdout, init, np.bool_(not check)
+        arguments = arrays, solver, spec, self.standardise
         result: tuple[Fit, Array] = self.call.compute(partial(_program, *arguments))
         return result
 
 
 @partial(jax.jit, static_argnames=("solver", "spec", "standardise"))
 def _program(
+    arrays: tuple[Any, ...], solver: Solver, spec: Spec, standardise: bool
+) -> tuple[Fit, Array]:
+    return partitioned(partial(_paths, solver=solver, spec=spec, standardise=standardise), *arrays)
+
+
+def _paths(
     inputs: Inputs,
     grid: Grid,
     holdout: Holdout | None,

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxreg.analysis.host import namespace
-from jaxreg.analysis.many.calls import within_trace
+from jaxreg.analysis.many.calls import unsharded, within_trace
 from jaxreg.analysis.tuning.folds import read_folds
 from jaxreg.analysis.tuning.grid import read_grid
 from jaxreg.analysis.tuning.leave_one_out import leave_one_out
@@ -136,7 +136,9 @@ def cross_validate(
     >>> result.mean.round(3).tolist(), result.fit.coef.round(3).tolist()
     ([2.0, 0.5], [0.6])
     """
-    call = read_call(model, X, y, cast(Options, options), num_classes)
+    X, y, folds, groups = map(unsharded, (X, y, folds, groups))
+    given = {name: unsharded(value) for name, value in options.items()}
+    call = read_call(model, X, y, cast(Options, given), num_classes)
     call = within_trace(call) if is_traced(key, l1, l2, factors, ratio, groups) else call
     if not isinstance(score, str) or score not in get_args(Score)[: 1 + (model != "linear")]:
         raise InputError(f"score must be 'loss', or 'error' for a classifier, but is {score!r}.")
