@@ -195,7 +195,8 @@ def _separation(runaway: np.ndarray, inputs: Inputs, spec: Spec) -> SeparationEr
             columns = np.flatnonzero(sizes.any(1)).tolist()
     subject = listed("column", columns) + " of X" if columns else "the intercept"
     apart = f" (most clearly {listed('class', classes)})" if classes else ""
-    remedy = "" if spec.outputs else ", firth=True for a bias-reduced estimate"
+    can_firth = not spec.outputs and inputs.l1 is None and inputs.X.shape[1] < MAX_HESSIAN_SIZE
+    remedy = ", firth=True for a bias-reduced estimate" if can_firth else ""
     return SeparationError(
         f"The classes{apart} are separated by {subject}: some rows can be predicted perfectly, "
         f"so the coefficients grow without limit. Use l2 > 0 for a penalised estimate{remedy}, "
