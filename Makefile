@@ -8,7 +8,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/has-demo
 	$(BIN)/python tutorials/quickstart.py
 
-test: test-code test-docs
+# Side by side, as the site's examples run on one core.
+test: $(VENV)/has-test $(VENV)/has-docs
+	$(MAKE) --jobs=2 test-code test-docs
 
 # TESTS narrows the run to some files.
 test-code: $(VENV)/has-test
