@@ -189,6 +189,8 @@ def _cubic(spline: Callable[..., Any], knots_beyond_df: int) -> Transform:
         if knots is None:
             distinct, inner = np.unique(x), _whole_number(df, "df", least=3) + knots_beyond_df - 2
             knots = _quantiles(distinct, np.ones_like(distinct), inner)
+        if not len(knots):
+            raise ValueError("it needs at least one knot")
         return {"knots": _knots(x, knots, lower_bound, upper_bound)}
 
     return Transform(learn, _spline(spline), spans_intercept=True)

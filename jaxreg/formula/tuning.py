@@ -29,8 +29,10 @@ class Tuning:
 
     Attributes
     ----------
-    model, model_one_se
-        The models at the best penalty, and at the strongest within one standard error of it.
+    model
+        The model at the best penalty.
+    model_one_se
+        The model at the strongest penalty within one standard error of the best.
     validation
         The :class:`jaxreg.CrossValidation`, whose columns are ``terms``.
 

@@ -44,10 +44,11 @@ class Options(TypedDict, total=False):
         Frequencies of shape ``(n,)``: 3 equals three copies of the row, and 0 equals deleting it.
     offset
         Added to the linear predictor, and of its shape: ``(n,)``, or ``(n, K)``.
-    l1, l2
-        The lasso penalty ``l1 * abs(coef)`` and the ridge penalty ``l2 / 2 * coef**2``, on the
-        columns as given. Each is one number, or one for each column, and is added to the weighted
-        *mean* loss. The defaults are 0. ``l1`` gives exact zeros.
+    l1
+        The lasso penalty ``l1 * abs(coef)``, which gives exact zeros. Otherwise it is like ``l2``.
+    l2
+        The ridge penalty ``l2 / 2 * coef**2``, on the columns as given: one number, or one for
+        each column. It is added to the weighted *mean* loss. The default is 0.
     intercept
         Whether to fit an intercept, which is never penalised. The default is True.
     optimizer

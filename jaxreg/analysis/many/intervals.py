@@ -20,8 +20,10 @@ class BootstrapInterval(NamedTuple):
     ----------
     se
         The standard deviation of the replicates that did not fail.
-    conf_low, conf_high
-        The ends of the percentile interval.
+    conf_low
+        The lower end of the percentile interval.
+    conf_high
+        Its upper end.
     failed
         How many replicates failed.
 

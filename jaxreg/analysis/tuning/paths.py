@@ -36,8 +36,10 @@ class Path(Fit):
 
     Attributes
     ----------
-    l1, l2
-        Each fit's penalties, before ``factors`` and ``standardise`` apply.
+    l1
+        Each fit's lasso penalty, before ``factors`` and ``standardise`` apply.
+    l2
+        Likewise its ridge penalty.
 
     Examples
     --------

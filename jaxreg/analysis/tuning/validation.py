@@ -37,10 +37,11 @@ class CrossValidation:
     ----------
     path
         The fits to all rows, with their penalties in ``path.l1`` and ``path.l2``.
-    mean, se
-        Each penalty's score over all held-out rows, and its standard error between the folds.
-        NaN, and never chosen, if any of its fits failed. If that leaves no choice, ``fit`` and
-        ``fit_one_se`` have failed too.
+    mean
+        Each penalty's score over all held-out rows. NaN, and never chosen, if any of its fits
+        failed.
+    se
+        The standard error of that score, between the folds.
     best
         The index of the lowest score. Of equal ones, that of the strongest penalty.
     one_se
