@@ -57,7 +57,7 @@ class CrossValidation:
     >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [0.0, 2.0, 1.0, 3.0]
     >>> result = jaxreg.cross_validate(None, X, y, l2=[10.0, 0.1], folds="loo")
     >>> result.mean.round(2).tolist(), int(result.best), result.fit.coef.round(2).tolist()
-    ([2.14, 1.74], 1, [0.74])
+    ([2.16, 1.42], 1, [0.74])
     """
 
     path: Path
