@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -39,3 +40,12 @@ def pytest_report_header():
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _room_for_programs():
+    """Each compiled program maps memory many times, and Linux aborts a process at 65,530 maps."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
