@@ -57,8 +57,13 @@ doctest_show_successes = False
 doctest_global_setup = """
 __import__("jax").config.update("jax_enable_x64", False)
 __import__("warnings").simplefilter("error")
+__import__("warnings").filterwarnings("ignore", "'C' was deprecated")  # in scikit-learn 1.10
 """
+# Each compiled program maps memory many times, and Linux aborts a process at 65,530 maps.
 doctest_global_cleanup = """
+_maps = __import__("pathlib").Path("/proc/self/maps")
+if _maps.exists() and len(_maps.read_bytes().splitlines()) > 30_000:
+    __import__("jax").clear_caches()
 __import__("warnings").simplefilter("default")
 __import__("matplotlib.pyplot").pyplot.close("all")
 """

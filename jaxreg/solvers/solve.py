@@ -51,5 +51,6 @@ def _chunk_size(n: int, d: int, k: int, shares_rows: bool, batched: Problem) -> 
         # Each member has rows of its own, which should stay in the cache from step to step.
         return for_platform(2**17) // (n * (d + k) + d * d)
     # Members share each pass over X, so the more the better, within bounds.
-    workspace = n * k * k + d * d
+    logits = k + (k > 1)  # Softmax has one more than it has free.
+    workspace = n * logits**2 + d * d
     return max(for_platform(2**20) // workspace, min(16, 2**26 // workspace))
