@@ -109,13 +109,14 @@ def main(argv: Sequence[str]) -> None:
             if not args.only_search:
                 result = comparison.run(workload.fitter(problem), args.rounds)
                 rows.append(report.Row(label, workload.goal, result))
-    more = "\n\n".join(filter(None, (_run_suite(suite, args, options) for suite in SUITES)))
-    if rows or more:
-        command = shlex.join(["python", "-m", "benchmarks", *argv])
-        text = report.markdown(rows, args.rounds, command, machine, more)
-        print(text, end="")
-        if args.output:
-            args.output.write_text(text)
+    command, tables, text = shlex.join(["python", "-m", "benchmarks", *argv]), [], ""
+    for suite in SUITES:
+        tables += filter(None, [_run_suite(suite, args, options)])
+        if rows or tables:
+            text = report.markdown(rows, args.rounds, command, machine, "\n\n".join(tables))
+        if text and args.output:
+            args.output.write_text(text)  # A long run that is interrupted keeps what it has.
+    print(text, end="")
 
 
 if __name__ == "__main__":
