@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxreg.analysis.information import Information, Sample, Terms, on_shards, scan_rows
+from jaxreg.analysis.information import Information, Sample
 from jaxreg.analysis.leverage import leverage
 from jaxreg.analysis.sample import read, run
+from jaxreg.analysis.terms import Terms, on_shards, scan_rows
 from jaxreg.maths.families import Family
 from jaxreg.maths.losses import is_class
 from jaxreg.models.program import Spec
@@ -79,7 +80,7 @@ def _influence(
         return scan_rows(visit, None, sample, information, spec)[1]
 
     measures = on_shards(of_shard, sample, information)
-    column = slice(None) if spec.outputs and spec.model != "softmax" else 0
+    column = slice(None) if spec.has_separate_fits else 0
     return Influence(*(jnp.where(applies, x[:, column], jnp.nan) for x in measures))
 
 

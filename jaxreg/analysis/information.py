@@ -4,21 +4,15 @@ Separate fits (responses, one-vs-rest, baseline) lie along a leading axis of len
 fit, k logits are coupled: K - 1 for softmax, and otherwise 1.
 """
 
-import math
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from jaxreg.design.block import Block
 from jaxreg.design.dense import Dense
-from jaxreg.design.mesh import Axes, auto_axes, mesh_of, on_each_device
-from jaxreg.design.platform import for_platform
-from jaxreg.maths.families import Family
 from jaxreg.models.inputs import DEFAULT_TOL, Inputs
 from jaxreg.models.program import Spec, as_problem, one_fit_per_output
 from jaxreg.models.result import Fit
@@ -31,9 +25,9 @@ from jaxreg.solvers.problem import Problem
 from jaxreg.solvers.survey import Survey
 from jaxreg.solvers.whitening import find_aliased
 
-C = TypeVar("C")
-
-_BLOCK_ELEMENTS = 2**16
+# In squared standard errors. A fit that is further from the optimum, and by more than its `slack`,
+# was made from other data.
+MAX_SQUARED_GAP = 0.01
 
 
 class Sample(NamedTuple):
@@ -74,18 +68,6 @@ class Information(NamedTuple):
     checks: Checks
 
 
-class Terms(NamedTuple):
-    """A block of rows as one fit sees it. Rows without weight are zero throughout."""
-
-    Z: Float[Array, "b d"]
-    y: Float[Array, " b"]
-    logits: Float[Array, "b K"]
-    residuals: Float[Array, "b k"]
-    frequencies: Float[Array, " b"]
-    # The share of the total weight that one copy of the row has.
-    share: Float[Array, " b"]
-
-
 def measure(sample: Sample, spec: Spec, thorough: bool) -> Information:
     """Unless `thorough`, one Gram matrix is taken, and `checks.accurate` says if that sufficed."""
     problem = as_problem(sample.inputs, spec)
@@ -94,10 +76,10 @@ def measure(sample: Sample, spec: Spec, thorough: bool) -> Information:
         return _measure_one(problem, sample, spec, thorough)
 
     stacked: Any
-    if spec.model == "softmax" or not spec.outputs:
-        stacked = jax.tree.map(lambda x: x[None], one_fit(problem))
-    else:
+    if spec.has_separate_fits:
         stacked = one_fit_per_output(one_fit, problem, spec)
+    else:
+        stacked = jax.tree.map(lambda x: x[None], one_fit(problem))
     return Information(*stacked)
 
 
@@ -130,13 +112,12 @@ def _measure_one(problem: Problem, sample: Sample, spec: Spec, thorough: bool) -
         variance = squares / jnp.where(df_residual > 0, df_residual, jnp.nan)
         evidence = jnp.maximum(nobs, (weights > 0).sum(dtype=dtype)) / squares
 
-    # A tenth of a standard error from the optimum is plain, unless the fit's accuracy allows it.
-    is_near = decrement * evidence <= 0.01
+    is_near = decrement * evidence <= MAX_SQUARED_GAP
     is_near |= _within_tolerance(problem, sample.fit, frame, geometry, point, step)
     accurate = geometry.trusted
     if not thorough:
         inflation = geometry.deviations**2 * geometry.mean_square * geometry.curvature
-        accurate &= inflation.max() < epsilon(theta) ** (-1 / 3)
+        accurate &= keeps_digits(inflation)
 
     axes = jnp.eye(d * k, dtype=dtype).reshape(d, k, d * k)
     root = jax.vmap(geometry.metric.colour, 2, 2)(axes) * frame.factor[:, None, None]
@@ -186,91 +167,23 @@ def _within_tolerance(
     """Whether the step to the optimum is one that a converged, then rounded, fit could leave."""
     assert problem.init is not None
     coarse = min(fit.coef, step, key=lambda x: x.dtype.itemsize)
-    tol = jnp.asarray(10 * DEFAULT_TOL[coarse.dtype], step.dtype)
     size = jnp.abs(problem.init[0]).max() if problem.intercept else 0
     if frame.centre is not None:
         size += matmul(jnp.abs(frame.centre), jnp.abs(problem.init[1:])).max()
     move = jnp.sqrt(jnp.abs((step * point.gradient).sum()) / geometry.curvature)
-    is_rounding = move <= 16 * epsilon(coarse) * size / frame.unit
-    return estimate_error(geometry, point, step, problem.intercept).is_settled(tol) | is_rounding
+    tol, rounding = slack(coarse, size, frame.unit)
+    error = estimate_error(geometry, point, step, problem.intercept)
+    return error.is_settled(tol) | (move <= rounding)
 
 
-def row_axes(sample: Sample) -> Axes:
-    """The axes of the mesh that `on_shards` splits the rows along. None on one device."""
-    return auto_axes(mesh_of(sample.inputs.X), len(sample.inputs.X))
+def slack(coef: Array, size: Array | int, unit: Array) -> tuple[Array, Array]:
+    """What a fit in the precision of `coef` may be off by: relatively, and in its logits.
 
-
-def on_shards(
-    function: Callable[..., C], sample: Sample, information: Information, *per_row: Array
-) -> C:
-    """`function(sample, information, *per_row)` of each device's rows, joined on the first axis."""
-    arguments = sample, information, *per_row
-    if not (axes := row_axes(sample)):
-        return function(*arguments)
-    of_sample, of_fits = jax.tree.map(lambda _: None, (sample, information))
-    inputs = of_sample.inputs._replace(X=0, y=0, weights=0, offset=0)
-    dimensions = (
-        of_sample._replace(fit=None, inputs=inputs, frequencies=0),
-        of_fits._replace(y=1, offset=1, shares=1 if information.shares.ndim > 1 else None),
-        *[0] * len(per_row),
-    )
-    return on_each_device(function, arguments, dimensions, axes)
-
-
-def block_length(n: int, information: Information) -> int:
-    """How many of n rows to take at a time, in blocks of equal length."""
-    g, d, k = information.theta.shape
-    longest = max(for_platform(_BLOCK_ELEMENTS) // (g * d * k * k), 4 * d * k)
-    return math.ceil(n / math.ceil(n / longest))
-
-
-def scan_rows(
-    visit: Callable[[C, Terms, Int[Array, " b"]], tuple[C, Any]],
-    start: C,
-    sample: Sample,
-    information: Information,
-    spec: Spec,
-    order: Int[Array, " n"] | None = None,
-) -> tuple[C, Any]:
-    """`lax.scan` over blocks of rows, taken in `order`. `visit` also gets their positions.
-
-    The terms have a leading axis over the fits. What `visit` emits for each row is joined up.
+    The second is the rounding of a logit whose terms have this `size`.
     """
-    n = len(sample.inputs.X)
-    length = block_length(n, information)
-    count = math.ceil(n / length)
-
-    def step(carry: C, first: Array) -> tuple[C, Any]:
-        position = first + jnp.arange(length, dtype=first.dtype)
-        rows = jnp.minimum(position, n - 1)
-        rows = rows if order is None else order[rows]
-        return visit(carry, terms_of(rows, position < n, sample, information, spec), position)
-
-    carry, emitted = lax.scan(step, start, length * jnp.arange(count, dtype=jnp.int32))
-    return carry, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:n], emitted)
+    return jnp.asarray(10 * DEFAULT_TOL[coef.dtype], unit.dtype), 16 * epsilon(coef) * size / unit
 
 
-def terms_of(
-    rows: Int[Array, " b"],
-    exists: Bool[Array, " b"],
-    sample: Sample,
-    information: Information,
-    spec: Spec,
-) -> Terms:
-    """These rows as each fit sees them, along a leading axis."""
-    return jax.vmap(lambda one: _terms(sample, one, spec, rows, exists))(information)
-
-
-def _terms(sample: Sample, one: Information, spec: Spec, rows: Array, exists: Array) -> Terms:
-    family: Family = spec.family
-    shares = jnp.where(exists, one.shares[rows] if one.shares.ndim else one.shares, 0)
-    counts = shares > 0
-    X = sample.inputs.X[rows].astype(spec.dtype)
-    offset = None if one.offset is None else one.offset[rows]
-    block = Dense(X, one.y[rows], shares, offset, counts, one.centre, None, spec.intercept).whole()
-    logits = block.logits(family.expand(one.theta))
-    residuals = jnp.where(counts[:, None], -family.contract(family.gradient(logits, block.y)), 0)
-    frequencies = jnp.ones_like(shares) if sample.frequencies is None else sample.frequencies[rows]
-    frequencies = jnp.where(counts, frequencies, 0).astype(spec.dtype)
-    share = shares / jnp.where(counts, frequencies, 1)
-    return Terms(block.Z, block.y, logits, residuals, frequencies, share)
+def keeps_digits(inflation: Float[Array, "..."]) -> Bool[Array, ""]:
+    """Whether one Gram matrix with these variance inflations gives an accurate inverse."""
+    return jnp.less(inflation.max(), epsilon(inflation) ** (-1 / 3))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxreg.analysis.information import Terms
+from jaxreg.analysis.terms import Terms
 from jaxreg.maths.families import Family
 from jaxreg.precision import einsum, epsilon, matmul
 from jaxreg.solvers.factorise import one_at_a_time

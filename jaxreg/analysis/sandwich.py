@@ -9,18 +9,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.analysis.clusters import Clusters
-from jaxreg.analysis.information import (
-    Information,
-    Sample,
-    Terms,
-    block_length,
-    on_shards,
-    row_axes,
-    scan_rows,
-    terms_of,
-)
+from jaxreg.analysis.information import Information, Sample
 from jaxreg.analysis.leverage import leverage
 from jaxreg.analysis.result import Covariance
+from jaxreg.analysis.terms import Terms, block_length, on_shards, row_axes, scan_rows, terms_of
 from jaxreg.design.mesh import Axes, gathered
 from jaxreg.models.program import Spec
 from jaxreg.precision import einsum

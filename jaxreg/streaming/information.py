@@ -7,12 +7,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxreg.analysis.information import Checks, Information, Sample
+from jaxreg.analysis.information import (
+    MAX_SQUARED_GAP,
+    Checks,
+    Information,
+    Sample,
+    keeps_digits,
+    slack,
+)
 from jaxreg.analysis.result import Covariance
 from jaxreg.analysis.sandwich import robust_root
 from jaxreg.design.block import Block, add
 from jaxreg.design.dense import Dense, safe_centre
-from jaxreg.models.inputs import DEFAULT_TOL
 from jaxreg.models.program import Spec, as_problem
 from jaxreg.precision import einsum, epsilon, matmul
 from jaxreg.solvers.classes import joint_hessian
@@ -33,7 +39,7 @@ class Setting(NamedTuple):
     aliased: Bool[Array, "*g d"]
     # The columns are multiplied by this before the Hessian squares their condition number.
     basis: Float[Array, "*g d d"]
-    # How far from the optimum a converged, then rounded, fit may leave the logits.
+    # The fit's `slack`.
     tol: Float[Array, "*g"]
     rounding: Float[Array, "*g"]
 
@@ -67,10 +73,8 @@ def first_setting(first: Sample, spec: Spec) -> Setting:
         aliased = problem.per_row_of_theta(first.fit.aliased, False) & (theta == 0).all(1)
         size = matmul(problem.per_row_of_theta(jnp.abs(centre), 1), jnp.abs(theta)).max()
         frame = Frame.centred_on(centre if spec.intercept else None, theta)._replace(unit=unit)
-        basis, tol = jnp.diag(jnp.where(aliased, 0, factor)), 10 * DEFAULT_TOL[coarse.dtype]
-        rounding = 16 * epsilon(coarse) * size / unit
-        theta = frame.inward(theta)
-        return Setting(k, frame.centre, unit, theta, aliased, basis, jnp.asarray(tol), rounding)
+        theta, basis = frame.inward(theta), jnp.diag(jnp.where(aliased, 0, factor))
+        return Setting(k, frame.centre, unit, theta, aliased, basis, *slack(coarse, size, unit))
 
     return jax.vmap(setting)(fit_numbers(spec))
 
@@ -135,10 +139,8 @@ def _conclude(sums: Sums, setting: Setting, spec: Spec) -> tuple[Information, Se
         theta, squares = theta - matmul(root, white), jnp.maximum(2 * sums.loss - decrement, 0)
         variance = squares / total / jnp.where(df_residual > 0, df_residual, jnp.nan)
         evidence *= total / squares
-    # A tenth of a standard error from the optimum is plain, unless the fit's accuracy allows it.
     allowed = setting.tol**2 * sums.signal + setting.rounding**2 * sums.curvature
-    is_near = (decrement * evidence <= 0.01) | (decrement <= allowed)
-    accurate = inflation.max() < epsilon(theta) ** (-1 / 3)
+    is_near = (decrement * evidence <= MAX_SQUARED_GAP) | (decrement <= allowed)
     no_rows = jnp.zeros(0, theta.dtype)
     information = Information(
         theta=theta,
@@ -153,7 +155,7 @@ def _conclude(sums: Sums, setting: Setting, spec: Spec) -> tuple[Information, Se
         y=no_rows,
         shares=no_rows,
         offset=None,
-        checks=Checks(jnp.array(True), total >= rank, accurate, is_near),
+        checks=Checks(jnp.array(True), total >= rank, keeps_digits(inflation), is_near),
     )
     features = jnp.trace(hessian.reshape(d, k, d, k), axis1=1, axis2=3)
     correction = inverse_root(features, d * 16 * epsilon(theta))[0]
