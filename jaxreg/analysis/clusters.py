@@ -25,10 +25,14 @@ class Clusters(NamedTuple):
         starts: Array = self.starts.at[position].get(mode="fill", fill_value=False)
         return starts
 
-    def codes(self) -> Int[Array, " n"]:
+    def codes(self) -> Int[Values, " n"]:
         """Each row's cluster, numbered from 0."""
-        cluster = jnp.cumsum(self.starts, dtype=jnp.int32)
-        return jnp.zeros_like(cluster).at[self.order].set(cluster, unique_indices=True)
+        cluster = namespace(self.starts).cumsum(self.starts, dtype=np.int32)
+        if isinstance(cluster, jax.Array):
+            return jnp.zeros_like(cluster).at[self.order].set(cluster, unique_indices=True)
+        codes = np.empty_like(cluster)
+        codes[self.order] = cluster
+        return codes
 
     def number(self, counted: Bool[Array, " n"], dtype: Any) -> Float[Array, ""]:
         """How many clusters hold any of the counted rows."""

@@ -11,14 +11,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
-from jaxreg.analysis.many.calls import unsharded, with_precisions, within_trace
+from jaxreg.analysis.calls import unsharded, with_precisions, within_trace
 from jaxreg.analysis.many.chunks import amended, chunk_size, over_chunks, read_count
 from jaxreg.analysis.many.draws import Urn, draws_per_resample, fill_urn, read_key
 from jaxreg.analysis.many.nearby import has_room
 from jaxreg.analysis.many.reweighted import Base, refit, survey_base
 from jaxreg.design.batching import retry
 from jaxreg.errors import Status
-from jaxreg.models.call import Call, Options, read_call
+from jaxreg.models.call import Options, read_call
 from jaxreg.models.fitters import fit_call
 from jaxreg.models.inputs import Inputs
 from jaxreg.models.program import Spec, as_fit, as_problem, one_fit_per_output, run, spoil_if_failed
@@ -120,21 +120,15 @@ def bootstrap(
     traced = is_traced(key, call.inputs, var_weights, clusters if _is_array(clusters) else None)
     call, frequencies = with_precisions(within_trace(call) if traced else call, var_weights)
     full = fit_call(call)
-    fits = resample(
-        key, call, full, fill_urn(len(call.inputs.y), frequencies, clusters), replicates
-    )
-    if call.check and not traced and (message := describe_failures(fits)):
-        warnings.warn(message, ReplicateWarning, stacklevel=2)
-    return fits
-
-
-def resample(key: PRNGKeyArray, call: Call, full: Fit, urn: Urn, replicates: int) -> Fit:
-    """The replicates of a call whose own fit is `full`."""
+    urn = fill_urn(len(call.inputs.y), frequencies, clusters)
     population = _Population(key, urn, call.inputs._replace(init=full.params), full)
     if is_traced(population):
         fits: Fit = _within_trace(population, call.spec, replicates)
-        return fits
-    return call.compute(partial(_directly, population, call.spec, replicates))
+    else:
+        fits = call.compute(partial(_directly, population, call.spec, replicates))
+    if call.check and not traced and (message := describe_failures(fits)):
+        warnings.warn(message, ReplicateWarning, stacklevel=2)
+    return fits
 
 
 def describe_failures(fits: Fit) -> str:

@@ -1,5 +1,6 @@
 """Adding one column to a known fit with one logit, and finding its coefficient and error."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -13,9 +14,9 @@ from jaxreg.analysis.many.nearby import (
     Progress,
     Shared,
     in_precision,
+    newton_step,
     newton_steps,
     plain_steps,
-    slopes_and_curvatures,
 )
 from jaxreg.design.batching import when
 from jaxreg.design.sums import GRADIENT_RUN, sum_over_rows
@@ -140,17 +141,11 @@ def _likelihood(base: Covariates, own: PerRow, family: Family) -> tuple[Array, A
     near = newton_steps(rough, family, near, ~has_arrived, _ROUGH_MOVE / reach)
     near = in_precision(own.dtype, near)
 
-    def improve(state: Progress) -> Progress:
-        slopes, curvatures = slopes_and_curvatures(member, family, member.logits(state.shift))
-        return state.newton(
-            member.inverse_hessian(curvatures), member.gradient(slopes, state.shift)
-        )
-
     def has_settled(state: Progress) -> Array:
         return (state.travelled <= longest) & (state.steps > near.steps)
 
     def unfinished(state: Progress) -> Array:
         return ~has_settled(state) & state.is_firm & (state.steps < near.steps + _EXACT_STEPS)
 
-    end = lax.while_loop(unfinished, improve, near)
+    end = lax.while_loop(unfinished, partial(newton_step, member, family), near)
     return end.shift[-1], end.inverse[-1, -1] / base.total_weight, has_settled(end) & end.is_firm

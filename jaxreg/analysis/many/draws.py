@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from jaxreg.analysis.calls import one_key
 from jaxreg.analysis.clusters import read_clusters
 from jaxreg.analysis.host import Values, namespace
 from jaxreg.errors import InputError
@@ -19,30 +20,11 @@ _LISTED_PER_ROW, _LISTED_IN_ALL = 16, 2**12
 _NORMAL_COUNT = 10_000
 
 
-def one_key(key: Any) -> PRNGKeyArray:
-    """A typed key, from one typed or raw key."""
-    if hasattr(key, "dtype") and key.dtype == np.uint32 and key.ndim == 1:
-        key = jax.random.wrap_key_data(jnp.asarray(key))
-    if not (isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):
-        raise InputError(
-            "The first argument must be a random key, such as jax.random.key(0), but its type is "
-            f"{type(key).__name__}."
-        )
-    if key.ndim:
-        raise InputError(f"key must be one key, but has shape {key.shape}. Use jax.vmap.")
-    return key
-
-
 def read_key(key: Any) -> PRNGKeyArray:
     """A key of the kind that the draws here rely on, from one of any kind."""
     words = jax.random.bits(one_key(key), (2,), jnp.uint32)
     converted: Array = jax.random.wrap_key_data(words, impl="threefry2x32")
     return converted
-
-
-def inspectable(values: Any) -> Any:
-    """Values as NumPy holds them, unless they are traced or absent."""
-    return values if values is None or isinstance(values, jax.core.Tracer) else np.asarray(values)
 
 
 def are_counts(weights: Float[Values, " n"], remedy: str) -> Bool[Values, ""]:

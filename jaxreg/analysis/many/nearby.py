@@ -5,6 +5,7 @@ first steps need no Hessian, float32 is enough to steer, and what the members sh
 matrix products. Like the quick route, its users certify an optimum or give up.
 """
 
+from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import jax
@@ -118,7 +119,7 @@ class Progress(NamedTuple):
         return self.inflation < _MAX_INFLATION
 
 
-def slopes_and_curvatures(member: Member, family: Family, z: PerRow) -> tuple[PerRow, PerRow]:
+def _slopes_and_curvatures(member: Member, family: Family, z: PerRow) -> tuple[PerRow, PerRow]:
     """Each row's weighted derivatives, in a form that compiles to one pass over the logits.
 
     A row far on the wrong side loses the digits of its curvature, but keeps those of its slope.
@@ -137,7 +138,7 @@ def plain_steps(
     """Steps that take the Hessian to be the identity; and whether they seem to have arrived."""
 
     def step_from(state: Progress, z: PerRow) -> Progress:
-        slopes, _ = slopes_and_curvatures(rough, family, z)
+        slopes, _ = _slopes_and_curvatures(rough, family, z)
         return state.newton(state.inverse, rough.gradient(slopes, state.shift, _ROUGH_RUN))
 
     def improve(carry: tuple[Progress, Array, Array]) -> tuple[Progress, Array, Array]:
@@ -156,21 +157,24 @@ def plain_steps(
     return lax.while_loop(lambda carry: carry[2], improve, first)[:2]
 
 
+def newton_step(
+    member: Member, family: Family, state: Progress, run: int = GRADIENT_RUN
+) -> Progress:
+    slopes, curvatures = _slopes_and_curvatures(member, family, member.logits(state.shift))
+    gradient = member.gradient(slopes, state.shift, run)
+    return state.newton(member.inverse_hessian(curvatures), gradient)
+
+
 def newton_steps(
     rough: Member, family: Family, start: Progress, needed: Bool[Array, ""], longest: Array
 ) -> Progress:
     """Newton's steps, if any are needed, until one is no longer than `longest`."""
 
-    def improve(state: Progress) -> Progress:
-        slopes, curvatures = slopes_and_curvatures(rough, family, rough.logits(state.shift))
-        gradient = rough.gradient(slopes, state.shift, _ROUGH_RUN)
-        return state.newton(rough.inverse_hessian(curvatures), gradient)
-
     def unfinished(state: Progress) -> Array:
         is_far = (state.steps == start.steps) | (state.travelled > longest)
         return needed & is_far & state.is_firm & (state.steps < start.steps + _ROUGH_STEPS)
 
-    return lax.while_loop(unfinished, improve, start)
+    return lax.while_loop(unfinished, partial(newton_step, rough, family, run=_ROUGH_RUN), start)
 
 
 @custom_vmap

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from jaxreg.analysis.calls import fit_null, unsharded, with_precisions, within_trace
 from jaxreg.analysis.host import Values, namespace
-from jaxreg.analysis.many.calls import fit_null, unsharded, with_precisions, within_trace
 from jaxreg.analysis.many.chunks import chunk_size, over_chunks, read_count
 from jaxreg.analysis.many.draws import are_counts, list_rows, listed_length, read_key
 from jaxreg.analysis.many.scores import Null, score_statistic, survey_null

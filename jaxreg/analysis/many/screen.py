@@ -11,11 +11,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from jaxreg.analysis.calls import fit_null, unsharded, with_precisions, within_trace
 from jaxreg.analysis.clusters import read_clusters
 from jaxreg.analysis.distributions import two_sided_log_p
 from jaxreg.analysis.host import Values, namespace, on_host
 from jaxreg.analysis.inference import infer
-from jaxreg.analysis.many.calls import fit_null, unsharded, with_precisions, within_trace
 from jaxreg.analysis.many.candidates import Covariates, Finding, add_candidate, survey_covariates
 from jaxreg.analysis.many.chunks import amended, chunk_size, over_chunks
 from jaxreg.analysis.many.nearby import has_room
@@ -187,8 +187,8 @@ def _as_codes(labels: Any, n: int) -> Any:
     """Cluster labels as numbers that can be traced, with NaN for the missing ones."""
     if isinstance(labels, jax.core.Tracer):
         return labels
-    order, starts, labelled = read_clusters(labels, n)
-    codes = np.cumsum(starts, dtype=np.int32)[np.argsort(order)]
+    clusters = read_clusters(labels, n)
+    codes, labelled = clusters.codes(), clusters.labelled
     return codes if labelled.all() else np.where(labelled, codes, np.nan)
 
 
@@ -199,7 +199,7 @@ def _has_own_route(study: _Study, spec: Spec, cov: Covariance) -> bool:
 
 
 def _directly(study: _Study, candidates: Numbers, spec: Spec, cov: Covariance) -> Finding:
-    """The quick route for all, and a whole fit only for the candidates that need it."""
+    """The quickest route for all, and the careful one only for the candidates that need it."""
     (n, m), study = candidates.shape, jax.device_put(study)
     # On a CPU this is a view, whose columns are quicker to cut than those of a JAX array.
     columns = candidates if is_accelerator() else np.asarray(candidates)
@@ -223,7 +223,9 @@ def _directly(study: _Study, candidates: Numbers, spec: Spec, cov: Covariance) -
     carefully, everyone = partial(_fitted_chunk, study, solve_carefully, spec, cov), np.arange(m)
     is_regular = not (spec.firth or np.any(study.null.aliased))
     if has_own_route := _has_own_route(study, spec, cov):
-        found = each(partial(_quick_chunk, _survey(study, spec), spec), everyone, _quick_size(n, m))
+        found = each(
+            partial(_nearby_chunk, _survey(study, spec), spec), everyone, _nearby_size(n, m)
+        )
     else:
         first = partial(_fitted_chunk, study, solve_quickly, spec, cov) if is_regular else carefully
         found = each(first, everyone, _fitted_size(study, spec, m))
@@ -268,7 +270,7 @@ def _survey(study: _Study, spec: Spec) -> Covariates:
 
 
 @partial(jax.jit, static_argnums=1)
-def _quick_chunk(base: Covariates, spec: Spec, columns: Float[Array, "n size"]) -> Finding:
+def _nearby_chunk(base: Covariates, spec: Spec, columns: Float[Array, "n size"]) -> Finding:
     n, size = columns.shape
     add = partial(add_candidate, base, family=spec.family, intercept=spec.intercept)
     found = lax.map(jax.vmap(add), columns.T.reshape(-1, min(_group_size(n), size), n))
@@ -280,7 +282,7 @@ def _group_size(n: int) -> int:
     return max(for_platform(_GROUP_ELEMENTS) // n, 1)
 
 
-def _quick_size(n: int, total: int) -> int:
+def _nearby_size(n: int, total: int) -> int:
     """Whole groups, and enough of them that each row of the candidates is read in long pieces."""
     group = min(_group_size(n), total)
     return group * chunk_size(-(-total // group), max(group * n // 2, 1))

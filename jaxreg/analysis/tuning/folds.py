@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from jaxreg.analysis.calls import one_key
 from jaxreg.analysis.clusters import Clusters, read_clusters
-from jaxreg.analysis.many.draws import one_key
 from jaxreg.errors import InputError
 from jaxreg.models.call import MAX_CLASSES, Call
 from jaxreg.models.diagnosis import require
@@ -26,9 +26,7 @@ def read_folds(key: Any, call: Call, folds: Any, groups: Any) -> tuple[Int[Array
         if groups is not None:
             raise InputError("Pass groups or the folds themselves, but not both.")
         labels = jax.device_get(_labelled("folds", folds, call))
-        codes = np.empty(n, np.int32)
-        codes[labels.order] = np.cumsum(labels.starts)
-        codes[~labels.labelled] = 0
+        codes = np.where(labels.labelled, labels.codes(), 0)
         assigned, count = jnp.asarray(codes), int(codes.max()) + 1
     else:
         if not isinstance(folds, int | np.integer) or not 2 <= folds <= n:
@@ -77,9 +75,8 @@ def _deal(
 
     Without groups, each row is one. Rows of weight 0 come last and change nothing for the others.
     """
-    counted, unit = jnp.ones(n, bool) if weights is None else weights > 0, jnp.arange(n)
-    if groups is not None:
-        unit = unit.at[groups.order].set(jnp.cumsum(groups.starts, dtype=unit.dtype))
+    counted = jnp.ones(n, bool) if weights is None else weights > 0
+    unit = jnp.arange(n) if groups is None else groups.codes()
     size = jax.ops.segment_sum(counted.astype(jnp.float32), unit, n)
     chance = jax.random.bits(key, (n,), jnp.uint32)[jnp.cumsum(size > 0) - 1]
     # Groups of about one size are interchangeable.

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxreg.analysis.calls import within_trace
 from jaxreg.analysis.host import namespace
-from jaxreg.analysis.many.calls import within_trace
 from jaxreg.analysis.tuning.grid import Grid, read_grid
 from jaxreg.analysis.tuning.sweep import Sweep
 from jaxreg.models.call import Options, read_call

@@ -48,10 +48,10 @@ def held_out_scores(
 
         def visit(block: Block) -> Array:
             assert block.offset is not None
-            y, offset = jnp.split(block.offset, [carried.shape[1] - _width(inputs.offset)], axis=1)
-            z = block.times(theta).reshape(len(y), length, -1)
+            responses, offset = jnp.split(block.offset, [y.shape[1]], axis=1)
+            z = block.times(theta).reshape(len(responses), length, -1)
             z = z if inputs.offset is None else z + offset[:, None]
-            return matmul(block.weights, _row_scores(z, y[:, None], spec, score))
+            return matmul(block.weights, _row_scores(z, responses[:, None], spec, score))
 
         total = own.sum()
         scores = replace(rows, weights=own / jnp.where(total > 0, total, 1)).reduce(visit)
@@ -59,10 +59,6 @@ def held_out_scores(
 
     result: tuple[Array, Array] = lax.map(lambda each: one_fold(*each), (fits, holdout.held))
     return result
-
-
-def _width(offset: Array | None) -> int:
-    return 0 if offset is None else offset.size // len(offset)
 
 
 def _row_scores(

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from jaxreg.analysis.calls import unsharded, within_trace
 from jaxreg.analysis.host import namespace
-from jaxreg.analysis.many.calls import unsharded, within_trace
 from jaxreg.analysis.tuning.folds import read_folds
 from jaxreg.analysis.tuning.grid import read_grid
 from jaxreg.analysis.tuning.leave_one_out import leave_one_out
@@ -146,7 +146,7 @@ def cross_validate(
     request = read_grid(call, l1, l2, factors, length, ratio)
     if isinstance(folds, str) and folds == "loo":
         _check_leave_one_out(Sweep(call, request.grid, standardise), groups)
-        return _by_rows(Sweep.of(call, request, standardise))
+        return _by_leaving_one_out(Sweep.of(call, request, standardise))
     assigned, count = read_folds(key, call, folds, groups)
     return _by_folds(Sweep.of(call, request, standardise), assigned, count, score)
 
@@ -179,7 +179,7 @@ def _by_folds(sweep: Sweep, assigned: Array, count: int, score: Score) -> CrossV
     return _choose(path, mean, se, xp.where(shares > 0, scores, xp.nan), assigned)
 
 
-def _by_rows(sweep: Sweep) -> CrossValidation:
+def _by_leaving_one_out(sweep: Sweep) -> CrossValidation:
     (inputs, spec, check), path = sweep.call, Path.of(sweep.fit(), sweep.grid)
     xp = namespace(path.loss)
     aliased = path.aliased.all(0)
