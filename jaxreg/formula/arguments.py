@@ -9,13 +9,13 @@ import numpy as np
 from jaxreg.errors import InputError
 from jaxreg.formula.columns import Categories, Level, as_categories, as_level
 from jaxreg.formula.encoding import learn_encoding, learn_levels, subject
-from jaxreg.formula.expressions import columns_of, evaluate, learn, numbers
+from jaxreg.formula.expressions import evaluate, learn, numbers
 from jaxreg.formula.frames import DataFrame, Frame
 from jaxreg.formula.messages import listing, suggestion
 from jaxreg.formula.rows import Rows, account_for, select_rows
-from jaxreg.formula.screening import screen_groups, screen_labels
 from jaxreg.formula.specification import Specification
-from jaxreg.formula.syntax import Factor, parse_formula, parse_offset
+from jaxreg.formula.syntax import Factor, columns_in, parse_formula, parse_offset
+from jaxreg.formula.vetting import vet_groups, vet_labels
 from jaxreg.models.result import Model as Kind
 
 Offset: TypeAlias = str | Mapping[Level, str] | None
@@ -37,11 +37,11 @@ def specify(
     named = {role: frame.resolve(_text(role, n)) for role, n in roles.items() if n is not None}
     given = offset if isinstance(offset, Mapping) else {} if offset is None else {None: offset}
     offsets = [(k, parse_offset(_text("offset", code), frame)) for k, code in given.items()]
-    formula = parse_formula(text, frame, [*named.values(), *_columns([f for _, f in offsets])])
+    formula = parse_formula(text, frame, [*named.values(), *columns_in([f for _, f in offsets])])
     offsets += [(None, factor) for factor in formula.offsets]
-    predictors = _columns([*formula.factors, *(factor for _, factor in offsets)])
+    predictors = columns_in([*formula.factors, *(factor for _, factor in offsets)])
     weights = [named[role] for role in ("freq_weights", "var_weights") if role in named]
-    names = [*_columns([formula.response]), *predictors, *named.values()]
+    names = [*columns_in([formula.response]), *predictors, *named.values()]
     rows = _training_rows(select_rows(frame, names, weights, pooled=True), named.get("clusters"))
     counts = rows.weights(named.get("freq_weights"))
 
@@ -77,10 +77,6 @@ def _text(option: str, value: object) -> str:
     return value
 
 
-def _columns(factors: list[Factor]) -> list[str]:
-    return list(dict.fromkeys(name for f in factors for name in columns_of(f.expression)))
-
-
 def _training_rows(rows: Rows, clusters: str | None) -> Rows:
     account_for(rows)
     columns = {
@@ -88,7 +84,7 @@ def _training_rows(rows: Rows, clusters: str | None) -> Rows:
         for name, values in rows.columns.items()
     }
     if clusters is not None and isinstance(labels := columns[clusters], Categories):
-        screen_groups(labels, clusters, cure="number the clusters")
+        vet_groups(labels, clusters, cure="number the clusters")
     return replace(rows, columns=columns)
 
 
@@ -114,11 +110,10 @@ def _learn_response(
     expression = learn(response.expression, rows.columns, counts, response.name)
     labels = as_categories(evaluate(expression, rows.columns, response.name))
     if response.contrast is None:
-        screen_labels(labels, response.name)
+        vet_labels(labels, response.name)
     reference = references.get(subject(response))
     learnt = learn_levels(replace(response, expression=expression), labels, reference)
-    classes = sorted(learnt.levels or (), key=lambda level: level != learnt.reference)
-    return replace(learnt, levels=tuple(classes))
+    return replace(learnt, levels=learnt.levels_from_reference)
 
 
 def _offset_class(label: Level | None, classes: tuple[Level, ...]) -> int:

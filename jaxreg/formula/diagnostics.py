@@ -12,8 +12,7 @@ from jaxreg import distributions
 from jaxreg.errors import InputError
 from jaxreg.formula import links
 from jaxreg.formula.aliasing import restrictions
-from jaxreg.formula.fitted import NO_ERRORS, Fitted
-from jaxreg.formula.specification import Arrays
+from jaxreg.formula.fitted import Fitted
 
 
 def term_tests(model: Fitted) -> dict[str, Any]:
@@ -50,7 +49,7 @@ def variance_inflation(model: Fitted) -> dict[str, Any]:
     if not encoding.intercept:
         raise InputError("Variance inflation factors need a model with an intercept.")
     arrays = model.specification.arrays(model.training_rows("variance inflation factors"))
-    weights, X = _total_weights(arrays), arrays.X[:, kept]
+    weights, X = arrays.total_weights, arrays.X[:, kept]
     centred = (X - np.average(X, axis=0, weights=weights)) * np.sqrt(weights)[:, None]
     root = np.asarray(np.linalg.qr(centred, mode="r"))
 
@@ -68,13 +67,8 @@ def variance_inflation(model: Fitted) -> dict[str, Any]:
     return {"term": names, "df": df, "vif": vif, "se_inflation": vif ** (0.5 / np.maximum(df, 1))}
 
 
-def _total_weights(arrays: Arrays) -> np.ndarray:
-    return arrays.weights if arrays.var_weights is None else arrays.weights * arrays.var_weights
-
-
 def influence(model: Fitted) -> dict[str, np.ndarray]:
-    if model.inference is None:
-        raise InputError(f"A penalised model has no influence measures. {NO_ERRORS}")
+    model.require_inference("influence measures")
     rows, specification = model.training_rows("influence measures"), model.specification
     measures = jaxreg.influence(model.fit, **specification.arrays(rows)._asdict())
     measures = jax.tree.map(lambda values: np.asarray(values)[: len(rows)], measures)
@@ -117,7 +111,7 @@ def _require_maximum_likelihood(model: Fitted) -> None:
     refusal = f"Cannot compare the likelihood of {model.specification.formula!r}"
     if model.inference is None:
         raise InputError(f"{refusal}: it is penalised. Compare with evaluate() on held-out rows.")
-    if model.fit.firth or model.fit.model in ("one_vs_rest", "baseline"):
+    if model.fit.firth or model.specification.has_separate_fits:
         raise InputError(f"{refusal}: its estimates do not maximise it. Use term_tests().")
     if model.inference.cov != "classical":
         raise InputError(f"{refusal}: that would ignore its robust errors. Use term_tests().")

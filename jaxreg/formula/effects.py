@@ -11,7 +11,7 @@ from jaxreg.errors import InputError
 from jaxreg.formula import links
 from jaxreg.formula.aliasing import undetermined
 from jaxreg.formula.columns import Categories, Columns, Level, Values, recode, take
-from jaxreg.formula.expressions import Column, columns_of
+from jaxreg.formula.expressions import Column
 from jaxreg.formula.fitted import Fitted, require_level
 from jaxreg.formula.messages import suggestion, warn
 from jaxreg.formula.rows import Rows
@@ -19,11 +19,6 @@ from jaxreg.formula.specification import Specification
 from jaxreg.formula.transforms import NoSlopeError
 
 _BLOCK_ENTRIES = 1 << 20
-
-
-def variables_of(specification: Specification) -> list[str]:
-    factors = specification.encoding.factors
-    return list(dict.fromkeys(name for f in factors for name in columns_of(f.expression)))
 
 
 def require_variable(specification: Specification, name: str) -> None:
@@ -37,7 +32,7 @@ def levels_of(specification: Specification, name: str) -> tuple[Level, ...]:
     require_variable(specification, name)
     for factor in specification.encoding.factors:
         if factor.expression == Column(name) and factor.levels:
-            return tuple(sorted(factor.levels, key=lambda level: level != factor.reference))
+            return factor.levels_from_reference
     return specification.levels[name] or ()
 
 

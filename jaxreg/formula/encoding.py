@@ -17,9 +17,9 @@ from jaxreg.errors import InputError
 from jaxreg.formula.columns import Categories, Columns, Level, Values, as_categories, recode
 from jaxreg.formula.expressions import Call, Column, evaluate, learn, numbers
 from jaxreg.formula.messages import listing, suggestion
-from jaxreg.formula.screening import refuse_twins, screen_factor
 from jaxreg.formula.syntax import Factor, Formula
 from jaxreg.formula.transforms import TRANSFORMS, NoSlopeError, Numbers
+from jaxreg.formula.vetting import refuse_twins, vet_factor
 from jaxreg.models.inputs import aligned_zeros
 
 MAX_COLUMNS = 2_000
@@ -182,7 +182,7 @@ def _learn_factor(
         values = columns[subject(factor)] if isinstance(factor.expression, Column) else None
         if not isinstance(values, Categories) or values.is_boolean:
             return factor
-        screen_factor(values, factor.name)
+        vet_factor(values, factor.name)
     values = evaluate(factor.expression, columns, factor.name)
     return learn_levels(factor, values, reference.get(subject(factor)))
 

@@ -8,8 +8,8 @@ import numpy as np
 from jaxreg.errors import InputError
 from jaxreg.formula.columns import Categories, Columns, Level, Values, as_categories
 from jaxreg.formula.messages import listing, suggestion, warn
-from jaxreg.formula.screening import as_numbers, screen_groups
 from jaxreg.formula.transforms import SMOOTH, STEPS, TRANSFORMS, NoSlopeError, Numbers
+from jaxreg.formula.vetting import as_numbers, vet_groups
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def learn(expression: Expression, columns: Columns, counts: Numbers, name: str) 
     if any(isinstance(argument, str) for argument in arguments):
         for column in columns_of(expression):
             if isinstance(labels := columns[column], Categories):
-                screen_groups(labels, column, cure="make the comparison a column of the frame")
+                vet_groups(labels, column, cure="make the comparison a column of the frame")
     if expression.function not in TRANSFORMS:
         return replace(expression, arguments=arguments)
     x = numbers(arguments[0], columns, name)

@@ -13,12 +13,12 @@ from jaxreg.analysis.result import Inference, uncentred
 from jaxreg.errors import CollinearityWarning, InputError
 from jaxreg.formula import links
 from jaxreg.formula.aliasing import undetermined
-from jaxreg.formula.columns import Categories, as_categories
+from jaxreg.formula.columns import Categories
 from jaxreg.formula.frames import DataFrame, cells, new_frame
 from jaxreg.formula.messages import warn
 from jaxreg.formula.rows import Dropped, Rows
 from jaxreg.formula.scores import Scores
-from jaxreg.formula.specification import Arrays, Specification, pad
+from jaxreg.formula.specification import Arrays, Specification
 from jaxreg.models.result import Fit
 
 NO_ERRORS = (
@@ -36,10 +36,9 @@ def require_level(level: float) -> None:
 def infer_rows(
     specification: Specification, fit: Fit, rows: Rows, arrays: Arrays, **options: Any
 ) -> Inference:
-    if specification.clusters:
-        options["clusters"] = pad(as_categories(rows.columns[specification.clusters]).codes)
+    clusters = specification.cluster_codes(rows)
     try:
-        inference = infer(fit, **arrays._asdict(), **options)
+        inference = infer(fit, **arrays._asdict(), clusters=clusters, **options)
     except InputError as error:
         # infer counts only the rows that were used.
         def in_frame(row: re.Match[str]) -> str:
@@ -84,14 +83,18 @@ class Fitted:
             raise InputError(f"This model has no training rows, which are needed for {purpose}.")
         return self.training
 
-    def joint_inference(self, purpose: str) -> Inference:
-        """The covariance of all outcomes together. Separate fits get it from a sandwich."""
+    def require_inference(self, purpose: str) -> Inference:
         if self.inference is None:
             raise InputError(f"A penalised model has no {purpose}. {NO_ERRORS}")
-        if self.fit.model not in ("one_vs_rest", "baseline"):
-            return self.inference
-        rows, cov = self.training_rows(purpose), self.inference.cov
-        options = {"cov": "HC0" if cov == "classical" else cov, "level": self.inference.level}
+        return self.inference
+
+    def joint_inference(self, purpose: str) -> Inference:
+        """The covariance of all outcomes together. Separate fits get it from a sandwich."""
+        inference = self.require_inference(purpose)
+        if not self.specification.has_separate_fits:
+            return inference
+        rows, cov = self.training_rows(purpose), inference.cov
+        options = {"cov": "HC0" if cov == "classical" else cov, "level": inference.level}
         arrays = self.specification.arrays(rows)
         return infer_rows(self.specification, self.fit, rows, arrays, joint=True, **options)
 

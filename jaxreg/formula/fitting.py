@@ -16,12 +16,13 @@ from jaxreg.formula import links
 from jaxreg.formula.aliasing import dependences
 from jaxreg.formula.arguments import Offset, Reference, specify
 from jaxreg.formula.encoding import subject
+from jaxreg.formula.figures import linear_statistics, logistic_statistics
 from jaxreg.formula.fitted import infer_rows, require_level
 from jaxreg.formula.frames import DataFrame
 from jaxreg.formula.messages import listing, suggestion, warn
 from jaxreg.formula.model import Model
 from jaxreg.formula.rows import Rows
-from jaxreg.formula.scores import Outcomes, linear_statistics, logistic_statistics, score
+from jaxreg.formula.scores import Outcomes, score
 from jaxreg.formula.specification import Arrays, Specification
 from jaxreg.models.result import Fit, Scheme
 
@@ -173,14 +174,15 @@ def _covariance(cov: str | None, clusters: str | None, level: float, solver: Sol
 
 
 def _fitter(specification: Specification, arrays: Arrays) -> Callable[..., Fit]:
-    X, y, weights, var_weights, offset = arrays
     fitter: Callable[..., Fit] = jaxreg.fit_logistic if specification.classes else jaxreg.fit_linear
-    options: dict[str, Any] = {"offset": offset, "intercept": specification.encoding.intercept}
+    options: dict[str, Any] = {
+        "offset": arrays.offset,
+        "intercept": specification.encoding.intercept,
+    }
     if specification.is_multiclass:
         fitter = jaxreg.fit_multiclass
         options |= {"num_classes": len(specification.classes), "scheme": specification.kind}
-    total = weights if var_weights is None else weights * var_weights
-    return functools.partial(fitter, X, y, weights=total, **options)
+    return functools.partial(fitter, arrays.X, arrays.y, weights=arrays.total_weights, **options)
 
 
 def _fit(specification: Specification, arrays: Arrays, options: Any) -> Fit:

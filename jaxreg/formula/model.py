@@ -15,6 +15,7 @@ from jaxreg.formula.fitted import Fitted
 from jaxreg.formula.frames import DataFrame, Series, cells, new_frame
 from jaxreg.formula.rows import Rows, account_for
 from jaxreg.formula.scores import Outcomes, Scores, likeliest, score
+from jaxreg.formula.syntax import columns_in
 from jaxreg.formula.tables import Report
 
 
@@ -224,7 +225,7 @@ class Model(Fitted):
         :meth:`coefficients`, with ``contrast`` to say which.
         """
         if variables is None:
-            variables = effects.variables_of(self.specification)
+            variables = columns_in(self.specification.encoding.factors)
         variables = [variables] if isinstance(variables, str) else variables
         if not variables:
             raise InputError("There is no variable to take the effect of.")
@@ -253,7 +254,7 @@ class Model(Fitted):
         Linear and binary models add ``fitted`` and ``residual``. Separate multiclass fits give
         each row once for each ``outcome``.
         """
-        is_separate = self.fit.model in ("one_vs_rest", "baseline")
+        is_separate = self.specification.has_separate_fits
         outcomes = self.specification.outcomes if is_separate else ()
         return self.per_row(self.training_rows("influence"), diagnostics.influence(self), outcomes)
 

@@ -195,7 +195,7 @@ def _notes(model: Fitted) -> Iterator[str]:
         yield "The fit is exact, so any errors, tests and criteria here measure only rounding."
     if model.fit.firth:
         yield "Estimates have Firth's bias reduction."
-    if model.fit.model in ("one_vs_rest", "baseline"):
+    if specification.has_separate_fits:
         yield "These separate fits maximise no joint likelihood, so there is no AIC, BIC or test."
     if not model.fit.has_intercept:
         yield "With no intercept, the fit is measured against a linear predictor of zero."

@@ -10,49 +10,30 @@ import jaxreg
 from jaxreg.analysis.many.bootstrap import describe_failures
 from jaxreg.errors import InputError, Status
 from jaxreg.formula import links, report
-from jaxreg.formula.columns import as_categories
 from jaxreg.formula.expressions import columns_of
-from jaxreg.formula.fitted import NO_ERRORS, Fitted, require_level
+from jaxreg.formula.fitted import Fitted, require_level
 from jaxreg.formula.frames import DataFrame, Frame, new_frame
 from jaxreg.formula.messages import listing, suggestion, warn
 from jaxreg.formula.rows import Rows, account_for, select_rows
-from jaxreg.formula.specification import Arrays, pad
+from jaxreg.formula.specification import Arrays
 
 
-def _inference(model: Fitted, purpose: str) -> jaxreg.Inference:
-    if model.inference is None:
-        raise InputError(f"A penalised model has no {purpose}. {NO_ERRORS}")
-    return model.inference
-
-
-def _options(model: Fitted, arrays: Arrays) -> dict[str, Any]:
-    """What the array functions share, for this model."""
-    specification = model.specification
-    return {
-        "model": specification.kind,
-        "weights": arrays.weights,
-        "offset": arrays.offset,
-        "intercept": specification.encoding.intercept,
-        "num_classes": len(specification.classes) if specification.is_multiclass else None,
-    }
-
-
-def _with_design(model: Fitted, rows: Rows, arrays: Arrays) -> dict[str, Any]:
-    """Those options, and the ones that say how the rows were sampled and fitted."""
-    name = model.specification.clusters
-    clusters = None if name is None else pad(as_categories(rows.columns[name]).codes)
+def _sampling_options(model: Fitted, rows: Rows, arrays: Arrays) -> dict[str, Any]:
+    """The specification's options, and those that say how the rows were sampled and fitted."""
+    clusters = model.specification.cluster_codes(rows)
     more = {"clusters": clusters, "var_weights": arrays.var_weights, "firth": model.fit.firth}
-    return _options(model, arrays) | more
+    return model.specification.options(arrays) | more
 
 
 def bootstrap(
     model: Fitted, key: PRNGKeyArray, replicates: int, level: float | None
 ) -> dict[str, Any]:
-    inference, rows = _inference(model, "bootstrap intervals"), model.training_rows("a bootstrap")
+    inference = model.require_inference("bootstrap intervals")
+    rows = model.training_rows("a bootstrap")
     level = float(inference.level) if level is None else level
     require_level(level)
     arrays = model.specification.arrays(rows)
-    options = _with_design(model, rows, arrays)
+    options = _sampling_options(model, rows, arrays)
     options.update(init=model.fit, check=False)
     fits = jaxreg.bootstrap(key, arrays.X, arrays.y, replicates=replicates, **options)
     if message := describe_failures(fits):
@@ -89,7 +70,7 @@ def permutation_test(
     is_tested = [any(factors[names.index(name)] <= own for name in chosen) for own in factors]
     columns = np.array(is_tested, bool)[encoding.term_of_column]
     arrays = specification.arrays(model.training_rows("a permutation test"))
-    options = _options(model, arrays)
+    options = specification.options(arrays)
     options.update(columns=columns, permutations=permutations)
     try:
         return jaxreg.permutation_test(key, arrays.X, arrays.y, **options)
@@ -98,7 +79,8 @@ def permutation_test(
 
 
 def screen(model: Fitted, data: DataFrame, columns: str | Sequence[str] | None) -> DataFrame:
-    specification, frame, cov = model.specification, Frame(data), _inference(model, "tests").cov
+    specification, frame = model.specification, Frame(data)
+    cov = model.require_inference("tests").cov
     weights = [name for name in (specification.freq_weights, specification.var_weights) if name]
     used = [*columns_of(specification.response.expression), *specification.levels]
     used += [specification.clusters] if specification.clusters else []
@@ -106,7 +88,10 @@ def screen(model: Fitted, data: DataFrame, columns: str | Sequence[str] | None) 
     rows = select_rows(frame, used, weights, specification.levels, pooled=True)
     account_for(rows)
     arrays = specification.arrays(rows)
-    options: dict[str, Any] = _with_design(model, rows, arrays) | {"X": arrays.X, "y": arrays.y}
+    options: dict[str, Any] = _sampling_options(model, rows, arrays) | {
+        "X": arrays.X,
+        "y": arrays.y,
+    }
     # Padding would copy the candidates, which may be large.
     options = {k: v[: len(rows)] if isinstance(v, np.ndarray) else v for k, v in options.items()}
     candidates = frame.matrix(names)

@@ -11,7 +11,7 @@ from jaxreg.errors import InputError
 from jaxreg.formula.columns import Categories, Columns, Level, is_missing, recode, take
 from jaxreg.formula.frames import Frame
 from jaxreg.formula.messages import IncompleteRowsWarning, warn
-from jaxreg.formula.screening import as_numbers, refuse_total_row, require_finite
+from jaxreg.formula.vetting import as_numbers, refuse_total_row, require_finite
 
 
 @dataclass(frozen=True)

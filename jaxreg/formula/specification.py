@@ -1,12 +1,12 @@
 """What a model needs from a frame, and how those columns become the fitters' arrays."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Inexact
 
-from jaxreg.formula.columns import Columns, Level, recode
+from jaxreg.formula.columns import Columns, Level, as_categories, recode
 from jaxreg.formula.encoding import Encoding, subject
 from jaxreg.formula.expressions import columns_of, evaluate, numbers
 from jaxreg.formula.frames import DataFrame, Frame
@@ -25,6 +25,10 @@ class Arrays(NamedTuple):
     var_weights: Float[np.ndarray, " n"] | None
     offset: Float[np.ndarray, "n ..."] | None
 
+    @property
+    def total_weights(self) -> Float[np.ndarray, " n"]:
+        return self.weights if self.var_weights is None else self.weights * self.var_weights
+
 
 def padded_length(rows: int) -> int:
     """One of a few lengths, so that most frames reuse a program that is already compiled.
@@ -38,7 +42,7 @@ def padded_length(rows: int) -> int:
     return -(-rows // step) * step
 
 
-def pad(values: np.ndarray) -> np.ndarray:
+def _pad(values: np.ndarray) -> np.ndarray:
     padded = aligned_zeros((padded_length(len(values)), *values.shape[1:]), values.dtype)
     padded[: len(values)] = values
     return padded
@@ -68,6 +72,10 @@ class Specification:
     @property
     def is_multiclass(self) -> bool:
         return self.kind not in ("linear", "logistic")
+
+    @property
+    def has_separate_fits(self) -> bool:
+        return self.kind in ("one_vs_rest", "baseline")
 
     @property
     def outcomes(self) -> tuple[Level, ...]:
@@ -108,8 +116,23 @@ class Specification:
         offset = self.offset(rows.columns, len(rows))
         return Arrays(
             self.encoding.matrix(rows.columns, len(rows), padded_length(len(rows))),
-            pad(self.observed(rows.columns)),
-            pad(rows.weights(self.freq_weights)),
-            pad(rows.weights(self.var_weights)) if self.var_weights else None,
-            None if offset is None else pad(offset),
+            _pad(self.observed(rows.columns)),
+            _pad(rows.weights(self.freq_weights)),
+            _pad(rows.weights(self.var_weights)) if self.var_weights else None,
+            None if offset is None else _pad(offset),
         )
+
+    def cluster_codes(self, rows: Rows) -> np.ndarray | None:
+        """Each row's cluster as a number, padded as the arrays are."""
+        name = self.clusters
+        return None if name is None else _pad(as_categories(rows.columns[name]).codes)
+
+    def options(self, arrays: Arrays) -> dict[str, Any]:
+        """This model's arguments to the array functions that take a ``model``."""
+        return {
+            "model": self.kind,
+            "weights": arrays.weights,
+            "offset": arrays.offset,
+            "intercept": self.encoding.intercept,
+            "num_classes": len(self.classes) if self.is_multiclass else None,
+        }

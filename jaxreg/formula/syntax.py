@@ -8,7 +8,7 @@ import ast
 import inspect
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -58,6 +58,15 @@ class Factor:
     """How it is coded, if it is categorical."""
     levels: tuple[Level, ...] | None = None
     reference: Level | None = None
+
+    @property
+    def levels_from_reference(self) -> tuple[Level, ...]:
+        """The levels, with the reference moved to the front."""
+        return tuple(sorted(self.levels or (), key=lambda level: level != self.reference))
+
+
+def columns_in(factors: Iterable[Factor]) -> list[str]:
+    return list(dict.fromkeys(name for f in factors for name in columns_of(f.expression)))
 
 
 @dataclass(frozen=True)

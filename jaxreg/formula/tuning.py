@@ -12,13 +12,12 @@ from jaxreg.analysis.tuning.scores import Score
 from jaxreg.analysis.tuning.validation import CrossValidation
 from jaxreg.errors import InputError
 from jaxreg.formula.arguments import Offset, Reference, specify
-from jaxreg.formula.columns import as_categories
 from jaxreg.formula.expressions import Call, Expression
 from jaxreg.formula.fitting import as_model
 from jaxreg.formula.frames import DataFrame, new_frame
 from jaxreg.formula.messages import suggestion
 from jaxreg.formula.model import Model
-from jaxreg.formula.specification import Specification, pad
+from jaxreg.formula.specification import Specification
 from jaxreg.formula.transforms import TRANSFORMS
 from jaxreg.models.result import Model as Kind
 
@@ -115,9 +114,7 @@ def cross_validate(
     roles = {"freq_weights": freq_weights, "clusters": column}
     specification, rows = specify(formula, frame, kind, offset, reference, **roles)
     _refuse_learning(specification)
-    arrays, labels = specification.arrays(rows), None
-    if specification.clusters is not None:
-        labels = pad(as_categories(rows.columns[specification.clusters]).codes)
+    arrays, labels = specification.arrays(rows), specification.cluster_codes(rows)
     if is_named:
         # Folds, unlike groups, say nothing about how the rows were sampled.
         specification = replace(specification, clusters=None)
@@ -126,19 +123,15 @@ def cross_validate(
         key,
         arrays.X,
         arrays.y,
-        specification.kind,
-        l1,
-        l2,
+        l1=l1,
+        l2=l2,
         folds=labels if is_named else folds,  # type: ignore[arg-type]
         groups=None if is_named else labels,
         score=score,
         standardise=standardise,
         length=length,
         ratio=ratio,
-        num_classes=len(specification.classes) if specification.is_multiclass else None,
-        weights=arrays.weights,
-        offset=arrays.offset,
-        intercept=specification.encoding.intercept,
+        **specification.options(arrays),
     )
 
     def model_at(index: Any) -> Model:

@@ -102,7 +102,7 @@ def refuse_total_row(columns: Columns, last: int) -> None:
             )
 
 
-def screen_factor(column: Categories, name: str) -> None:
+def vet_factor(column: Categories, name: str) -> None:
     """Check that text which was not marked with ``C()`` looks like a factor."""
     cure = f" If each value is meant as a level, write C({_quoted(name)})."
     _refuse_dates(column, name, cure)
@@ -112,7 +112,7 @@ def screen_factor(column: Categories, name: str) -> None:
     _refuse_placeholders(column, name, cure)
 
 
-def screen_labels(column: Categories, name: str) -> None:
+def vet_labels(column: Categories, name: str) -> None:
     """Check that a response which was not marked with ``C()`` looks like class labels."""
     cure = f" If each value is meant as a class, write C({_quoted(name)})."
     if fractions := [level for level in column.levels if isinstance(level, float)]:
@@ -125,7 +125,7 @@ def screen_labels(column: Categories, name: str) -> None:
     _refuse_placeholders(column, name, cure)
 
 
-def screen_groups(column: Categories, name: str, cure: str) -> None:
+def vet_groups(column: Categories, name: str, cure: str) -> None:
     """Check text that sorts the rows into groups without being a factor."""
     refuse_twins(column, name, cure)
     _refuse_placeholders(column, name, f" If not, {cure}.")

@@ -1,0 +1,96 @@
+"""The statistics of a fit to its training rows: R², the likelihood, criteria and overall tests."""
+
+import math
+
+import numpy as np
+
+from jaxreg import distributions
+from jaxreg.analysis.contrasts import wald_test
+from jaxreg.analysis.result import Inference
+from jaxreg.formula.specification import Specification
+from jaxreg.models.result import Fit
+
+
+def _count_parameters(specification: Specification, fit: Fit) -> tuple[int, int]:
+    """How many coefficients were estimated, and how many of them are not intercepts."""
+    outcomes, slopes = len(specification.outcomes) or 1, int(np.sum(~np.asarray(fit.aliased)))
+    return outcomes * (slopes + fit.has_intercept), outcomes * slopes
+
+
+def _criteria(loglik: float, parameters: int, nobs: float) -> dict[str, float]:
+    return {"aic": 2 * parameters - 2 * loglik, "bic": math.log(nobs) * parameters - 2 * loglik}
+
+
+def _test(name: str, statistic: float, log_p_value: float) -> dict[str, float]:
+    return {
+        name: float(statistic),
+        f"{name}_p_value": math.exp(log_p_value),
+        f"{name}_log_p_value": float(log_p_value),
+    }
+
+
+def _test_all_slopes(name: str, fit: Fit, inference: Inference) -> dict[str, float]:
+    per_outcome = np.arange(len(fit.aliased) + 1) > 0
+    test = wald_test(inference, np.tile(per_outcome, np.size(inference.se.intercept)))
+    return _test(name, float(test.statistic), float(test.log_p_value))
+
+
+def linear_statistics(
+    specification: Specification,
+    fit: Fit,
+    inference: Inference | None,
+    target: np.ndarray,
+    residual: np.ndarray,
+    counts: np.ndarray,
+    precision: np.ndarray,
+) -> dict[str, float]:
+    """``target`` is the response less any offset, and ``precision`` the variance weights."""
+    weights, nobs = counts * precision, float(counts.sum())
+    spread = target - np.average(target, weights=weights) * fit.has_intercept
+    rss, tss = weights @ residual**2, weights @ spread**2
+    parameters, slopes = _count_parameters(specification, fit)
+    df = np.float64(nobs - parameters if nobs > parameters else np.nan)
+    with np.errstate(all="ignore"):
+        log_precision = counts @ np.log(precision) if specification.var_weights else 0
+        loglik = float(log_precision - nobs * (1 + np.log(2 * np.pi * rss / nobs))) / 2
+        figures = {"nobs": nobs, "r2": 1 - rss / tss, "deviance": rss, "null_deviance": tss}
+        if inference is not None:
+            figures |= {
+                "adj_r2": 1 - rss / df / (tss / (nobs - fit.has_intercept)),
+                "residual_sd": np.sqrt(rss / df),
+                "df_model": slopes,
+                "df_residual": max(0, nobs - parameters),
+                "loglik": loglik,
+                **_criteria(loglik, parameters + 1, nobs),
+                **(_test_all_slopes("f", fit, inference) if slopes else {}),
+            }
+    return {name: float(value) for name, value in figures.items()}
+
+
+def logistic_statistics(
+    specification: Specification,
+    fit: Fit,
+    inference: Inference | None,
+    nobs: float,
+    loglik: float,
+    null_loglik: float,
+) -> dict[str, float]:
+    figures = {
+        "nobs": nobs,
+        "loglik": loglik,
+        "deviance": -2 * loglik,
+        "null_deviance": -2 * null_loglik,
+        "pseudo_r2": 1 - loglik / null_loglik,
+    }
+    # The rest assumes that the estimates maximise this likelihood, which separate fits do not.
+    if inference is None or fit.model not in ("logistic", "softmax"):
+        return figures
+    parameters, slopes = _count_parameters(specification, fit)
+    figures |= {"df_model": float(slopes), "df_residual": nobs - parameters}
+    figures |= _criteria(loglik, parameters, nobs)
+    if not slopes:
+        return figures
+    if fit.firth or inference.cov != "classical":
+        return figures | _test_all_slopes("wald", fit, inference)
+    ratio = max(0.0, 2 * (loglik - null_loglik))
+    return figures | _test("lr", ratio, float(distributions.chi2_logsf(ratio, slopes)))
