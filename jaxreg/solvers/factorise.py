@@ -1,26 +1,27 @@
-"""Factorising small matrices, with as little of LAPACK on a CPU as possible.
+"""Factorising matrices without waking LAPACK's threads on a CPU.
 
-LAPACK's threads spin on after a call, which halves the speed of the passes over the data that
-follow. And in JAX 0.10 a batched call blocks one of XLA's threads, so that as many at once as there
-are cores never return.
+They spin on after a call, which halves the speed of the passes over the data that follow. And in
+JAX 0.10 a batched call blocks one of XLA's threads, so that as many at once as there are cores
+never return. So LAPACK gets only small matrices, one at a time, and very large ones.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_batching import sequential_vmap
+from jax.custom_batching import custom_vmap, sequential_vmap
 from jaxtyping import Array, Float
 
 from jaxreg.precision import matmul
 
 Square = Float[Array, "d d"]
 
-_PANEL, _MAX_WITHOUT_LAPACK = 24, 1024
+# OpenBLAS solves with up to 31 columns on one thread.
+_MAX_SMALL, _MAX_IN_PANELS = 31, 600
 
 
 def one_at_a_time(routine: Callable[..., Any], matrices: Any, *operands: Any) -> Any:
@@ -36,10 +37,10 @@ def one_at_a_time(routine: Callable[..., Any], matrices: Any, *operands: Any) ->
 @jax.custom_jvp
 def cholesky_inverse(matrix: Square) -> Square:
     """The upper-triangular T with `T.T @ matrix @ T = I`. It is not finite if there is none."""
-    if len(matrix) > _MAX_WITHOUT_LAPACK:
+    if len(matrix) > _MAX_IN_PANELS:
         root: Array = one_at_a_time(_by_lapack, matrix)
     else:
-        root = lax.platform_dependent(matrix, cpu=_by_elimination, default=_by_lapack)
+        root = lax.platform_dependent(matrix, cpu=_in_panels, default=_by_lapack)
     return root
 
 
@@ -51,31 +52,52 @@ def _(primals: tuple[Square], tangents: tuple[Square]) -> tuple[Square, Square]:
 
 
 def _by_lapack(matrix: Square) -> Square:
-    factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    # LAPACK stores by columns, so with these transposes no matrix has to change its order.
+    factor = lax.linalg.cholesky(matrix.T, symmetrize_input=False)
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    return lax.linalg.triangular_solve(factor, identity, lower=True, transpose_a=True)
+    return lax.linalg.triangular_solve(factor, identity, left_side=False, lower=True).T
 
 
-def _by_elimination(matrix: Square) -> Square:
-    """Whiten a column, or a panel of them, and remove it from the columns that follow."""
+def _in_panels(matrix: Square) -> Square:
     d = len(matrix)
-    width = _PANEL if d > 2 * _PANEL else 1
-    size = d + -d % width
-    identity = jnp.eye(size, dtype=matrix.dtype)
+    count = -(-d // _MAX_SMALL)
+    if count == 1:
+        return cast(Array, _small(matrix))
+    width = -(-d // count)
+    padded = jnp.eye(count * width, dtype=matrix.dtype).at[:d, :d].set(matrix)
+    return _eliminate(padded, width, _small, matmul)[:d, :d]
 
-    def eliminate(stacked: Array, first: Array) -> tuple[Array, None]:
-        columns = lax.dynamic_slice_in_dim(stacked, first, width, axis=1)
-        pivot = lax.dynamic_slice_in_dim(columns, first, width)
-        follows = jnp.arange(size, dtype=first.dtype)[:, None] >= first + width
-        if width == 1:
-            white = columns / jnp.sqrt(pivot)
-            stacked -= white * jnp.where(follows, white[:size], 0).T
-        else:
-            white = matmul(columns, _by_elimination(pivot))
-            stacked -= matmul(white, jnp.where(follows, white[:size], 0).T)
-        return lax.dynamic_update_slice_in_dim(stacked, white, first, axis=1), None
+
+@custom_vmap
+def _small(matrices: Float[Array, "d d *batch"]) -> Float[Array, "d d *batch"]:
+    """A batch lies along the last axes, where the compiler vectorises it."""
+    if matrices.ndim == 2:
+        return _by_lapack(matrices)
+    return _eliminate(matrices, 1, lax.rsqrt, jnp.multiply)
+
+
+@_small.def_vmap
+def _(size: int, batched: list[bool], matrices: Array) -> tuple[Array, bool]:
+    return jnp.moveaxis(_small(jnp.moveaxis(matrices, 0, -1)), -1, 0), True
+
+
+def _eliminate(
+    matrix: Array, width: int, invert: Callable[[Array], Array], times: Callable[..., Array]
+) -> Array:
+    """Whiten `width` columns at a time, and remove them from the rest."""
+    d, _, *batch = matrix.shape
+    rows, columns = (lax.broadcasted_iota(jnp.int32, matrix.shape, axis) for axis in (0, 1))
+
+    def step(state: tuple[Array, Array], first: Array) -> tuple[tuple[Array, Array], Array]:
+        # Removing the last step's columns here keeps them out of this loop, which then vectorises.
+        stacked, white = state
+        stacked -= times(white, white[:d].swapaxes(0, 1))
+        panel = lax.dynamic_slice_in_dim(stacked, first, width, axis=1)
+        white = times(panel, invert(lax.dynamic_slice_in_dim(panel, first, width)))
+        return (stacked, white), white[d:]
 
     # The same column operations turn the matrix into its factor, and the identity below it into T.
-    stacked = jnp.concatenate([identity.at[:d, :d].set(matrix), identity])
-    stacked, _ = lax.scan(eliminate, stacked, jnp.arange(0, size, width))
-    return stacked[size : size + d, :d]
+    stacked = jnp.concatenate([matrix, (rows == columns).astype(matrix.dtype)])
+    start = stacked, jnp.zeros_like(stacked[:, :width])
+    panels = lax.scan(step, start, jnp.arange(0, d, width, dtype=jnp.int32))[1]
+    return panels.swapaxes(0, 1).reshape(d, d, *batch)

@@ -42,7 +42,7 @@ class Metric(NamedTuple):
     def whiten(self, gradient: Float[Array, "d k"]) -> Float[Array, "d k"]:
         if self.mean is not None:
             gradient = gradient - self.mean[:, None] * gradient[:1]
-        white = multiply(self.features.T, gradient)
+        white = _transposed_times(self.features, gradient)
         if self.classes is not None and self.scale is not None:
             white = matmul(white, self.classes) * self.scale
         return white if self.joint is None else self._correct(self.joint.T, white)
@@ -100,3 +100,8 @@ class Geometry(NamedTuple):
 def multiply(matrix: Array, values: Float[Array, "d k"]) -> Float[Array, "d k"]:
     """A matrix product, where a vector stands for a diagonal matrix."""
     return matrix[:, None] * values if matrix.ndim == 1 else matmul(matrix, values)
+
+
+def _transposed_times(matrix: Array, values: Float[Array, "d k"]) -> Float[Array, "d k"]:
+    """`multiply(matrix.T, values)`, without the copy that transposing the matrix would make."""
+    return multiply(matrix, values) if matrix.ndim == 1 else matmul(values.T, matrix).T

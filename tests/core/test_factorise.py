@@ -12,14 +12,27 @@ from jaxreg.solvers.factorise import cholesky_inverse
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("size", [5, 48, 72, 77])
+@pytest.mark.parametrize("size", [5, 31, 32, 77, 601])
 def test_agrees_with_numpy_and_is_nan_if_indefinite(size):
-    X = np.random.default_rng(0).normal(size=(200, size)) * np.logspace(-8, 8, size)
+    X = np.random.default_rng(0).normal(size=(3 * size, size)) * np.logspace(-8, 8, size)
     matrix, root = X.T @ X, jax.jit(cholesky_inverse)
     assert_allclose(np.linalg.cholesky(matrix).T @ root(matrix), np.eye(size), atol=1e-12)
     assert not np.tril(root(matrix), -1).any()
     matrix[-2, -2] = 0
     assert np.isnan(root(matrix)).any()
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("size", [1, 6, 40])
+def test_nested_batches_agree_with_numpy_and_keep_a_failure_to_itself(size):
+    X = np.random.default_rng(0).normal(size=(2, 3, 100, size))
+    matrices = X.mT @ X
+    expected = np.linalg.inv(np.linalg.cholesky(matrices).mT)
+    matrices[1, 2] *= -1
+    roots = np.array(jax.jit(jax.vmap(jax.vmap(cholesky_inverse)))(matrices))
+    assert np.isnan(roots[1, 2]).any()
+    roots[1, 2] = expected[1, 2]
+    assert_allclose(roots, expected, atol=1e-14)
 
 
 @pytest.mark.usefixtures("x64")
