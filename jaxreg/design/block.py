@@ -49,9 +49,12 @@ class Block(NamedTuple):
     def logits(self, coef: Float[Array, "d K"]) -> Float[Array, "m K"]:
         return self.times(coef) if self.offset is None else self.times(coef) + self.offset
 
+    def transposed_logits(self, coef: Float[Array, "d K"]) -> Float[Array, "K m"]:
+        return _pinned(_pinned(self.logits(coef)).T)
+
     def transposed_times(self, values: Float[Array, "m K"]) -> Float[Array, "d K"]:
-        rows = values.reshape(len(values), -1).T
-        return sum_over_rows(rows, self.Z, GRADIENT_RUN).T.reshape(-1, *values.shape[1:])
+        rows = _pinned(values.reshape(len(values), -1).T)
+        return _pinned(sum_over_rows(rows, self.Z, GRADIENT_RUN)).T.reshape(-1, *values.shape[1:])
 
     def total(self, values: Float[Array, " m"]) -> Float[Array, ""]:
         """The weighted sum of one value for each row."""
@@ -68,9 +71,7 @@ class Block(NamedTuple):
         return self._replace(Z=self.Z[:, chosen])
 
     def by_columns(self) -> "Columns":
-        # Only a flat array pins the order in memory. Otherwise the compiler keeps both orders.
-        flat = lax.optimization_barrier(self.Z.T.ravel())
-        return Columns(flat.reshape(self.Z.shape[::-1]))
+        return Columns(_pinned(self.Z.T))
 
     def absolute(self) -> "Block":
         return self._replace(Z=jnp.abs(self.Z))
@@ -85,6 +86,17 @@ class Block(NamedTuple):
 
     def extents_among(self, counts: Bool[Array, " m"]) -> Float[Array, " d"]:
         return magnitudes(self.Z, counts).max(0)
+
+
+def _pinned(matrix: Float[Array, "a b"]) -> Float[Array, "a b"]:
+    """The matrix, stored row by row.
+
+    The compiler would otherwise fold a transpose into the product beside it, which halves that
+    product's speed, or keep both orders in memory. Only a flat array pins the order.
+    """
+    if 1 in matrix.shape:
+        return matrix
+    return cast(Array, lax.optimization_barrier(matrix.ravel())).reshape(matrix.shape)
 
 
 def magnitudes(values: Float[Array, "m d"], counts: Bool[Array, " m"]) -> Float[Array, "m d"]:

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxreg.maths.links import over_classes, sigmoid, softmax
-from jaxreg.maths.losses import is_class, logistic_loss, softmax_loss, squared_loss
+from jaxreg.maths.links import nan_unless, over_classes, sigmoid, softmax
+from jaxreg.maths.losses import is_class, logistic_loss, squared_loss
 from jaxreg.precision import matmul
 
 Logits = Float[Array, "n K"]
@@ -119,12 +119,16 @@ class Categorical(_Family):
         return softmax(z)
 
     def loss_and_gradient(self, z: Transposed, y: PerRow) -> tuple[PerRow, Transposed]:
-        """The gradient is p - onehot(y), with the observed class's 1 - p summed from the others."""
-        observed = is_class(y, self.num_logits, axis=0)
-        others = jnp.where(observed, 0, softmax(z, axis=0))
-        return softmax_loss(z, y, axis=0), jnp.where(
-            observed, -over_classes(jnp.add, others, 0), others
-        )
+        """`softmax_loss` and p - onehot(y), from one set of exponentials.
+
+        Summing the other classes apart from the observed one keeps the digits of its 1 - p.
+        """
+        observed, gap = is_class(y, self.num_logits, axis=0), z - over_classes(jnp.maximum, z, 0)
+        powers = jnp.where(observed, 0, jnp.exp(gap))
+        others = over_classes(jnp.add, powers, 0)
+        own = over_classes(jnp.add, jnp.where(observed, gap, 0), 0)
+        loss = (jnp.log1p(others + (jnp.exp(own) - 1)) - own)[0] * nan_unless(self.accepts(y), z)
+        return loss, jnp.where(observed, -others, powers) * (1 / (others + jnp.exp(own)))
 
     def curvature(self, z: Logits) -> Logits:
         """The Hessian's diagonal, p(1 - p). Off the diagonal it is -p_j p_k."""

@@ -60,7 +60,8 @@ class Objective:
 
     def sums(self, theta: Float[Array, "d k"], block: Block) -> tuple[Array, Array, Array]:
         """A block's loss, gradient and squared residuals."""
-        losses, slopes = self.family.loss_and_gradient(self.logits(block, theta).T, block.y)
+        z = block.transposed_logits(self.family.expand(theta))
+        losses, slopes = self.family.loss_and_gradient(z, block.y)
         residuals = (block.weights[None] * slopes).ravel()
         gradient = block.transposed_times(residuals.reshape(slopes.shape).T)
         return block.total(losses), gradient, dot(residuals, residuals)

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import jaxreg
 from jaxreg import InputError, Params
+from jaxreg.maths.families import Categorical
 
 # Enough for a central second difference of 1 - e^-700 to keep 17 digits.
 DIGITS, STEP = 420, mp.mpf(10) ** -30
@@ -390,3 +391,32 @@ def test_vmap_over_rows_adds_up_to_the_whole(loss, params):
     rows = jax.jit(jax.vmap(loss, (None, 0, 0)))(params, X, BINARY)
     whole = rows.prod() if loss is jaxreg.likelihood else rows.sum()
     np.testing.assert_allclose(whole, loss(params, X, BINARY), rtol=1e-6)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("classes", [3, 7])
+def test_the_softmax_family_keeps_its_digits_in_the_tails(classes):
+    rng = np.random.default_rng(0)
+    z = rng.normal(size=(classes, 40)) * np.repeat([0, 1, 30, 100], 10)
+    y, direction = rng.integers(0, classes, 40), rng.normal(size=z.shape)
+    y[::2] = z.argmax(0)[::2]
+
+    def exact(z, y, direction):
+        powers = [mp.exp(mp.mpf(value)) for value in z]
+        p = [power / sum(powers) for power in powers]
+        mean = mp.fdot(p, direction.tolist())
+        slopes = [share - (k == y) for k, share in enumerate(p)]
+        bends = [share * (float(d) - mean) for share, d in zip(p, direction, strict=True)]
+        return [float(value) for value in [-mp.log(p[y]), *slopes, *bends]]
+
+    with mp.workdps(400):
+        expected = np.array(list(map(exact, z.T, y.tolist(), direction.T))).T
+    (loss, gradient), (_, bend) = jax.jvp(
+        lambda z: Categorical(classes).loss_and_gradient(z, jnp.asarray(y, float)),
+        (z,),
+        (direction,),
+    )
+    np.testing.assert_allclose(np.vstack([loss, gradient]), expected[:-classes], rtol=1e-12)
+    # Each row's curvature is exact beside its own largest entry, however small that is.
+    size = np.abs(expected[-classes:]).max(0)
+    np.testing.assert_allclose(bend / size, expected[-classes:] / size, atol=1e-12)
