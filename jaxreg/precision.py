@@ -54,6 +54,11 @@ def in_float64(compute: Callable[[], T]) -> T:
         return cast(T, jax.tree.map(_to_numpy, compute()))
 
 
+def run_in(dtype: np.dtype[Any], compute: Callable[[], T]) -> T:
+    """Run a concrete computation whose working precision is `dtype`."""
+    return in_float64(compute) if dtype == np.float64 else compute()
+
+
 def _to_numpy(leaf: Any) -> Any:
     # No process can hold the whole of a result whose rows are split among several.
     is_here = isinstance(leaf, jax.Array) and (

@@ -1,6 +1,7 @@
 """Standard errors, tests and intervals for a fit's parameters."""
 
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple, get_args
 
 import jax
@@ -239,6 +240,12 @@ def _contrasts(params: Params, spec: Spec) -> Params:
     return Params(coef, intercept)
 
 
+@lru_cache
+def _critical_value(alpha: float, df: float) -> float:
+    """Kept, as finding it takes longer than a small fit, and most calls ask for the same one."""
+    return float(t_isf(alpha / 2, df))
+
+
 @on_host
 def tabulate(spread: Spread, level: Values) -> Inference:
     xp = namespace(level)
@@ -249,9 +256,12 @@ def tabulate(spread: Spread, level: Values) -> Inference:
     se, estimate = xp.where(spread.estimated, se, xp.nan), stacked(spread.estimate)
     log_p = two_sided_log_p(estimate / se, spread.df_test)
     alpha = xp.where((level > 0) & (level < 1), 1 - level, xp.nan)
-    margin = se * t_isf(alpha / 2, spread.df_test)
+    if xp is np and alpha.ndim == spread.df_test.ndim == 0:
+        margin = se * _critical_value(float(alpha), float(spread.df_test))
+    else:
+        margin = se * t_isf(alpha / 2, spread.df_test)
 
-    def as_params(table: Float[Values, "m q"]) -> Params:
+    def as_params(table: Values) -> Params:
         rows = table.T.reshape(table.shape[1], *spread.estimate.intercept.shape)
         return Params(rows[1:], rows[0, ...])
 

@@ -27,7 +27,7 @@ from jaxreg.models.inputs import (
 )
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
-from jaxreg.precision import in_float64, is_traced
+from jaxreg.precision import is_traced, run_in
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 
 T = TypeVar("T")
@@ -116,8 +116,7 @@ def run(
     refuse_fit(sample.fit)
     is_hard = spec.model == "baseline" and np.any(sample.fit.aliased)
     for thorough in [True] if is_hard else [False, True]:
-        attempt = partial(compiled, thorough=thorough)
-        result, checks = in_float64(attempt) if spec.dtype == np.float64 else attempt()
+        result, checks = run_in(spec.dtype, partial(compiled, thorough=thorough))
         if np.all(checks):
             return result
         if not checks.valid:

@@ -25,7 +25,7 @@ from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit, Model, Scheme
 from jaxreg.models.sharded import largest_label
 from jaxreg.models.sparse import read_any_features
-from jaxreg.precision import in_float64, is_traced
+from jaxreg.precision import is_traced, run_in
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 from jaxreg.solvers.optimizers import check_optimizer
 
@@ -99,7 +99,7 @@ class Call(NamedTuple):
 
     def compute(self, computation: Callable[[], T]) -> T:
         """Run a computation in this call's precision."""
-        return in_float64(computation) if self.spec.dtype == np.float64 else computation()
+        return run_in(self.spec.dtype, computation)
 
 
 def read_call(

@@ -18,7 +18,7 @@ from jaxreg.precision import holds_tracer
 Numbers = Array | np.ndarray
 Features = Numbers | Compressed
 
-_ALIGNMENT, _LARGE_BYTES = 64, 2**22
+_ALIGNMENT, LARGE_BYTES = 64, 2**22
 DEFAULT_TOL = {np.dtype(np.float32): 1e-3, np.dtype(np.float64): 1e-6}
 
 
@@ -97,7 +97,7 @@ def cast(name: str, array: Numbers, dtype: np.dtype[Any]) -> Numbers:
     """Convert a host array now, as JAX would narrow it first. Device arrays convert in the fit."""
     if isinstance(array, jax.Array):
         return array
-    is_large = array.nbytes > _LARGE_BYTES
+    is_large = array.nbytes > LARGE_BYTES
     if array.dtype == dtype and not is_large:
         return array
     try:

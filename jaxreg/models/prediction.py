@@ -1,7 +1,7 @@
 """Predictions from a fit."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,26 @@ from jaxreg.errors import InputError
 from jaxreg.maths.links import log_sigmoid, sigmoid, softmax
 from jaxreg.maths.losses import Params, linear_predictor
 from jaxreg.models.diagnosis import require, require_finite
-from jaxreg.models.inputs import cast, cast_features, read_per_row, read_scalar, working_dtype
+from jaxreg.models.inputs import (
+    LARGE_BYTES,
+    Features,
+    cast,
+    cast_features,
+    read_per_row,
+    read_scalar,
+    working_dtype,
+)
 from jaxreg.models.result import Fit, Model
 from jaxreg.models.sparse import Matrix, read_any_features
-from jaxreg.precision import in_float64, is_traced
+from jaxreg.precision import is_traced, run_in
 
 NO_CLASS = -1
+
+
+class _Product(NamedTuple):
+    """`X @ coef`, in place of X."""
+
+    values: Any
 
 
 def predict(
@@ -97,11 +111,18 @@ def _apply(fit: Fit, X: Any, offset: Any, threshold: Any) -> Array:
         offset = read_per_row("offset", offset, (len(X), *outputs))
     traced = is_traced(fit, X, offset, threshold)
     dtype = working_dtype(traced, X, fit.coef)
-    arrays = jax.tree.map(lambda x: cast("offset", x, dtype), (fit.params, offset, threshold))
-    compute = partial(
-        _predict, cast_features(X, dtype), *arrays, model=fit.model, batch=batch, dtype=dtype
+    params, *rest = jax.tree.map(
+        lambda x: cast("offset", x, dtype), (fit.params, offset, threshold)
     )
-    result, finite = in_float64(compute) if dtype == np.float64 and not traced else compute()
+    features: _Product | Features
+    if isinstance(X, np.ndarray) and X.nbytes > LARGE_BYTES and not (traced or batch):
+        # NumPy takes the product in less time than handing X over to JAX would take.
+        with np.errstate(all="ignore"):
+            features = _Product(X.astype(dtype, copy=False) @ np.asarray(params.coef, dtype))
+    else:
+        features = cast_features(X, dtype)
+    compute = partial(_predict, features, params, *rest, model=fit.model, batch=batch, dtype=dtype)
+    result, finite = compute() if traced else run_in(dtype, compute)
     if not traced and not finite:
         for name, values in (("X", X), ("offset", offset)):
             if values is not None:
@@ -115,14 +136,16 @@ def _predict(
     X: Any, params: Params, offset: Any, threshold: Any, model: Model, batch: int, dtype: Any
 ) -> tuple[Array, Array]:
     """Classes if there is a threshold, else expected responses; and whether all were finite."""
-    X = X.astype(dtype)
     params, offset, threshold = jax.tree.map(lambda x: x.astype(dtype), (params, offset, threshold))
 
     def for_one_fit(params: Params) -> tuple[Array, Array]:
-        if isinstance(X, Compressed):
-            z = X.in_pieces(reversible=True).times(params.coef) + params.intercept[None]
+        if isinstance(X, _Product):
+            z = X.values + params.intercept[None]
+        elif isinstance(X, Compressed):
+            pieces = X.astype(dtype).in_pieces(reversible=True)
+            z = pieces.times(params.coef) + params.intercept[None]
         else:
-            z = linear_predictor(params, X)
+            z = linear_predictor(params, X.astype(dtype))
         z = z if offset is None else z + offset
         finite = jnp.isfinite(z)
         if threshold is None:

@@ -250,8 +250,10 @@ class LogisticRegression(ClassifierMixin, _LinearModel):  # type: ignore[misc]
 
 
 def _read_weights(sample_weight: Any, n: int) -> np.ndarray:
-    if sample_weight is None or isinstance(sample_weight, Real):
-        sample_weight = np.full(n, 1 if sample_weight is None else sample_weight)
+    if sample_weight is None:
+        return np.ones(n)
+    if isinstance(sample_weight, Real):
+        sample_weight = np.full(n, sample_weight)
     weights = check_array(sample_weight, ensure_2d=False, dtype=float, input_name="sample_weight")
     weights = np.asarray(read_per_row("sample_weight", weights, (n,)))
     require("sample_weight", weights, weights >= 0, _WEIGHT_RULE)

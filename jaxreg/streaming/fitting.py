@@ -38,9 +38,9 @@ def fit_batches(
 ) -> Fit:
     """Fit a model to data that come in batches, in memory that does not grow with their number.
 
-    The result and the failures are those of the ordinary fitter on all the rows at once. Least
-    squares reads the batches once, and a classifier about seven times. It cannot be traced.
-    See :doc:`/guides/streaming`.
+    The result and the failures are those of the ordinary fitter on all the rows at once. With
+    well-behaved data, least squares reads the batches once, and a classifier about seven times.
+    It cannot be traced.
 
     Parameters
     ----------

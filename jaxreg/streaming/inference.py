@@ -20,7 +20,7 @@ from jaxreg.errors import InputError
 from jaxreg.models.inputs import read_scalar
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
-from jaxreg.precision import in_float64, is_traced
+from jaxreg.precision import is_traced, run_in
 from jaxreg.streaming.information import (
     Setting,
     add_block,
@@ -94,7 +94,7 @@ def infer_batches(
 
         return tabulate(jax.tree.map(narrow, spread), np.asarray(level, dtype))
 
-    return replace(in_float64(finish) if dtype == np.float64 else finish(), cov=cov, joint=joint)
+    return replace(run_in(dtype, finish), cov=cov, joint=joint)
 
 
 def _wide(function: Any, *arguments: Any) -> Any:

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit, softmax
 
 import jaxreg
+from jaxreg.models.inputs import LARGE_BYTES
 
 
 def fitted(model):
@@ -51,6 +52,17 @@ def test_nan_never_becomes_a_class(model):
     with pytest.raises(jaxreg.InputError, match=r"X\[3, 1\]"):
         jaxreg.predict(fit, X)
     assert np.flatnonzero(jax.jit(jaxreg.predict)(fit, X) == -1).tolist() == [3, 5]
+
+
+@pytest.mark.parametrize("model", ["linear", "softmax"])
+def test_a_large_numpy_array_is_treated_like_a_small_one(model):
+    fit, X = fitted(model)
+    copies = LARGE_BYTES // X.nbytes + 1
+    large = np.asfortranarray(np.tile(X, (copies, 1)))
+    assert_allclose(jaxreg.predict(fit, large), np.tile(jaxreg.predict(fit, X), copies))
+    large[N + 3, 1] = np.inf
+    with pytest.raises(jaxreg.InputError, match=rf"X\[{N + 3}, 1\]"):
+        jaxreg.predict(fit, large)
 
 
 def test_misuse():

@@ -111,8 +111,8 @@ def screen(
 
     Each result is what a fitter and :func:`infer` give for the last of those columns. A candidate
     that is constant, holds NaN or separates the classes fails alone, with a status. Linear and
-    logistic models with classical errors and no ``firth`` have a route of their own, which is
-    far faster than the rest.
+    logistic models with classical errors and no ``firth`` have a faster route of their own, if
+    the covariates are few.
 
     Parameters
     ----------

@@ -22,10 +22,13 @@ class Rows:
             raise InputError(f"y has shape {y.shape}, but needs at least one row.")
         given = [x for x in (y, predictions, weights) if x is not None]
         self.dtype = xp.result_type(*given, 1.0)
+        self._is_unweighted = xp is np and weights is None
         self.weights = xp.ones(len(y), self.dtype) if weights is None else weights
         _require_shape("weights", self.weights, y.shape[:1])
-        self.weights = self.weights.astype(self.dtype)
+        self.weights = self.weights.astype(self.dtype, copy=False)
         self.counted = self.weights != 0
+        if self._is_unweighted:
+            return
         self.weights = self.weights * nan_unless(
             self.counted.any(), lambda: "weights are all 0, so there is nothing to measure."
         )
@@ -66,6 +69,8 @@ class Rows:
 
     def mean(self, values: Float[Values, "n ..."]) -> Float[Values, "..."]:
         """The weighted mean of values that are finite in the rows of zero weight."""
+        if self._is_unweighted:
+            return values.mean(0, self.dtype)
         return (_per_row(self.weights, values) * values).sum(0) / self.weights.sum()
 
     def _read(self, name: str, values: Values, shape: tuple[int, ...]) -> Values:

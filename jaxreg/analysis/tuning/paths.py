@@ -13,6 +13,7 @@ from jaxreg.analysis.tuning.grid import Grid, read_grid
 from jaxreg.analysis.tuning.sweep import Sweep
 from jaxreg.models.call import Options, read_call
 from jaxreg.models.result import Fit, Model
+from jaxreg.models.sparse import Matrix
 from jaxreg.precision import is_traced
 
 
@@ -82,7 +83,7 @@ def _fields_of_fit(fit: Fit) -> dict[str, Any]:
 
 
 def fit_path(
-    X: ArrayLike,
+    X: Matrix,
     y: ArrayLike,
     model: Model = "linear",
     l1: ArrayLike | None = None,

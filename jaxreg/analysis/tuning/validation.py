@@ -20,6 +20,7 @@ from jaxreg.errors import ConvergenceError, InputError, Status
 from jaxreg.models.call import Options, read_call
 from jaxreg.models.diagnosis import require
 from jaxreg.models.result import Fit, Model
+from jaxreg.models.sparse import Matrix
 from jaxreg.precision import holds_tracer, is_traced
 from jaxreg.progress import track
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
@@ -93,7 +94,7 @@ class CrossValidation:
 
 def cross_validate(
     key: PRNGKeyArray | None,
-    X: ArrayLike,
+    X: Matrix,
     y: ArrayLike,
     model: Model = "linear",
     l1: ArrayLike | None = None,
