@@ -10,21 +10,24 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import frames, many, paths, report, sparse, streaming
+from benchmarks import frames, growth, interfaces, many, paths, report, sparse, startup, streaming
 from benchmarks.contest import Cells, Suite
 from benchmarks.data import DataOptions
 from benchmarks.measure import Comparison, say
 from benchmarks.problem import NoOptimumError
 from benchmarks.tuning import Cache
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, public_fitter
 
 CACHE = Path(__file__).parent.parent / ".cache" / "benchmarks"
 SUITES = [
+    interfaces.SUITE,
     paths.SUITE,
     frames.SUITE,
     sparse.SUITE,
     streaming.SUITE,
     many.SUITE,
+    startup.SUITE,
+    growth.SUITE,
 ]
 NAMES = [*WORKLOADS, *(name for suite in SUITES for name in suite.contests)]
 LIBRARIES = sorted({peer.library for workload in WORKLOADS.values() for peer in workload.peers})
@@ -78,7 +81,7 @@ def _run_suite(suite: Suite, args: argparse.Namespace, options: DataOptions) -> 
         if args.workloads and name not in args.workloads:
             continue
         if args.list:
-            print(f"{name:<12} {contest.describe(options)}; goal {contest.goal:.3g}x")
+            print(f"{name:<14} {contest.describe(options)}; goal {contest.goal:.3g}x")
         elif args.only_search or args.only_jaxreg or args.peer:
             say(f"{name}: skipped, as it runs only with all of its peers")
         else:
@@ -97,7 +100,7 @@ def main(argv: Sequence[str]) -> None:
         workload = WORKLOADS[name]
         label = f"{workload.title}, {workload.data.describe(options)}"
         if args.list:
-            print(f"{name:<12} {label}; goal {workload.goal:g}x")
+            print(f"{name:<14} {label}; goal {workload.goal:g}x")
             continue
         say(f"{name}: {label}")
         problem = workload.data.draw(options)
@@ -107,7 +110,7 @@ def main(argv: Sequence[str]) -> None:
         with jax.enable_x64(True), warnings.catch_warnings(action="ignore"):
             comparison.tune(args.retime)
             if not args.only_search:
-                result = comparison.run(workload.fitter(problem), args.rounds)
+                result = comparison.run(public_fitter(problem), args.rounds)
                 rows.append(report.Row(label, workload.goal, result))
     command, tables, text = shlex.join(["python", "-m", "benchmarks", *argv]), [], ""
     for suite in SUITES:

@@ -29,11 +29,12 @@ class Contest(Protocol):
 class Suite:
     """Contests by name, which share a table and the legend beneath it."""
 
+    title: str
     contests: Mapping[str, Contest]
     legend: str
 
     def markdown(self, rows: list[Cells]) -> str:
-        return f"{report.table(rows)}\n\n{self.legend}" if rows else ""
+        return report.section(self.title, rows, self.legend)
 
 
 def race(calls: Mapping[str, timing.Call], rounds: int) -> dict[str, float]:

@@ -139,6 +139,7 @@ class FrameWorkload:
 
 
 SUITE = Suite(
+    "Formulas and scripts",
     {
         "formula": FrameWorkload("Formula and summary", 500, goal=2),
         "formula_tall": FrameWorkload("Formula and summary", 1_000_000, goal=5),

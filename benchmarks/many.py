@@ -164,6 +164,7 @@ class Screening:
 
 
 SUITE = Suite(
+    "Resampling and screening",
     {
         "bootstrap": Bootstrap(Simulation("logistic", 5_000, 20), replicates=1_000, goal=40),
         "screening": Screening(rows=2_000, covariates=5, candidates=100_000, goal=50),

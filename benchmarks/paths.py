@@ -279,6 +279,7 @@ class CrossValidation:
 
 
 SUITE = Suite(
+    "Paths and cross-validation",
     {
         "lasso": LassoPath("Lasso path", Simulation("linear", 20_000, 300)),
         "logistic_lasso": LassoPath("Logistic lasso path", Simulation("logistic", 20_000, 300)),

@@ -50,7 +50,7 @@ class Problem:
     def pack(self, coef: Any, intercept: Any) -> Theta:
         *fits, _, p = self.X.shape
         blocks = np.reshape(coef, (*fits, p, -1)), np.reshape(intercept, (*fits, 1, -1))
-        return np.concatenate(blocks, axis=-2)
+        return np.concatenate(blocks, axis=-2, dtype=float)
 
     def objective(self, theta: Theta) -> Float[np.ndarray, "*fits"]:
         z, targets = self._logits(theta), self.targets
@@ -66,8 +66,8 @@ class Problem:
     def accuracy(self, theta: Theta, optimum: Theta) -> Accuracy:
         best = self.objective(optimum)
         gap = np.abs(self.objective(theta) - best) / best
-        # The simulated columns are standardised already.
-        coef, exact = theta[..., :-1, :], optimum[..., :-1, :]
+        spread = self.X.std(-2)[..., None]
+        coef, exact = spread * theta[..., :-1, :], spread * optimum[..., :-1, :]
         error = np.abs(coef - exact).max((-2, -1)) / np.abs(exact).max((-2, -1))
         return Accuracy(float(gap.max()), float(error.max()))
 
@@ -75,9 +75,9 @@ class Problem:
         """The optimum, by damped Newton steps until one is below 1e-10."""
         *fits, _, p = self.X.shape
         theta = np.zeros((*fits, p + 1, self.columns))
-        whiten = np.zeros((*fits, p + 1, p + 1))
-        whiten[..., :p, :p] = np.linalg.inv(self.X.mT @ self.X / self.rows + self.l2 * np.eye(p))
-        whiten[..., p, p] = 1
+        gram = self.X.mT.astype(float, copy=False) @ self.X / self.rows + self.l2 * np.eye(p)
+        mean, one = self.X.mean(-2, float, keepdims=True), np.ones((*fits, 1, 1))
+        whiten = np.linalg.inv(np.block([[gram, mean.mT], [mean, one]]))
         # On separated data the steps keep their size until, after about 30, the gradient is lost.
         for _ in range(22):
             step = self._newton_step(theta, whiten)

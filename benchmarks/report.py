@@ -17,14 +17,17 @@ LIBRARIES = ["jax", "optax", "numpy", "scipy", "scikit-learn", "glum", "statsmod
 # These make OpenBLAS use slower kernels than it would choose.
 BLAS_OVERRIDES = ["OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"]
 
-LEGEND = f"""\
-The data are simulated and float64. Ratio is the fastest peer's time divided by jaxreg's.
-Each peer has the loosest tolerance that leaves a gap of at most {REQUIRED_GAP:.0e}, and the
-faster ones their best thread setting. A far slower peer shows one run, perhaps an earlier one.
-Gap is the objective's relative distance from the optimum. Error is the largest error of a
-standardised coefficient, relative to the largest coefficient. A batch shows its worst fit.
+RATIO_LEGEND = f"""\
+Data with a name are real, and the rest are simulated. All are float64 unless marked. Each peer has
+the loosest tolerance that leaves a gap of at most {REQUIRED_GAP:.0e}. Gap is the objective's
+relative distance from the optimum. Error is the largest error of a standardised coefficient,
+relative to the largest coefficient. A batch shows its worst fit."""
+COST_LEGEND = """\
 The first call includes compilation. Peak memory is the growth of the resident set during a call,
 which can miss a few megabytes that the allocator already holds."""
+PEER_LEGEND = """\
+The faster peers have their best thread setting. A far slower one shows one run, perhaps an earlier
+one."""
 
 
 class Row(NamedTuple):
@@ -46,16 +49,23 @@ def environment() -> str:
 
 
 def markdown(rows: Sequence[Row], rounds: int, command: str, machine: str, more: str = "") -> str:
+    ratios = [_ratio_cells(row) for row in rows if row.result.fastest_peer]
     blocks = [
-        table(map(_ratio_cells, [row for row in rows if row.result.fastest_peer])),
-        table(map(_jaxreg_cells, rows)),
-        table(cells for row in rows for cells in _peer_cells(row)),
-        more,
-        f"Times are medians of {rounds} interleaved rounds of `{command}`."
-        + (f"\n{LEGEND}" if rows else ""),
+        f"Times are medians of {rounds} interleaved rounds of `{command}`. "
+        "Ratio is the fastest peer's time divided by jaxreg's.",
         machine,
+        section("Fits", ratios, RATIO_LEGEND),
+        section("First calls and memory", list(map(_jaxreg_cells, rows)), COST_LEGEND),
+        more,
+        section("Every peer", [cells for row in rows for cells in _peer_cells(row)], PEER_LEGEND),
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def section(title: str, rows: Sequence[dict[str, str]], legend: str) -> str:
+    """A table with its heading and legend. Rows with a ratio come worst first."""
+    ranked = sorted(rows, key=lambda cells: float(cells.get("Ratio", "0").lstrip(">")))
+    return f"## {title}\n\n{table(ranked)}\n\n{legend}" if rows else ""
 
 
 def duration(seconds: float) -> str:
@@ -88,7 +98,6 @@ def _jaxreg_cells(row: Row) -> dict[str, str]:
         "Peak memory": f"{ours.memory / 1e6:.0f} MB",
         "Size of X": f"{ours.data_bytes / 1e6:.3g} MB",
         "Gap": f"{ours.accuracy.gap:.0e}",
-        "Error": f"{ours.accuracy.error:.0e}",
     }
 
 

@@ -144,4 +144,8 @@ class TextWorkload:
             yield cells(f"{self.describe(options)}, {name}", times, self.goal, first_call, errors)
 
 
-SUITE = Suite({"sparse": TextWorkload(zipf=False), "sparse_zipf": TextWorkload(zipf=True)}, LEGEND)
+SUITE = Suite(
+    "Sparse features",
+    {"sparse": TextWorkload(zipf=False), "sparse_zipf": TextWorkload(zipf=True)},
+    LEGEND,
+)

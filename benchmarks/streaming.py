@@ -118,4 +118,6 @@ class Streaming:
         }
 
 
-SUITE = Suite({"stream_ols": Streaming("linear"), "stream": Streaming("logistic")}, LEGEND)
+SUITE = Suite(
+    "Streams", {"stream_ols": Streaming("linear"), "stream": Streaming("logistic")}, LEGEND
+)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 import jaxreg
-from benchmarks.data import Simulation
+from benchmarks.data import Real, Simulation
 from benchmarks.peers import (
     Peer,
     glum,
@@ -37,11 +37,10 @@ def public_fitter(problem: Problem) -> Fitter:
 @dataclass(frozen=True)
 class Workload:
     title: str
-    data: Simulation
+    data: Simulation | Real
     goal: float
     """The target for the fastest peer's time divided by jaxreg's."""
     peers: Sequence[Peer]
-    fitter: Callable[[Problem], Fitter] = public_fitter
 
 
 # Left out: liblinear and statsmodels' penalised fits, which have another objective or no
@@ -101,4 +100,33 @@ WORKLOADS = {
         # The "small" workload shows that a loop of scikit-learn or glum would be slower still.
         peers=[looped(statsmodels("newton")), optax_lbfgs()],
     ),
+}
+
+# Other shapes and kinds of data, on which the goal is twice the fastest peer. First-order solvers
+# sit out where the columns are unscaled, as they need thousands of steps there.
+_EXACT = [sklearn_logistic("newton-cholesky"), glum("irls-ls")]
+_LBFGS = [sklearn_logistic("lbfgs"), optax_lbfgs()]
+_SOFTMAX = [sklearn_logistic("newton-cg"), *_LBFGS]
+_DIRECT = [sklearn_linear("cholesky"), sklearn_linear("lstsq"), statsmodels("qr")]
+_OTHERS: dict[str, tuple[Simulation | Real, list[Peer]]] = {
+    "cancer": (Real("logistic", "breast cancer", l2=1e-3), _EXACT),
+    "affairs": (Real("logistic", "Fair's affairs"), [*_EXACT, statsmodels("newton")]),
+    "health": (Real("logistic", "RAND health"), [*_EXACT, statsmodels("newton")]),
+    "digits": (Real("softmax", "digits", l2=1e-2), [_EXACT[0], _SOFTMAX[0], optax_lbfgs()]),
+    "diabetes": (Real("linear", "diabetes"), _DIRECT),
+    "ols_small": (Simulation("linear", 1_500, 12), _DIRECT),
+    "ols_wide": (Simulation("linear", 20_000, 400, l2=1e-3), _DIRECT[:1]),
+    "ols_float32": (Simulation("linear", 300_000, 40, columns="float32"), _DIRECT),
+    "medium": (Simulation("logistic", 12_000, 35), [*_EXACT, *_LBFGS, statsmodels("newton")]),
+    "float32": (Simulation("logistic", 300_000, 40, columns="float32"), [*_NEWTON, *_LBFGS]),
+    "unscaled": (Simulation("logistic", 200_000, 30, columns="unscaled"), _EXACT),
+    "one_hot": (Simulation("logistic", 100_000, 120, columns="one-hot"), [*_NEWTON, *_LBFGS]),
+    "rare": (Simulation("logistic", 300_000, 25, balance=0.001), [*_NEWTON, *_LBFGS]),
+    "weak": (Simulation("logistic", 2_000, 1_000, l2=1e-5), [*_NEWTON, *_LBFGS]),
+    "three_classes": (Simulation("softmax", 3_000, 8, classes=3), [_EXACT[0], *_SOFTMAX]),
+    "many_classes": (Simulation("softmax", 20_000, 40, l2=1e-4, classes=100), _SOFTMAX),
+}
+_TITLES = {"linear": "Least squares", "logistic": "Logistic", "softmax": "Softmax"}
+WORKLOADS |= {
+    name: Workload(_TITLES[data.model], data, 2, peers) for name, (data, peers) in _OTHERS.items()
 }

@@ -9,9 +9,9 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss
 from sklearn.multiclass import OneVsRestClassifier
 
-from benchmarks import report, timing
+from benchmarks import interfaces, report, timing
 from benchmarks.__main__ import NAMES, main
-from benchmarks.data import DataOptions, Simulation
+from benchmarks.data import DataOptions, Real, Simulation
 from benchmarks.measure import Comparison, PeerResult, Result
 from benchmarks.peers import Peer
 from benchmarks.problem import Accuracy, NoOptimumError, Problem
@@ -35,7 +35,8 @@ def tiny(name):
 
 
 def cells(text):
-    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()]
+    lines = [line for line in text.splitlines() if line.startswith("|")]
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
 
 
 def test_features_are_standardised_and_correlated():
@@ -191,7 +192,7 @@ def test_the_report_divides_the_fastest_peer_by_jaxreg():
     table = cells(report.markdown([report.Row("Tall", 10, result)], 5, "command", "machine"))
     accuracy = ["1e-14, 2e-09", "4e-08, 3e-05"]
     assert ["Tall", "0.25 s", "quick", "2 s", "8.0", "10", "4.0", *accuracy] in table
-    assert ["Tall", "0.25 s", "0.5 s", "3 s", "7 MB", "40 MB", "1e-14", "4e-08"] in table
+    assert ["Tall", "0.25 s", "0.5 s", "3 s", "7 MB", "40 MB", "1e-14"] in table
     assert ["", "slow", "9 s (one run)", "direct", "all", "0e+00", "0e+00"] in table
 
 
@@ -212,6 +213,26 @@ def test_the_formula_workload_agrees_with_statsmodels(capsys):
     main(["formula", "--rounds", "1"])
     header, _, linear, logistic = cells(capsys.readouterr().out)[:4]
     assert max(float(row[header.index("Difference")]) for row in (linear, logistic)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["predict", "infer", "metrics", "estimators", "grad"])
+def test_each_interface_agrees_with_its_peer(name, monkeypatch, capsys):
+    monkeypatch.setattr(interfaces, "SIZES", [(300, 4)])
+    main([name, "--rounds", "1"])
+    _, _, *rows = cells(capsys.readouterr().out)
+    assert rows
+    assert max(float(row[-1]) for row in rows) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["cancer", "diabetes", "unscaled", "one_hot"])
+def test_the_judge_handles_columns_as_they_come(name):
+    data = WORKLOADS[name].data
+    problem = (data if isinstance(data, Real) else replace(data, rows=3000, features=6)).draw(
+        DataOptions()
+    )
+    peer = WORKLOADS[name].peers[0]
+    theta = problem.pack(*peer.prepare(problem)(1e-10))
+    assert problem.accuracy(theta, problem.solve()).error < 1e-7
 
 
 def test_list_names_every_workload(capsys):
