@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.design.block import magnitudes
+from jaxreg.design.borrowed import Borrowed
 
 # Positions are 32-bit numbers, and filling the pieces adds to them.
 MAX_SIZE = 10**9
@@ -106,8 +107,8 @@ class Compressed:
 
 
 def stored(X: Any) -> Any:
-    """The array of X's values, whether it is dense or compressed."""
-    return X.values if isinstance(X, Compressed) else X
+    """The array of X's values, in whichever form it is held."""
+    return X.values if isinstance(X, Compressed | Borrowed) else X
 
 
 @jax.tree_util.register_dataclass

@@ -62,7 +62,7 @@ class Dense:
         def visit_from(first: Array) -> T:
             # The last block slides back to fit. The rows that it repeats get no weight.
             start = jnp.minimum(first, n - length)
-            block = self._take(lambda x: lax.dynamic_slice_in_dim(x, start, length))
+            block = self.run_of_rows(start, length)
             is_new = start + jnp.arange(length, dtype=start.dtype) >= first
             return visit(block._replace(weights=jnp.where(is_new, block.weights, 0)))
 
@@ -71,6 +71,9 @@ class Dense:
 
         zeros = jax.tree.map(jnp.zeros_like, visit_from.eval_shape(0))
         return cast(T, lax.fori_loop(0, count, accumulate, zeros))
+
+    def run_of_rows(self, start: Array, length: int) -> Block:
+        return self._take(lambda x: lax.dynamic_slice_in_dim(x, start, length))
 
     def whole(self) -> Block:
         """All rows as one block, which does copy X."""

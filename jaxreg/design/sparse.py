@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.design.batching import when
 from jaxreg.design.block import Block, Rows, add
+from jaxreg.design.borrowed import Borrowed, InPlace
 from jaxreg.design.compressed import Compressed, Pieces
 from jaxreg.design.dense import Dense, harmless, safe_centre
 from jaxreg.design.sums import GRADIENT_RUN, sum_over_rows
@@ -139,9 +140,11 @@ class _SparseBlock(Block):
         return Block(ones, self.y, self.weights, self.offset), pieces
 
 
-def reader(X: Array | Compressed, matrix_free: bool) -> Callable[..., Dense]:
+def reader(X: Array | Borrowed | Compressed, matrix_free: bool) -> Callable[..., Dense]:
     """The class that reads this X."""
-    return Dense if not isinstance(X, Compressed) else Sparse if matrix_free else Densified
+    if isinstance(X, Compressed):
+        return Sparse if matrix_free else Densified
+    return InPlace if isinstance(X, Borrowed) else Dense
 
 
 def centre_for(X: Array | Compressed, in_use: Array | None, matrix_free: bool) -> Array:

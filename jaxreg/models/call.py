@@ -109,6 +109,7 @@ def read_call(
     given: Options,
     num_classes: int | None = None,
     firth: bool = False,
+    may_borrow: bool = False,
 ) -> Call:
     """Check everything about a call that does not depend on its values."""
     if not isinstance(model, str) or model not in get_args(Model):
@@ -120,7 +121,7 @@ def read_call(
     if options["offset"] is not None:
         precise.append(as_numbers("offset", options["offset"]))
     dtype = working_dtype(not jax.enable_x64.value and is_traced(X, y, given), *precise)
-    inputs = read_options(X, y, outputs, dtype, **options)
+    inputs = read_options(X, y, outputs, dtype, may_borrow, **options)
     if inputs.l1 is not None and (firth or options["optimizer"] is not None):
         raise InputError(
             "l1 needs a solver of its own to give exact zeros, so it cannot be combined with "

@@ -6,9 +6,11 @@ from typing import Any, Unpack, get_args
 import numpy as np
 from jaxtyping import ArrayLike
 
+from jaxreg.design.borrowed import Borrowed, can_borrow
 from jaxreg.errors import InputError, Status
 from jaxreg.models import diagnosis
 from jaxreg.models.call import Call, Options, read_call
+from jaxreg.models.inputs import cast_features
 from jaxreg.models.program import run, run_quickly
 from jaxreg.models.result import Fit, Scheme
 from jaxreg.models.sparse import Matrix
@@ -36,7 +38,7 @@ def fit_linear(X: Matrix, y: ArrayLike, **options: Unpack[Options]) -> Fit:
     >>> fit.coef.round(6).tolist(), float(fit.intercept.round(6))
     ([2.0], 1.0)
     """
-    return fit_call(read_call("linear", X, y, options))
+    return fit_call(read_call("linear", X, y, options, may_borrow=True))
 
 
 def fit_logistic(X: Matrix, y: ArrayLike, firth: bool = False, **options: Unpack[Options]) -> Fit:
@@ -61,7 +63,7 @@ def fit_logistic(X: Matrix, y: ArrayLike, firth: bool = False, **options: Unpack
     >>> fit.coef.round(4).tolist()
     [0.9082]
     """
-    return fit_call(read_call("logistic", X, y, options, firth=firth))
+    return fit_call(read_call("logistic", X, y, options, firth=firth, may_borrow=True))
 
 
 def fit_multiclass(
@@ -99,7 +101,7 @@ def fit_multiclass(
     """
     if scheme not in get_args(Scheme):
         raise InputError(f"scheme must be one of {get_args(Scheme)}, but is {scheme!r}.")
-    return fit_call(read_call(scheme, X, y, options, num_classes))
+    return fit_call(read_call(scheme, X, y, options, num_classes, may_borrow=True))
 
 
 def fit_call(call: Call) -> Fit:
@@ -117,9 +119,11 @@ def fit_call(call: Call) -> Fit:
             diagnosis.refuse_hopeless(inputs, spec)
         if has_quick_route(spec.firth, spec.optimizer):
             # Most concrete fits end here, and never compile the careful route.
-            fit: Fit = call.compute(partial(run_quickly, inputs, spec))
+            X = Borrowed.of(inputs.X) if can_borrow(inputs.X, spec.dtype) else inputs.X
+            fit: Fit = call.compute(partial(run_quickly, inputs._replace(X=X), spec))
             if not holds_tracer(fit.status) and np.asarray(fit.status).item() == Status.OK:
                 return fit
+    inputs = inputs._replace(X=cast_features(inputs.X, spec.dtype))
     if is_traced(inputs):
         return run_with(solve_differentiably)[0]
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxreg.design.borrowed import ALIGNMENT, can_borrow
 from jaxreg.design.compressed import Compressed, stored
 from jaxreg.design.mesh import is_sharded
 from jaxreg.errors import InputError
@@ -18,7 +19,7 @@ from jaxreg.precision import holds_tracer
 Numbers = Array | np.ndarray
 Features = Numbers | Compressed
 
-_ALIGNMENT, LARGE_BYTES = 64, 2**22
+LARGE_BYTES = 2**22
 DEFAULT_TOL = {np.dtype(np.float32): 1e-3, np.dtype(np.float64): 1e-6}
 
 
@@ -116,7 +117,7 @@ def cast_features(X: Features, dtype: np.dtype[Any]) -> Features:
 
 def _aligned(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
     """The array as JAX can use it in place. JAX's own copy would take several times as long."""
-    if array.dtype == dtype and array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0:
+    if array.dtype == dtype and array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0:
         return array
     copy = aligned_zeros(array.shape, dtype)
     copy[...] = array
@@ -126,8 +127,8 @@ def _aligned(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
 def aligned_zeros(shape: tuple[int, ...], dtype: Any = float) -> np.ndarray:
     """Zeros in memory that JAX can use without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % _ALIGNMENT)
+    memory = np.zeros(size + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % ALIGNMENT)
 
 
 def round_up(size: int, steps: int) -> int:
@@ -174,9 +175,17 @@ def read_penalty(name: str, value: Any, p: int) -> Numbers:
 
 
 def read_options(
-    X: Features, y: Numbers, outputs: tuple[int, ...], dtype: np.dtype[Any], **options: Any
+    X: Features,
+    y: Numbers,
+    outputs: tuple[int, ...],
+    dtype: np.dtype[Any],
+    may_borrow: bool = False,
+    **options: Any,
 ) -> Inputs:
-    """Check the options' shapes, for a model whose logits have shape `(n, *outputs)`."""
+    """Check the options' shapes, for a model whose logits have shape `(n, *outputs)`.
+
+    If the caller `may_borrow`, an X that allows it is left as it is.
+    """
     (n, p), tol, init = X.shape, options["tol"], options["init"]
     if n == 0:
         raise InputError("X has no rows, so there is nothing to fit.")
@@ -190,7 +199,7 @@ def read_options(
         return None if value is None else cast(name, read_penalty(name, value, p), dtype)
 
     return Inputs(
-        X=cast_features(X, dtype),
+        X=X if may_borrow and can_borrow(X, dtype) else cast_features(X, dtype),
         y=cast("y", y, dtype),
         weights=per_row("weights", (n,)),
         offset=per_row("offset", (n, *outputs)),

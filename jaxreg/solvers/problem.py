@@ -27,7 +27,7 @@ _DENSIFIED_COLUMNS, _DENSIFIED_LASSO_COLUMNS = 64, 1024
 class Problem:
     """One regression, with its data and options as the user gave them."""
 
-    # An array of shape (n, p), or `Compressed` rows.
+    # An array of shape (n, p), or the same as `Compressed` or `Borrowed`.
     X: Any
     y: Float[Array, " n"]
     weights: Float[Array, " n"] | None

@@ -6,6 +6,7 @@ from functools import partial
 import jax
 
 from jaxreg.design.batching import across_devices, in_chunks, retry
+from jaxreg.design.compressed import Compressed, stored
 from jaxreg.design.platform import for_platform
 from jaxreg.errors import Status
 from jaxreg.solvers.careful import careful
@@ -47,7 +48,7 @@ def _batchable(route: Solver, problem: Problem, shares_rows: bool) -> Solution:
 
 
 def _chunk_size(n: int, d: int, k: int, shares_rows: bool, batched: Problem) -> int:
-    if batched.X or not shares_rows:
+    if isinstance(batched.X, Compressed) or stored(batched.X) or not shares_rows:
         # Each member has rows of its own, which should stay in the cache from step to step.
         return for_platform(2**17) // (n * (d + k) + d * d)
     # Members share each pass over X, so the more the better, within bounds.
