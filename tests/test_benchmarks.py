@@ -227,9 +227,8 @@ def test_each_interface_agrees_with_its_peer(name, monkeypatch, capsys):
 @pytest.mark.parametrize("name", ["cancer", "diabetes", "unscaled", "one_hot"])
 def test_the_judge_handles_columns_as_they_come(name):
     data = WORKLOADS[name].data
-    problem = (data if isinstance(data, Real) else replace(data, rows=3000, features=6)).draw(
-        DataOptions()
-    )
+    data = data if isinstance(data, Real) else replace(data, rows=3000, features=6)
+    problem = data.draw(DataOptions(signal=0.5))  # A strong signal would separate a rare dummy.
     peer = WORKLOADS[name].peers[0]
     theta = problem.pack(*peer.prepare(problem)(1e-10))
     assert problem.accuracy(theta, problem.solve()).error < 1e-7
