@@ -10,12 +10,15 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxreg.design.platform import is_accelerator
 from jaxreg.design.sums import GRADIENT_RUN, HESSIAN_RUN, gram, sum_over_rows
 from jaxreg.precision import matmul
 
 T = TypeVar("T")
 
 _MAX_PAIRWISE_PRODUCTS = 2**24
+# A matrix product wakes other threads. Up to this much work, one column at a time is quicker.
+_TINY_GRAM = 2**18
 
 
 def add(a: T, b: T) -> T:
@@ -129,7 +132,12 @@ def _batched_gram(Z: Array, weights: Array, by_columns: bool = False) -> Float[A
             sum_over_rows(Z * weights[None], Z.T, HESSIAN_RUN) if by_columns else gram(Z, weights)
         )
 
-    product = custom_vmap(plain)
+    @custom_vmap
+    def product(Z: Array, weights: Array) -> Array:
+        is_tiny = by_columns and len(Z) * Z.size <= _TINY_GRAM and len(weights) <= HESSIAN_RUN
+        if is_tiny and not is_accelerator():
+            return cast(Array, lax.map(lambda column: matmul(Z, column * weights), Z))
+        return plain(Z, weights)
 
     @product.def_vmap
     def _(size: int, batched: list[bool], Z: Array, weights: Array) -> tuple[Array, bool]:
