@@ -18,7 +18,7 @@ from jaxreg.design.batching import select
 from jaxreg.design.block import Block, upper_triangle
 from jaxreg.design.sums import GRADIENT_RUN, sum_over_rows
 from jaxreg.maths.families import Family
-from jaxreg.precision import matmul
+from jaxreg.precision import epsilon, matmul
 
 T = TypeVar("T")
 Vector = Float[Array, " d"]
@@ -137,13 +137,17 @@ def plain_steps(
 ) -> tuple[Progress, Bool[Array, ""]]:
     """Steps that take the Hessian to be the identity; and whether they seem to have arrived."""
 
-    def step_from(state: Progress, z: PerRow) -> Progress:
-        slopes, _ = _slopes_and_curvatures(rough, family, z)
-        return state.newton(state.inverse, rough.gradient(slopes, state.shift, _ROUGH_RUN))
+    def gradient_at(shift: Vector, z: PerRow) -> Vector:
+        return rough.gradient(_slopes_and_curvatures(rough, family, z)[0], shift, _ROUGH_RUN)
 
     def improve(carry: tuple[Progress, Array, Array]) -> tuple[Progress, Array, Array]:
         before = carry[0]
-        after = step_from(before, rough.logits(before.shift))
+        gradient = gradient_at(before.shift, rough.logits(before.shift))
+        if rough.own is not None:
+            # The Hessian starts as the identity, so the gradient strays from a line quadratically.
+            stray = gradient - first_gradient - before.shift
+            gradient -= _secant(before.shift, 2 * stray, gradient)
+        after = before.newton(before.inverse, gradient)
         # While the steps shrink geometrically, they foretell the error that is left.
         shrinks = after.travelled <= before.travelled / 2
         has_arrived = shrinks & (2 * after.travelled**2 <= accuracy * before.travelled)
@@ -153,8 +157,16 @@ def plain_steps(
     zeros = jnp.zeros_like(rough.pull)
     start = Progress(zeros, jnp.diag(zeros + 1), zeros[0], jnp.int32(0))
     # The first step is apart, as the members share its logits.
-    first = step_from(start, rough.shared.origin), jnp.array(False), jnp.array(limit > 1)
+    first_gradient = gradient_at(zeros, rough.shared.origin)
+    first = start.newton(start.inverse, first_gradient), jnp.array(False), jnp.array(limit > 1)
     return lax.while_loop(lambda carry: carry[2], improve, first)[:2]
+
+
+def _secant(direction: Vector, image: Vector, vector: Vector) -> Vector:
+    """`vector` times the least symmetric matrix that maps `direction` to `image`."""
+    scaled = direction / ((direction**2).sum() + epsilon(direction))
+    along = (scaled * vector).sum()
+    return along * image + (image * (vector - along * direction)).sum() * scaled
 
 
 def newton_step(

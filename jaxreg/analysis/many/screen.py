@@ -38,7 +38,9 @@ from jaxreg.precision import is_traced
 from jaxreg.solvers.solve import Solver, solve, solve_carefully, solve_quickly
 
 # Candidates are fitted in groups whose arrays stay in the cache of one core.
-_GROUP_ELEMENTS = 2**14
+_GROUP_ELEMENTS = 2**15
+# NumPy transposes this many rows at a time within the cache, and faster than XLA does.
+_TRANSPOSED_ROWS = 256
 _LEAST_PLAIN_LOG_P = -500
 
 
@@ -210,11 +212,13 @@ def _directly(study: _Study, candidates: Numbers, spec: Spec, cov: Covariance) -
         is_run = np.all(np.diff(members) == 1)
         chunk = columns[:, members[0] : members[-1] + 1] if is_run else columns[:, members]
         if isinstance(chunk, jax.Array):
-            return chunk.astype(spec.dtype)
+            return chunk.T.astype(spec.dtype)
         # JAX reads this memory in place, and each thread fills it again once it has its result.
-        if not hasattr(local, "buffer") or local.buffer.shape != chunk.shape:
-            local.buffer = aligned_zeros(chunk.shape, spec.dtype)
-        local.buffer[...] = chunk
+        if not hasattr(local, "buffer") or len(local.buffer) != len(members):
+            local.buffer = aligned_zeros((len(members), n), spec.dtype)
+        for first in range(0, n, _TRANSPOSED_ROWS):
+            rows = slice(first, first + _TRANSPOSED_ROWS)
+            local.buffer[:, rows] = chunk[rows].T
         return local.buffer
 
     def each(compute: Callable[[Any], Finding], members: np.ndarray, size: int) -> Finding:
@@ -269,11 +273,12 @@ def _survey(study: _Study, spec: Spec) -> Covariates:
     return survey_covariates(problem, study.null.aliased, nobs)
 
 
-@partial(jax.jit, static_argnums=1)
-def _nearby_chunk(base: Covariates, spec: Spec, columns: Float[Array, "n size"]) -> Finding:
-    n, size = columns.shape
+# This is bound by exponentials, and XLA by default uses only half of a 512-bit register.
+@partial(jax.jit, static_argnums=1, compiler_options={"xla_cpu_prefer_vector_width": 512})
+def _nearby_chunk(base: Covariates, spec: Spec, columns: Float[Array, "size n"]) -> Finding:
+    size, n = columns.shape
     add = partial(add_candidate, base, family=spec.family, intercept=spec.intercept)
-    found = lax.map(jax.vmap(add), columns.T.reshape(-1, min(_group_size(n), size), n))
+    found = lax.map(jax.vmap(add), columns.reshape(-1, min(_group_size(n), size), n))
     flat: Finding = jax.tree.map(jnp.ravel, found)
     return flat
 
@@ -290,9 +295,9 @@ def _nearby_size(n: int, total: int) -> int:
 
 @partial(jax.jit, static_argnums=(1, 2, 3))
 def _fitted_chunk(
-    study: _Study, solver: Solver, spec: Spec, cov: Covariance, columns: Float[Array, "n size"]
+    study: _Study, solver: Solver, spec: Spec, cov: Covariance, columns: Float[Array, "size n"]
 ) -> Finding:
-    return jax.vmap(partial(_by_fitting, solver, spec, cov, study), 1)(columns)
+    return jax.vmap(partial(_by_fitting, solver, spec, cov, study))(columns)
 
 
 def _by_fitting(
