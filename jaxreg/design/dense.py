@@ -1,5 +1,6 @@
 """A dense X in memory, read in blocks that are centred and scaled on the way into the cache."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar, cast
@@ -50,12 +51,9 @@ class Dense:
     def reduce(self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
         if self.num_shards > 1:
             return combined(self.each_shard(lambda rows: rows.reduce(visit, combine)), combine)
-        n, count = len(self.X), self.num_blocks
-        if count == 1:
+        if self.num_blocks == 1:
             return visit(self.whole())
-        # Whole runs for the sums, which would otherwise copy the block to cut off the rest.
-        run = HESSIAN_RUN if n // count > HESSIAN_RUN else GRADIENT_RUN
-        length = min(-(-n // (count * run)) * run, n)
+        n, length = len(self.X), self._block_length()
         count = -(-n // length)
 
         @jax.jit
@@ -71,6 +69,14 @@ class Dense:
 
         zeros = jax.tree.map(jnp.zeros_like, visit_from.eval_shape(0))
         return cast(T, lax.fori_loop(0, count, accumulate, zeros))
+
+    def _block_length(self) -> int:
+        """Whole runs for float32 sums, which would otherwise copy the block to cut off the rest."""
+        n, usual = len(self.X), len(self.X) / self.num_blocks
+        in_runs = (self.single or self.y.dtype == jnp.float32) and usual > HESSIAN_RUN
+        run = HESSIAN_RUN if in_runs else GRADIENT_RUN
+        lengths = [min(rounded(usual / run) * run, n) for rounded in (math.ceil, math.floor)]
+        return min(lengths, key=lambda length: -n % length)
 
     def run_of_rows(self, start: Array, length: int) -> Block:
         return self._take(lambda x: lax.dynamic_slice_in_dim(x, start, length))

@@ -58,7 +58,7 @@ class Guide(NamedTuple):
 class _State(NamedTuple):
     progress: Progress
     geometry: Geometry
-    measured: Flag
+    measured_at: Float[Array, "d k"]
     guided: Flag
     # A lower bound on the true curvature, as a share of the geometry's.
     floor: Float[Array, ""]
@@ -83,7 +83,8 @@ def iterate(
     no, floor = jnp.array(False), jnp.asarray(_FLOOR_BEFORE_PROBING, theta.dtype)
     runaway = jnp.zeros((len(theta), objective.family.num_logits), theta.dtype)
     guided = jnp.array(guide is not None)
-    first = _State(start, method.survey.blank(theta), no, guided, floor, no, runaway, no, no, no)
+    blank, nowhere = method.survey.blank(theta), jnp.full_like(theta, jnp.nan)
+    first = _State(start, blank, nowhere, guided, floor, no, runaway, no, no, no)
     end = lax.while_loop(lambda state: ~state.finished, run.one_round, first)
 
     theta, loss, gradient, _ = end.progress.point
@@ -117,9 +118,12 @@ class _Run(NamedTuple):
         """Survey the new point, by the guide's rows until they fail and by all rows after that."""
         survey, objective, guide = self.method.survey, self.objective, self.guide
         theta, geometry, guided = state.progress.point.theta, state.geometry, state.guided
-        is_stale = ~state.finished
+        is_stale, kept = ~state.finished, jnp.ones_like(state.floor)
         if objective.family.quadratic:
-            is_stale &= ~state.measured  # as the curvature never changes
+            is_stale &= jnp.isnan(state.measured_at).any()  # as the curvature never changes
+        elif guide is not None and self.method.is_exact:
+            kept = self.curvature_kept(state, guide)
+            is_stale &= kept == 0
 
         def of(objective: Objective) -> Callable[[], Geometry]:
             return partial(survey.measure, objective, theta, state.geometry)
@@ -136,15 +140,35 @@ class _Run(NamedTuple):
         floor = state.floor
         if self.method.is_exact:
             floor = jnp.where(guided, guide.share if guide else 1, jnp.ones_like(floor))
+            floor *= jnp.where(is_stale | ~guided, 1, kept)
         elif survey.features == "diagonally":
             # A floor that the ridge no longer supplies has to be probed for.
             state = state._replace(is_near=state.is_near & ~state.by_ridge)
             floor = jnp.where(state.by_ridge, _FLOOR_BEFORE_PROBING, floor)
             state = state._replace(by_ridge=self.can_use_ridge(geometry, theta))
             floor = jnp.where(state.by_ridge, self.ridge_floor(geometry), floor)
+        measured_at = jnp.where(is_stale, theta, state.measured_at)
         return state._replace(
-            geometry=geometry, measured=jnp.array(True), guided=guided, floor=floor
+            geometry=geometry, measured_at=measured_at, guided=guided, floor=floor
         )
+
+    def curvature_kept(self, state: _State, guide: Guide) -> Float[Array, ""]:
+        """The share of the guide's Hessian that still holds, if it can end the run; otherwise 0.
+
+        A row's curvature falls at most by a factor of e for each unit that its log-odds move.
+        """
+        point, origin = state.progress.point, state.measured_at
+
+        def settles(kept: Array) -> Flag:
+            return self.error(state._replace(floor=guide.share * kept), point).is_within(self.tol)
+
+        def bound() -> Array:
+            move = largest_move(replace(self.objective, rows=guide.rows), origin, point.theta - origin)
+            kept = jnp.exp(-min(self.objective.family.num_logits, 2) * move)
+            return jnp.where(settles(kept), kept, 0)
+
+        one = jnp.ones_like(state.floor)
+        return when(state.guided & jnp.isfinite(origin).all() & settles(one), bound, 0 * one)
 
     def judge(self, state: _State) -> _State:
         objective, point, geometry = self.objective, state.progress.point, state.geometry

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -16,7 +17,7 @@ from jaxreg.errors import Status
 from jaxreg.solvers.careful import careful
 from jaxreg.solvers.implicit import differentiable, tangents_at_optimum
 from jaxreg.solvers.lasso.route import Lasso, Warm, working_set_size
-from jaxreg.solvers.problem import Problem, Solution, Theta
+from jaxreg.solvers.problem import Problem, Solution
 from jaxreg.solvers.quick import certify, quick, set_out
 from jaxreg.solvers.solve import solve_quickly
 
@@ -54,11 +55,17 @@ def _lasso_path(path: Problem) -> Solution:
 def _ridge_path(path: Problem) -> Solution:
     frame, _, start = set_out(replace(path, l2=path.l2[0]))
 
-    def advance(init: Theta, l2: Array) -> tuple[Theta, Solution]:
-        solution = quick(replace(path, l2=l2, init=init))
-        return jnp.where(solution.status == Status.OK, solution.theta, init), solution
+    def advance(known: Array, penalties: Array) -> tuple[Array, Solution]:
+        # Under a weak ridge the solution is linear in it, and under a strong one this adds little.
+        earlier, last, now = penalties.sum(1)
+        ahead = jnp.where(earlier > last, jnp.minimum((last - now) / (earlier - last), 1), 0)
+        init = known[1] + ahead * (known[1] - known[0])
+        solution = quick(replace(path, l2=penalties[2], init=init))
+        theta = jnp.where(solution.status == Status.OK, solution.theta, known[1])
+        return jnp.stack([known[1], theta]), solution
 
-    return lax.scan(advance, frame.outward(start), path.l2)[1]
+    recent = np.maximum(np.arange(len(path.l2))[:, None] + [-2, -1, 0], 0)
+    return lax.scan(advance, jnp.stack([frame.outward(start)] * 2), path.l2[recent])[1]
 
 
 def _follow(path: Problem) -> Solution:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jaxreg.maths.losses import logistic_loss, softmax_loss
 from jaxreg.models.inputs import Inputs
 from jaxreg.models.program import Spec, as_problem
 from jaxreg.models.result import Fit
-from jaxreg.precision import einsum, matmul
+from jaxreg.precision import matmul
 from jaxreg.solvers.frame import Frame, enter
 
 Score = Literal["loss", "error"]
@@ -36,29 +36,44 @@ def held_out_scores(
     # Rows carry their responses where a fit carries its offsets, as there may be several.
     carried = y if inputs.offset is None else jnp.hstack([y, inputs.offset.reshape(n, -1)])
     carried = jnp.where(weights[:, None] > 0, carried, 0).astype(spec.dtype)
-    rows = replace(rows, X=problem.X, offset=carried, workspace=fits.intercept[0].size)
+    totals = lax.map(lambda held: jnp.where(holdout.folds == held, weights, 0).sum(), holdout.held)
+    # And where a fit carries its responses, they carry their fold's place among those held out.
+    place = jnp.searchsorted(holdout.held, holdout.folds)
+    is_held = holdout.held.at[place].get(mode="clip") == holdout.folds
+    total = totals.at[place].get(mode="clip")
+    rows = replace(
+        rows,
+        X=problem.X,
+        y=jnp.where(is_held, place, -1).astype(spec.dtype),
+        weights=weights / jnp.where(total > 0, total, 1),
+        offset=carried,
+        workspace=fits.intercept[0].size,
+    )
 
-    def one_fold(fit: Fit, held: Array) -> tuple[Array, Array]:
-        own = weights * (holdout.folds == held).astype(weights.dtype)
-        ok = fit.status == Status.OK
-        theta = jnp.concatenate([fit.intercept[:, None][:, : spec.intercept], fit.coef], axis=1)
-        theta = jnp.where(ok[:, None, None], theta.reshape(*theta.shape[:2], -1), 0)
-        theta = einsum("ldk->dlk", theta).reshape(theta.shape[1], -1)
-        theta = Frame.centred_on(frame.centre, theta).step_inward(theta)
+    ok = fits.status == Status.OK
+    theta = jnp.concatenate([fits.intercept[:, :, None][:, :, : spec.intercept], fits.coef], axis=2)
+    theta = jnp.where(ok[..., None, None], theta.reshape(*theta.shape[:3], -1), 0)
+    theta = theta.swapaxes(1, 2).reshape(len(ok), theta.shape[2], -1)
+    theta = jax.vmap(Frame.centred_on(frame.centre, theta[0]).step_inward)(theta)
+    places = jnp.arange(len(ok), dtype=spec.dtype)
 
-        def visit(block: Block) -> Array:
-            assert block.offset is not None
-            responses, offset = jnp.split(block.offset, [y.shape[1]], axis=1)
-            z = block.times(theta).reshape(len(responses), length, -1)
-            z = z if inputs.offset is None else z + offset[:, None]
-            return matmul(block.weights, _row_scores(z, responses[:, None], spec, score))
+    def visit(block: Block) -> Array:
+        def fill(z: Array, fold: tuple[Array, Array]) -> tuple[Array, None]:
+            return jnp.where((block.y == fold[0])[:, None], block.times(fold[1]), z), None
 
-        total = own.sum()
-        scores = replace(rows, weights=own / jnp.where(total > 0, total, 1)).reduce(visit)
-        return jnp.where(ok, scores, jnp.nan), total
+        def total(place: Array) -> Array:
+            is_own = block.y == place
+            return matmul(block.weights, jnp.where(is_own[:, None], scores, 0))
 
-    result: tuple[Array, Array] = lax.map(lambda each: one_fold(*each), (fits, holdout.held))
-    return result
+        assert block.offset is not None
+        responses, offset = jnp.split(block.offset, [y.shape[1]], axis=1)
+        zeros = jnp.zeros((len(responses), theta.shape[2]), spec.dtype)
+        z = lax.scan(fill, zeros, (places, theta))[0].reshape(len(responses), length, -1)
+        z = z if inputs.offset is None else z + offset[:, None]
+        scores = _row_scores(z, responses[:, None], spec, score)
+        return cast(Array, lax.map(total, places))
+
+    return jnp.where(ok, rows.reduce(visit), jnp.nan), totals
 
 
 def _row_scores(
