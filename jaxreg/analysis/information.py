@@ -116,8 +116,7 @@ def _measure_one(problem: Problem, sample: Sample, spec: Spec, thorough: bool) -
     is_near |= _within_tolerance(problem, sample.fit, frame, geometry, point, step)
     accurate = geometry.trusted
     if not thorough:
-        inflation = geometry.deviations**2 * geometry.mean_square * geometry.curvature
-        accurate &= keeps_digits(inflation)
+        accurate &= keeps_digits(geometry.inflation)
 
     axes = jnp.eye(d * k, dtype=dtype).reshape(d, k, d * k)
     root = jax.vmap(geometry.metric.colour, 2, 2)(axes) * frame.factor[:, None, None]

@@ -55,9 +55,11 @@ class Block(NamedTuple):
     def transposed_logits(self, coef: Float[Array, "d K"]) -> Float[Array, "K m"]:
         return _pinned(_pinned(self.logits(coef)).T)
 
-    def transposed_times(self, values: Float[Array, "m K"]) -> Float[Array, "d K"]:
+    def transposed_times(
+        self, values: Float[Array, "m K"], run: int = GRADIENT_RUN
+    ) -> Float[Array, "d K"]:
         rows = _pinned(values.reshape(len(values), -1).T)
-        return _pinned(sum_over_rows(rows, self.Z, GRADIENT_RUN)).T.reshape(-1, *values.shape[1:])
+        return _pinned(sum_over_rows(rows, self.Z, run)).T.reshape(-1, *values.shape[1:])
 
     def total(self, values: Float[Array, " m"]) -> Float[Array, ""]:
         """The weighted sum of one value for each row."""

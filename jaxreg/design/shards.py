@@ -6,6 +6,7 @@ compiler gives each shard to the device that holds it. If they lie otherwise, on
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import jax
@@ -14,6 +15,7 @@ from jaxtyping import Array, Float
 
 from jaxreg.design.block import Block, add
 from jaxreg.design.mesh import gathered, mesh_of, size_of
+from jaxreg.design.sums import GRADIENT_RUN
 
 T = TypeVar("T")
 
@@ -53,8 +55,10 @@ class ShardedBlock(Block):
     def reduce(self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
         return combined(map_shards(visit, Block(*self), count_shards(self.Z)), combine)
 
-    def transposed_times(self, values: Float[Array, "m K"]) -> Float[Array, "d K"]:
-        return self._sum(Block.transposed_times, values)
+    def transposed_times(
+        self, values: Float[Array, "m K"], run: int = GRADIENT_RUN
+    ) -> Float[Array, "d K"]:
+        return self._sum(partial(Block.transposed_times, run=run), values)
 
     def gram(self, weights: Float[Array, " m"]) -> Float[Array, "d d"]:
         return self._sum(Block.gram, weights)

@@ -106,9 +106,11 @@ class _SparseBlock(Block):
         first, coef = front.Z.shape[1], coef.astype(front.Z.dtype)
         return front.times(coef[:first]) + pieces.times(coef[first:])
 
-    def transposed_times(self, values: Float[Array, "m K"]) -> Float[Array, "d K"]:
+    def transposed_times(
+        self, values: Float[Array, "m K"], run: int = GRADIENT_RUN
+    ) -> Float[Array, "d K"]:
         front, pieces = self._parts()
-        of_front = [front.transposed_times(values)] if front.Z.size else []
+        of_front = [front.transposed_times(values, run)] if front.Z.size else []
         return jnp.concatenate([*of_front, pieces.transposed_times(values)])
 
     def total(self, values: Float[Array, " m"]) -> Float[Array, ""]:

@@ -75,6 +75,11 @@ def _rounding(geometry: Geometry, point: Point) -> Float[Array, ""]:
     return jnp.add(in_sums, in_logits) * epsilon(magnitude)
 
 
+def rounding_share(geometry: Geometry, gram: Array) -> Float[Array, ""]:
+    """The most of a Newton step that the rounding of this Gram matrix can leave undone."""
+    return 100 * epsilon(gram) * geometry.inflation.sum()
+
+
 def spreads(geometry: Geometry, intercept: bool) -> Float[Array, " d"]:
     """Each column's standard deviation, or without an intercept its root mean square."""
     if not intercept:

@@ -15,11 +15,11 @@ from jaxreg.maths.families import Categorical
 from jaxreg.solvers.frame import Frame, enter, leave, null_model, power_of_two, rescale
 from jaxreg.solvers.iterate import Method, iterate
 from jaxreg.solvers.lasso.route import solve_lasso
-from jaxreg.solvers.least_squares import refine
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 from jaxreg.solvers.objective import Firth, Objective
 from jaxreg.solvers.optimizers import follow
 from jaxreg.solvers.problem import Outcome, Problem, Solution, Theta
+from jaxreg.solvers.refinement import refine
 from jaxreg.solvers.steps import before_start, lbfgs, newton
 from jaxreg.solvers.survey import Survey
 from jaxreg.solvers.whitening import find_aliased

@@ -163,7 +163,9 @@ class _Run(NamedTuple):
             return self.error(state._replace(floor=guide.share * kept), point).is_within(self.tol)
 
         def bound() -> Array:
-            move = largest_move(replace(self.objective, rows=guide.rows), origin, point.theta - origin)
+            move = largest_move(
+                replace(self.objective, rows=guide.rows), origin, point.theta - origin
+            )
             kept = jnp.exp(-min(self.objective.family.num_logits, 2) * move)
             return jnp.where(settles(kept), kept, 0)
 

@@ -1,99 +1,101 @@
-"""Least squares to the last digit, by iterative refinement.
+"""Least squares by the normal equations, and steps that remove their rounding.
 
-Each step solves the normal equations for the residual's gradient. Computing that gradient in
-twice the working precision, on the uncentred data, removes the errors of the steps before.
+A Gram matrix in float32 takes half the time. Its errors then shrink by a factor of thousands with
+each step on an exact gradient, so well-conditioned columns need one such step.
 """
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxreg.design.batching import when
 from jaxreg.design.block import Block, Rows
 from jaxreg.design.dense import Dense
-from jaxreg.maths.double_word import DoubleWord, exactly
-from jaxreg.precision import epsilon
-from jaxreg.solvers.accuracy import estimate_error
-from jaxreg.solvers.frame import Frame, power_of_two
+from jaxreg.design.sums import HESSIAN_RUN
+from jaxreg.solvers.accuracy import estimate_error, rounding_share
+from jaxreg.solvers.frame import Frame
 from jaxreg.solvers.metric import Geometry
-from jaxreg.solvers.objective import Point, dot
-from jaxreg.solvers.problem import Outcome, Problem
+from jaxreg.solvers.objective import Objective, dot
+from jaxreg.solvers.problem import Outcome, Problem, Theta
+from jaxreg.solvers.refinement import refine
+from jaxreg.solvers.whitening import whiten_gram
+
+# Up to this many entries of X, refining to the last digit costs little.
+_REFINED_ENTRIES = 20_000
+# From this many, a float32 Gram matrix saves more than a further step costs.
+_ROUGH_ENTRIES = 200_000
+_MAX_STEPS = 10
+
+
+class _Guess(NamedTuple):
+    theta: Theta
+    geometry: Geometry
+    # The most of a step that the Gram matrix's rounding can leave undone.
+    undone: Float[Array, ""]
 
 
 class _State(NamedTuple):
-    theta: DoubleWord
+    theta: Theta
     loss: Float[Array, ""]
     distance: Float[Array, ""]
     steps: Int[Array, ""]
+    converged: Bool[Array, ""]
     finished: Bool[Array, ""]
 
 
-def refine(
-    problem: Problem, frame: Frame, rows: Dense, ridge: Array, geometry: Geometry, limit: Array
-) -> Outcome:
-    """Solve a least-squares problem. The outcome's theta is in the user's units."""
-    zeros = jnp.zeros((len(ridge), 1), ridge.dtype)
-    centre = None if frame.centre is None else frame.centre * frame.factor[1:]
-    centring = Frame.centred_on(centre, zeros)
-    raw, total = _unrounded_rows(problem, rows, frame.unit)
+def least_squares(problem: Problem, frame: Frame, rows: Dense) -> Outcome:
+    """The outcome's theta is in the user's units."""
+    ridge, limit = problem.ridge, problem.limit(_MAX_STEPS)
+    entries, exact = problem.num_rows * len(ridge), rows.cached()
+    if entries > _ROUGH_ENTRIES and ridge.dtype == jnp.float64:
+        guess = _normal_equations(replace(rows, single=True), ridge)
+        guess = when(~guess.geometry.trusted, lambda: _normal_equations(exact, ridge), guess)
+    else:
+        guess = _normal_equations(exact, ridge)
+    if entries <= _REFINED_ENTRIES:
+        return refine(problem, frame, rows, ridge, guess.geometry, limit, guess.theta)
+    end = _correct(problem, Objective(exact, ridge, problem.family), guess, limit)
+    theta, zeros = frame.outward(end.theta), jnp.zeros_like(end.theta)
+    return Outcome(theta, end.loss, end.steps, end.converged, zeros, guess.geometry)
+
+
+def _normal_equations(rows: Rows, ridge: Float[Array, " d"]) -> _Guess:
+    """One pass over the rows, in their own precision."""
+
+    def visit(block: Block) -> tuple[Array, Array, Array]:
+        pull = block.transposed_times((block.weights * block.y)[:, None], HESSIAN_RUN)
+        return block.gram(block.weights), block.weights.sum(), pull
+
+    gram, total, pull = rows.reduce(visit)
+    geometry = whiten_gram(rows, lambda block: block.weights, ridge, gram, total).geometry(
+        ridge.dtype
+    )
+    theta = geometry.metric.newton_step(-pull.astype(ridge.dtype))
+    return _Guess(theta, geometry, rounding_share(geometry, gram))
+
+
+def _correct(problem: Problem, objective: Objective, guess: _Guess, limit: Array) -> _State:
+    geometry, tol = guess.geometry, problem.tol
 
     def improve(state: _State) -> _State:
-        point = _evaluate(raw, total, ridge, centring, state.theta)
+        point = objective.evaluate(state.theta)
         step = geometry.metric.newton_step(point.gradient)
-        after = point._replace(theta=point.theta + step)
-        distance = estimate_error(geometry, after, step, problem.intercept).distance
-        # Steps shrink geometrically, which foretells the next one. The first few may be erratic.
-        rate = distance / state.distance
-        is_exact = (state.steps > 0) & (distance * rate < epsilon(ridge) ** 1.3)
-        finished = is_exact | (distance == 0) | ((state.steps > 3) & ~(rate < 0.7))
-        theta = state.theta.plus(exactly(centring.step_outward(step))).normalised()
+        error = estimate_error(geometry, point, step, problem.intercept)
+        rate = error.distance / state.distance
+        # What the step leaves, by the bound or by the last step's record, with a margin of 10.
+        share = jnp.minimum(10 * jnp.maximum(guess.undone, 10 * rate), 1)
+        left = error._replace(distance=share * error.distance)
         loss = jnp.maximum(point.loss + dot(point.gradient, step) / 2, 0)
-        return _State(theta, loss, distance, state.steps + 1, finished)
+        finished = left.is_settled(tol) | ~(rate < 0.7)
+        return _State(
+            point.theta + step, loss, error.distance, state.steps + 1, left.is_within(tol), finished
+        )
 
     def unfinished(state: _State) -> Array:
         return geometry.trusted & ~state.finished & (state.steps < limit)
 
-    start = zeros.at[0].set(frame.level / frame.unit) if problem.intercept else zeros
-    infinity = jnp.asarray(jnp.inf, ridge.dtype)
-    first = _State(exactly(start), infinity, infinity, jnp.int32(0), jnp.array(False))
-    end = lax.while_loop(unfinished, improve, first)
-    theta = end.theta.high * frame.factor[:, None] * frame.unit
-    return Outcome(theta, end.loss, end.steps, end.distance <= problem.tol, zeros, geometry)
-
-
-def _unrounded_rows(problem: Problem, rows: Dense, unit: Array) -> tuple[Rows, Float[Array, ""]]:
-    """The rows, uncentred and scaled by powers of two alone; and their total weight."""
-    y, weights = problem.y, jnp.ones_like(unit)
-    if problem.weights is not None:
-        y, weights = jnp.where(problem.weights > 0, y, 0), problem.weights
-    weights = weights / power_of_two(weights.max())
-    raw = replace(rows, y=y / unit, weights=weights, centre=None)
-    return raw.cached(), jnp.broadcast_to(weights, y.shape).sum()
-
-
-def _evaluate(raw: Rows, total: Array, ridge: Array, centring: Frame, theta: DoubleWord) -> Point:
-    """The objective at an uncentred theta, as a point in the centred coordinates."""
-
-    def visit(block: Block) -> tuple[DoubleWord, DoubleWord]:
-        fitted = DoubleWord(theta.high.T, theta.low.T).times(block.Z).sum(1)
-        residuals = fitted.plus(exactly(-block.y)).normalised()
-        high, low = residuals.times(block.weights)
-        gradient = DoubleWord(high[:, None], low[:, None]).times(block.Z).sum(0)
-        return gradient, exactly(jnp.stack([dot(high, residuals.high), dot(high, high)]))
-
-    def add(a: tuple[DoubleWord, DoubleWord], b: tuple[DoubleWord, DoubleWord]) -> Any:
-        return tuple(map(DoubleWord.plus, a, b))
-
-    gradient, sums = raw.reduce(visit, add)
-    if centring.centre is not None:
-        of_intercept = DoubleWord(gradient.high[:1], gradient.low[:1])
-        gradient = gradient.plus(of_intercept.times(-jnp.pad(centring.centre, (1, 0))))
-    pull = ridge[:, None] * theta.high
-    return Point(
-        theta=centring.step_inward(theta.high),
-        loss=(sums.high[0] / total + dot(pull, theta.high)) / 2,
-        gradient=gradient.normalised().high[:, None] / total + pull,
-        scatter=jnp.sqrt(sums.high[1]) / total,
-    )
+    one, no = jnp.ones_like(tol), jnp.array(False)
+    return lax.while_loop(unfinished, improve, _State(guess.theta, one, one, jnp.int32(0), no, no))

@@ -96,6 +96,11 @@ class Geometry(NamedTuple):
     mean_square: Float[Array, " d"]
     deviations: Float[Array, " d"]
 
+    @property
+    def inflation(self) -> Float[Array, " d"]:
+        """How many times each coefficient's variance exceeds that of an orthogonal column."""
+        return self.deviations**2 * self.mean_square * self.curvature
+
 
 def multiply(matrix: Array, values: Float[Array, "d k"]) -> Float[Array, "d k"]:
     """A matrix product, where a vector stands for a diagonal matrix."""

@@ -1,4 +1,4 @@
-"""Bare Newton's method for one logit, on rows that fit in one block.
+"""Bare Newton's method for a binary model, on rows that fit in one block.
 
 On a small problem the safeguards of `iterate` would cost more than the arithmetic. This loop has
 none, and is judged once, at its end. If it went astray, the caller falls back on a safer route.
@@ -12,10 +12,9 @@ from jaxtyping import Array, Float
 
 from jaxreg.design.block import Block, Columns
 from jaxreg.maths.families import Family
-from jaxreg.precision import epsilon, matmul
-from jaxreg.solvers.accuracy import MAX_MOVE, estimate_error
+from jaxreg.precision import matmul
+from jaxreg.solvers.accuracy import MAX_MOVE, estimate_error, rounding_share
 from jaxreg.solvers.factorise import cholesky_inverse
-from jaxreg.solvers.metric import Geometry, Metric
 from jaxreg.solvers.objective import Objective, Point
 from jaxreg.solvers.problem import Outcome, Theta
 from jaxreg.solvers.whitening import vetted
@@ -68,7 +67,7 @@ def bare_newton(
         white = matmul(Z.transposed_times(residuals) + ridge * state.theta, root)
         decrement, step = matmul(white, white), -matmul(root, white)
         moved = decrement / (gram[0, 0] if intercept else curvatures.sum())
-        if from_null and not family.quadratic:
+        if from_null:
             # The first decrement is the R² of the labels. Dividing the step by 1 - R² gives linear
             # discriminant analysis, which is much nearer the optimum.
             step /= jnp.where(state.steps == 0, jnp.maximum(1 - decrement, 0.4), 1)
@@ -76,9 +75,7 @@ def bare_newton(
 
     def unfinished(state: _State) -> Array:
         # A step leaves an error of about its own square, which this keeps far below the tolerance.
-        # Least squares needs one step, and a second to remove the rounding of the first.
-        is_far = state.steps < 2 if family.quadratic else state.moved >= tol / 1000
-        return is_far & (state.steps < limit)
+        return (state.moved >= tol / 1000) & (state.steps < limit)
 
     zeros, square = jnp.zeros_like(ridge), jnp.zeros((len(ridge),) * 2, ridge.dtype)
     first = _State(start[:, 0], zeros, square, square, jnp.full_like(tol, jnp.inf), jnp.int32(0))
@@ -88,21 +85,17 @@ def bare_newton(
 def _judge(terms: _Terms, ridge: Array, end: _State, tol: Array, intercept: bool) -> Outcome:
     """Apply the convergence test to what the last step can have left undone."""
     losses, residuals, curvatures = terms.at(end.theta)
-    total, metric = end.gram[0, 0] if intercept else curvatures.sum(), Metric(end.root)
-    _, trusted, moments, _ = vetted(
+    total = end.gram[0, 0] if intercept else curvatures.sum()
+    geometry = vetted(
         end.gram, total, ridge, end.root, lambda v: matmul(curvatures, terms.Z.times(v) ** 2)
-    )
-    mean, mean_square = moments / total
-    geometry = Geometry(metric, trusted, total, mean, mean_square, metric.deviations())
+    ).geometry(ridge.dtype)
 
     move = jnp.where(curvatures > 0, jnp.abs(terms.Z.times(end.step)), 0).max()
-    move = jnp.zeros_like(move) if terms.family.quadratic else move
     # The step was exact but for the curvature's change along it, and the Gram matrix's rounding.
-    inflation = total * matmul(mean_square, geometry.deviations**2)
-    undone = (move + 100 * epsilon(move) * inflation) * end.step
+    undone = (move + rounding_share(geometry, end.gram)) * end.step
 
     theta, loss = end.theta[:, None], losses.sum() + matmul(ridge, end.theta**2) / 2
     point = Point(theta, loss, jnp.zeros_like(theta), jnp.sqrt(matmul(residuals, residuals)))
     error = estimate_error(geometry, point, undone[:, None], intercept)
-    converged = trusted & (move <= MAX_MOVE) & error.is_within(tol)
+    converged = geometry.trusted & (move <= MAX_MOVE) & error.is_within(tol)
     return Outcome(theta, loss, end.steps, converged, jnp.zeros_like(theta), geometry)

@@ -16,7 +16,7 @@ from jaxreg.errors import Status
 from jaxreg.solvers.frame import Frame, enter, leave, null_model
 from jaxreg.solvers.iterate import Guide, Method, iterate
 from jaxreg.solvers.lasso.route import solve_lasso
-from jaxreg.solvers.least_squares import refine
+from jaxreg.solvers.least_squares import least_squares
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 from jaxreg.solvers.newton import bare_newton
 from jaxreg.solvers.objective import Objective
@@ -31,8 +31,6 @@ _NEWTON_PARAMETERS = 64
 _JOINT_PARAMETERS, _JOINT_LOGITS = 128, 16
 # Below this many entries of X, a sample of the rows saves nothing.
 _UNSAMPLED_ENTRIES = 200_000
-# Least squares this small is refined to the last digit, which then costs next to nothing.
-_REFINED_ENTRIES = 20_000
 
 
 @jax.jit
@@ -43,11 +41,8 @@ def quick(problem: Problem) -> Solution:
 
     if problem.l1 is not None:
         outcome = solve_lasso(problem, frame, rows.cached(), start)
-    elif problem.family.quadratic and n * d <= _REFINED_ENTRIES and d <= MAX_HESSIAN_SIZE:
-        survey = Survey("once", joint=False)
-        objective = Objective(rows.cached(), problem.ridge, problem.family)
-        geometry = survey.measure(objective, start, survey.blank(start))
-        outcome = refine(problem, frame, rows, problem.ridge, geometry, problem.limit(10))
+    elif problem.family.quadratic and not problem.is_matrix_free:
+        outcome = least_squares(problem, frame, rows)
     else:
         is_small = k == 1 and d <= _NEWTON_PARAMETERS and n * d <= _UNSAMPLED_ENTRIES
         outcome = (_small if is_small else _large)(problem, rows, start)
@@ -106,9 +101,8 @@ def _guide(problem: Problem, rows: Dense) -> Guide | None:
     size = -(-max(n // 16, 25 * d, 2000) // HESSIAN_RUN) * HESSIAN_RUN
     if n * d <= _UNSAMPLED_ENTRIES:
         return None
-    if n >= 2 * size and not problem.family.quadratic:
+    if n >= 2 * size:
         return Guide(_sample(problem, rows, size), size / n)
-    # Least squares needs only one Hessian, and taking it from all rows saves several passes.
     return Guide(replace(rows, single=True), 1.0) if rows.X.dtype == jnp.float64 else None
 
 
@@ -122,10 +116,10 @@ def _warm_start(problem: Problem, sample: Block, null: Theta) -> Theta:
     start, tol, limit = null.astype(jnp.float32), jnp.float32(0.9), jnp.int32(10)
     objective = Objective(sample, problem.ridge.astype(jnp.float32), problem.family)
     outcome = bare_newton(objective, start, tol, limit, problem.intercept, from_null=True)
-    is_useful = outcome.geometry.trusted & (outcome.steps < limit)
-    if not problem.family.quadratic:
-        gain = objective.evaluate(start).loss - outcome.loss
-        is_useful &= gain * len(sample.y) > 2 * null.size
+    gain = objective.evaluate(start).loss - outcome.loss
+    is_useful = (
+        outcome.geometry.trusted & (outcome.steps < limit) & (gain * len(sample.y) > 2 * null.size)
+    )
     return jnp.where(is_useful, outcome.theta.astype(null.dtype), null)
 
 

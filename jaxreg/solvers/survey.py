@@ -68,26 +68,24 @@ class Survey:
             )
         else:
             whitening = whiten_diagonally(objective.rows, weigh, objective.ridge, self._centres)
-        basis, moments, total = (
-            x.astype(theta.dtype) for x in (whitening.basis, whitening.moments, whitening.total)
-        )
-        mean, mean_square = moments / total
-
-        metric, trusted = Metric(basis), whitening.trusted
+        geometry = whitening.geometry(theta.dtype)
+        metric, trusted = geometry.metric, geometry.trusted
         if k > 1:
-            metric = with_classes(objective, theta, basis)
+            metric = with_classes(objective, theta, metric.features)
         if self._centres:
-            metric = metric._replace(mean=mean.at[0].set(0))
+            metric = metric._replace(mean=geometry.mean.at[0].set(0))
         if k > 1 and self.joint:
             hessian = joint_hessian(objective, theta, metric, self.features == "fully")
             joint, inflation = inverse_root(hessian)
             metric = metric._replace(joint=joint.astype(theta.dtype))
             if self.features == "once":
-                inflation = (metric.deviations() ** 2 * moments[1]).astype(hessian.dtype)
+                inflation = geometry._replace(deviations=metric.deviations()).inflation.astype(
+                    hessian.dtype
+                )
             trusted &= is_well_conditioned(inflation)
         if self._follows_signal(*theta.shape):
             metric = exact_along_signal(objective, theta, metric, weigh)
-        return Geometry(metric, trusted, total, mean, mean_square, metric.deviations())
+        return geometry._replace(metric=metric, trusted=trusted, deviations=metric.deviations())
 
     @property
     def _centres(self) -> bool:

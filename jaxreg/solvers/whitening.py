@@ -1,7 +1,7 @@
 """A basis in which the weighted columns are orthonormal, and the rank that it reveals."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +13,7 @@ from jaxreg.design.block import Block, Rows
 from jaxreg.design.sums import gram
 from jaxreg.precision import epsilon, matmul
 from jaxreg.solvers.factorise import cholesky_inverse
+from jaxreg.solvers.metric import Geometry, Metric
 
 RowWeights = Callable[[Block], Float[Array, " m"]]
 
@@ -28,6 +29,12 @@ class Whitening(NamedTuple):
     # The sums of h * Z and of h * Z**2. The first stands only if Z starts with a column of ones.
     moments: Float[Array, "2 d"]
     total: Float[Array, ""]
+
+    def geometry(self, dtype: np.dtype[Any]) -> Geometry:
+        """The geometry of an objective with one logit, whose Hessian this whitens."""
+        basis, moments, total = (x.astype(dtype) for x in (self.basis, self.moments, self.total))
+        metric, (mean, mean_square) = Metric(basis), moments / total
+        return Geometry(metric, self.trusted, total, mean, mean_square, metric.deviations())
 
 
 def inverse_root(
@@ -47,6 +54,17 @@ def is_well_conditioned(inflation: Float[Array, " d"]) -> Bool[Array, ""]:
 def whiten_once(rows: Rows, weigh: RowWeights, ridge: Float[Array, " d"]) -> Whitening:
     """One Gram matrix and one Cholesky factor: enough for well-conditioned columns."""
     data, total = rows.reduce(lambda block: (block.gram(h := weigh(block)), h.sum()))
+    return whiten_gram(rows, weigh, ridge, data, total)
+
+
+def whiten_gram(
+    rows: Rows,
+    weigh: RowWeights,
+    ridge: Float[Array, " d"],
+    data: Float[Array, "d d"],
+    total: Array,
+) -> Whitening:
+    """`whiten_once`, given the rows' Gram matrix and total weight."""
     ridge = ridge.astype(data.dtype)
 
     def curvature_along(direction: Array) -> Array:
