@@ -79,6 +79,9 @@ class Bernoulli(_OneLogit):
     def curvature(self, z: Logits) -> Logits:
         return (sigmoid(z[:, 0]) * sigmoid(-z[:, 0]))[:, None]
 
+    def hessians(self, z: Transposed) -> Float[Array, "1 n"]:
+        return self.curvature(z.T).T
+
     def accepts(self, y: PerRow) -> Bool[Array, " n"]:
         return (y == 0) | (y == 1)
 
@@ -134,7 +137,18 @@ class Categorical(_Family):
         """The Hessian's diagonal, p(1 - p). Off the diagonal it is -p_j p_k."""
         p = softmax(z)
         leads = p > 0.75
-        return p * jnp.where(leads, jnp.where(leads, 0, p).sum(-1, keepdims=True), 1 - p)
+        return p * jnp.where(leads, over_classes(jnp.add, jnp.where(leads, 0, p), -1), 1 - p)
+
+    def hessians(self, z: Transposed) -> Float[Array, "entries n"]:
+        """The upper triangle of each row's Hessian in the free directions, for a few classes.
+
+        It is the sum over pairs of classes of p_j p_k times the square of their difference.
+        """
+        p, classes = softmax(z, axis=0), np.triu_indices(self.num_logits, 1)
+        differences = jnp.subtract(*(self._contrasts(z)[each] for each in classes)).T
+        left, right = np.triu_indices(self.num_free)
+        products = jnp.stack([p[j] * p[k] for j, k in zip(*classes, strict=True)])
+        return matmul(differences[left] * differences[right], products)
 
     def accepts(self, y: PerRow) -> Bool[Array, " n"]:
         return (y >= 0) & (y < self.num_logits) & (y == jnp.floor(y))

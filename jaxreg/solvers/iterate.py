@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
@@ -101,14 +102,18 @@ class _Run(NamedTuple):
     tol: Array
     limit: Array
 
+    @property
+    def patience(self) -> Array:
+        """The step at which to give up on the guide."""
+        can_mislead = self.guide is not None and self.method.is_exact and self.guide.share < 1
+        return jnp.where(can_mislead, _PATIENCE, np.iinfo(np.int32).max).astype(jnp.int32)
+
     def one_round(self, state: _State) -> _State:
         def is_close(point: Point) -> Flag:
             # Aim past the goal, so that the next, fresher Hessian agrees.
             return self.error(state._replace(floor=state.floor / 2), point).is_settled(self.tol)
 
-        limit = self.limit
-        if self.method.is_exact:
-            limit = jnp.where(state.guided, jnp.minimum(limit, _PATIENCE), limit)
+        limit = jnp.where(state.guided, jnp.minimum(self.limit, self.patience), self.limit)
         progress = self.method.advance(
             self.objective, state.progress, state.geometry, is_close, limit
         )
@@ -132,8 +137,7 @@ class _Run(NamedTuple):
             is_constant = objective.family.quadratic
             geometry = when(is_stale, of(objective), geometry) if is_constant else of(objective)()
         else:
-            if self.method.is_exact:
-                guided &= state.progress.steps < _PATIENCE
+            guided &= state.progress.steps < self.patience
             geometry = when(is_stale & guided, of(replace(objective, rows=guide.rows)), geometry)
             guided &= geometry.trusted
             geometry = when(~guided & (is_stale | state.guided), of(objective), geometry)
@@ -170,7 +174,9 @@ class _Run(NamedTuple):
             return jnp.where(settles(kept), kept, 0)
 
         one = jnp.ones_like(state.floor)
-        return when(state.guided & jnp.isfinite(origin).all() & settles(one), bound, 0 * one)
+        # A fresh Hessian of all the rows earns its cost, by making the last step an exact one.
+        is_sampled = state.guided & (guide.share < 1) & jnp.isfinite(origin).all()
+        return when(is_sampled & settles(one), bound, 0 * one)
 
     def judge(self, state: _State) -> _State:
         objective, point, geometry = self.objective, state.progress.point, state.geometry

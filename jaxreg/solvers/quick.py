@@ -4,6 +4,7 @@ It certifies an optimum or gives up. Saying what is wrong is left to the careful
 """
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -21,12 +22,12 @@ from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 from jaxreg.solvers.newton import bare_newton
 from jaxreg.solvers.objective import Objective
 from jaxreg.solvers.problem import Outcome, Problem, Solution, Theta
-from jaxreg.solvers.steps import before_start, lbfgs, newton
+from jaxreg.solvers.steps import before_start, lbfgs
 from jaxreg.solvers.survey import Survey
 from jaxreg.solvers.whitening import rank_cutoff
 
 # Up to this many parameters, a new Hessian at every step costs less than the steps that it saves.
-_NEWTON_PARAMETERS = 64
+_NEWTON_PARAMETERS, _NEWTON_LOGITS = 64, 5
 # Up to this many, the exact softmax Hessian costs less than probing an approximate one.
 _JOINT_PARAMETERS, _JOINT_LOGITS = 128, 16
 # Below this many entries of X, a sample of the rows saves nothing.
@@ -44,7 +45,9 @@ def quick(problem: Problem) -> Solution:
     elif problem.family.quadratic and not problem.is_matrix_free:
         outcome = least_squares(problem, frame, rows)
     else:
-        is_small = k == 1 and d <= _NEWTON_PARAMETERS and n * d <= _UNSAMPLED_ENTRIES
+        is_small = (
+            k <= _NEWTON_LOGITS and d * k <= _NEWTON_PARAMETERS and n * d <= _UNSAMPLED_ENTRIES
+        )
         outcome = (_small if is_small else _large)(problem, rows, start)
         outcome = outcome._replace(theta=frame.outward(outcome.theta))
     return certify(problem, frame, outcome)
@@ -68,7 +71,7 @@ def certify(problem: Problem, frame: Frame, outcome: Outcome) -> Solution:
 
 def _small(problem: Problem, rows: Dense, start: Theta) -> Outcome:
     objective = Objective(rows.whole(), problem.ridge, problem.family)
-    limit, from_null = problem.limit(15), problem.init is None
+    limit, from_null = problem.limit(15 if start.shape[1] == 1 else 25), problem.init is None
     return bare_newton(objective, start, problem.tol, limit, problem.intercept, from_null)
 
 
@@ -83,10 +86,10 @@ def _large(problem: Problem, rows: Dense, start: Theta) -> Outcome:
     if is_exact and k == 1 and problem.init is None and n // 64 >= 40 * d:
         start = _warm_start(problem, _sample(problem, rows, n // 64), start)
 
-    advance = newton if guide is None and is_exact and d * k <= _NEWTON_PARAMETERS else lbfgs
-    method = Method(advance, survey, problem.intercept, is_exact)
+    least = _steps_per_hessian(problem)
+    method = Method(partial(lbfgs, least=least), survey, problem.intercept, is_exact)
     # Separated data use up every step, so the careful route should not be kept waiting.
-    limit = problem.limit(20 if advance is newton else 60 if is_exact else 400)
+    limit = problem.limit((60 if is_exact else 400) + 4 * least)
     outcome = iterate(method, objective, before_start(start), problem.tol, limit, guide)
     if problem.is_matrix_free and d <= MAX_HESSIAN_SIZE:
         # The careful route's metric is a matrix, and either may be the solution's.
@@ -95,13 +98,27 @@ def _large(problem: Problem, rows: Dense, start: Theta) -> Outcome:
     return outcome
 
 
+def _steps_per_hessian(problem: Problem) -> int:
+    """About how many steps cost as much as a Hessian that is taken from all the rows."""
+    n, (d, k) = problem.num_rows, problem.shape
+    if problem.is_matrix_free or _sample_size(problem):
+        return 0
+    return d * (n + d) // (50 * n * k)
+
+
+def _sample_size(problem: Problem) -> int:
+    """How many rows to take the curvature from, or 0 if a sample would save too little."""
+    n, (d, _) = problem.num_rows, problem.shape
+    size = -(-max(n // 16, 25 * d, 2000) // HESSIAN_RUN) * HESSIAN_RUN
+    return size if n >= 2 * size else 0
+
+
 def _guide(problem: Problem, rows: Dense) -> Guide | None:
     """Cheaper rows to take the curvature from. They only steer, so fast float32 is enough."""
     n, (d, _) = problem.num_rows, problem.shape
-    size = -(-max(n // 16, 25 * d, 2000) // HESSIAN_RUN) * HESSIAN_RUN
     if n * d <= _UNSAMPLED_ENTRIES:
         return None
-    if n >= 2 * size:
+    if size := _sample_size(problem):
         return Guide(_sample(problem, rows, size), size / n)
     return Guide(replace(rows, single=True), 1.0) if rows.X.dtype == jnp.float64 else None
 

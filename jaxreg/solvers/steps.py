@@ -76,9 +76,17 @@ def newton(
 
 
 def lbfgs(
-    objective: Objective, progress: Progress, geometry: Geometry, is_close: IsClose, limit: Array
+    objective: Objective,
+    progress: Progress,
+    geometry: Geometry,
+    is_close: IsClose,
+    limit: Array,
+    least: int = 0,
 ) -> Progress:
-    """L-BFGS in whitened coordinates, until the point is close or the metric is out of date."""
+    """L-BFGS in whitened coordinates, until the point is close or the metric is out of date.
+
+    A metric serves for `least` steps before it counts as out of date.
+    """
     metric, rule = geometry.metric, optax.scale_by_lbfgs()
     limit = jnp.minimum(limit, progress.steps + _STEPS_PER_METRIC)
 
@@ -99,7 +107,8 @@ def lbfgs(
             # Measure again once the logits have moved far, and have mostly stopped moving.
             moved = dot(position, position)
             remaining = (metric.whiten(after.point.gradient) ** 2).sum()
-            finished |= (moved > 0.3**2 * geometry.curvature) & (remaining < 0.1**2 * moved)
+            is_outdated = (moved > 0.3**2 * geometry.curvature) & (remaining < 0.1**2 * moved)
+            finished |= is_outdated & (after.steps >= progress.steps + least)
         return after, position, new_memory, finished | is_close(after.point)
 
     origin = jnp.zeros_like(progress.point.theta)

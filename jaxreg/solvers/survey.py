@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxreg.design.block import Block
+from jaxreg.maths.links import over_classes
 from jaxreg.precision import epsilon
 from jaxreg.solvers.classes import exact_along_signal, joint_hessian, with_classes
 from jaxreg.solvers.metric import Geometry, Metric
@@ -58,7 +59,7 @@ class Survey:
                 # Far on the wrong side, a row's curvature underflows while it still pulls.
                 least = epsilon(z) * jnp.abs(family.gradient(z, block.y))
                 curvature = jnp.maximum(curvature, least)
-            return block.weights * curvature.sum(1) / k
+            return block.weights * over_classes(jnp.add, curvature, 1)[:, 0] / k
 
         if self.features == "once":
             whitening = whiten_once(objective.rows, weigh, objective.ridge)
