@@ -53,6 +53,9 @@ class Block(NamedTuple):
         return self.times(coef) if self.offset is None else self.times(coef) + self.offset
 
     def transposed_logits(self, coef: Float[Array, "d K"]) -> Float[Array, "K m"]:
+        if isinstance(self.Z, jax.Array) and coef.shape[1] > len(coef):  # Z is less to transpose.
+            z = _pinned(matmul(coef.T.astype(self.Z.dtype), _pinned(self.Z.T)))
+            return z if self.offset is None else z + self.offset.T
         return _pinned(_pinned(self.logits(coef)).T)
 
     def transposed_times(
