@@ -74,7 +74,9 @@ class Bernoulli(_OneLogit):
 
     def loss_and_gradient(self, z: Transposed, y: PerRow) -> tuple[PerRow, Transposed]:
         """The gradient is p - y, in a form that keeps its digits when p is nearly y."""
-        return logistic_loss(z[0], y), ((1 - y) * sigmoid(z[0]) - y * sigmoid(-z[0]))[None]
+        # Ending in a choice also makes the compiler work out the whole loss in one loop.
+        losses = jnp.where(self.accepts(y), logistic_loss(z[0], y), jnp.nan)
+        return losses, ((1 - y) * sigmoid(z[0]) - y * sigmoid(-z[0]))[None]
 
     def curvature(self, z: Logits) -> Logits:
         return (sigmoid(z[:, 0]) * sigmoid(-z[:, 0]))[:, None]

@@ -18,7 +18,7 @@ from jaxreg.progress import track
 
 T = TypeVar("T")
 
-CHUNK_ELEMENTS = 2**19
+CHUNK_ELEMENTS = 2**18
 """The numbers in one of a chunk's working arrays, which should stay in the cache."""
 MAX_COUNT = 10**8
 _MAX_THREADS = 8
