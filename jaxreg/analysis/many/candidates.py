@@ -91,7 +91,7 @@ def survey_covariates(problem: Problem, aliased: Bool[Array, " p"], nobs: Array)
 
 def _unexplained(x: PerRow, shared: Shared, curvatures: PerRow) -> tuple[PerRow, Array]:
     """The residuals of x on the covariates, and the mean square that those explain."""
-    along = sum_over_rows(x[None], (shared.columns * curvatures[None]).T, GRADIENT_RUN)[0]
+    along = sum_over_rows(x[None], shared.rows * curvatures[:, None], GRADIENT_RUN)[0]
     return x - matmul(along, shared.columns), (along**2).sum()
 
 

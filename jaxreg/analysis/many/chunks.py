@@ -62,7 +62,10 @@ def over_chunks(
 
 
 def _side_by_side(compute: Callable[[Any], T], chunks: np.ndarray) -> Iterator[T]:
-    """A chunk for each core, since a chunk's operations are too short to share among cores."""
+    """Chunks in threads of their own, since their operations are too short to share among cores.
+
+    With two for each core, one can compute while the other waits for Python.
+    """
     has_float64 = jax.enable_x64.value
 
     def on_host(chunk: np.ndarray) -> T:
@@ -71,7 +74,7 @@ def _side_by_side(compute: Callable[[Any], T], chunks: np.ndarray) -> Iterator[T
 
     yield on_host(chunks[0])  # This one compiles.
     is_one_cpu = not is_accelerator() and jax.device_count() == 1
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS) if is_one_cpu else 1)
+    pool = ThreadPoolExecutor(min(2 * (os.cpu_count() or 1), _MAX_THREADS) if is_one_cpu else 1)
     try:
         yield from pool.map(on_host, chunks[1:])
     finally:

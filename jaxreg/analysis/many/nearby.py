@@ -41,6 +41,7 @@ class Shared(NamedTuple):
     """The rows in whitened coordinates, about the known fit."""
 
     columns: Float[Array, "d n"]
+    rows: Float[Array, "n d"]
     pairs: Float[Array, "n dd"]
     origin: PerRow
     y: PerRow
@@ -49,7 +50,7 @@ class Shared(NamedTuple):
     def around(block: Block, origin: PerRow, basis: Square) -> "Shared":
         Z = block.times(basis)
         left, right, _ = upper_triangle(len(basis))
-        return Shared(Z.T, Z[:, left] * Z[:, right], origin, block.y)
+        return Shared(Z.T, Z, Z[:, left] * Z[:, right], origin, block.y)
 
 
 class Member(NamedTuple):
@@ -80,7 +81,9 @@ class Member(NamedTuple):
         return jnp.asarray(_inverse(gram + self.ridge))
 
     def _transposed_times(self, values: PerRow, run: int) -> Vector:
-        product = sum_over_rows(values[None], self.shared.columns.T, run)[0]
+        # Which order is the faster one depends on the precision.
+        rows = self.shared.rows if values.dtype == jnp.float64 else self.shared.columns.T
+        product = sum_over_rows(values[None], rows, run)[0]
         return product if self.own is None else jnp.append(product, (self.own * values).sum())
 
 
