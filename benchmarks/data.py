@@ -44,7 +44,9 @@ class Simulation:
 
     def shape(self, options: DataOptions) -> tuple[int, ...]:
         if self.fits is None:
-            return max(round(self.rows * options.scale), 2 * self.features), self.features
+            return max(
+                round(self.rows * options.scale), min(self.rows, 2 * self.features)
+            ), self.features
         return max(round(self.fits * options.scale), 1), self.rows, self.features
 
     def describe(self, options: DataOptions) -> str:

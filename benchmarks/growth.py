@@ -11,7 +11,7 @@ from benchmarks import report, timing
 from benchmarks.contest import Cells, Suite, race
 from benchmarks.data import DataOptions, draw_labels
 from benchmarks.workloads import WORKLOADS, public_fitter
-from jaxreg.models.inputs import aligned_zeros
+from jaxreg.models.arrays import aligned_zeros
 
 FACTOR = 10
 LEGEND = """\

@@ -24,6 +24,7 @@ from benchmarks.tuning import REQUIRED_GAP, loosest_tolerance
 from jaxreg.analysis.many.draws import Rows, read_key
 
 RESAMPLES_TIMED, CANDIDATES_TIMED = 50, 300
+STATSMODELS_TOL = 1e-8
 
 LEGEND = f"""\
 The data are simulated and float64. A peer's loop is timed on the first {RESAMPLES_TIMED} resamples
@@ -32,7 +33,8 @@ this small, at the loosest tolerance that leaves a gap of at most {REQUIRED_GAP:
 jaxreg's bootstrap includes drawing the resamples. scikit-learn is given them, and fits each one's
 distinct rows with weights. Its accuracy is the worst gap among those fits.
 A screen gives estimates, errors and p-values from a NumPy array. Its accuracy is the worst error
-of an estimate, in standard errors. Peak memory is the growth of the resident set during a call."""
+of an estimate, in standard errors. For equal accuracy, statsmodels keeps its default tolerance.
+Peak memory is the growth of the resident set during a call."""
 
 
 def _contend(
@@ -120,12 +122,12 @@ class Screening:
 
     def run(self, options: DataOptions, rounds: int) -> Iterator[Cells]:
         for model in ("linear", "logistic"):
-            yield self._run(model, options, rounds)
+            yield from self._run(model, options, rounds)
 
     def _count(self, options: DataOptions) -> int:
         return max(round(self.candidates * options.scale), 1)
 
-    def _run(self, model: Model, options: DataOptions, rounds: int) -> Cells:
+    def _run(self, model: Model, options: DataOptions, rounds: int) -> Iterator[Cells]:
         data = Simulation(model, self.rows, self.covariates + 1)
         problem = data.draw(replace(options, scale=1.0))
         X, y = problem.X[:, 1:], problem.y
@@ -153,14 +155,20 @@ class Screening:
         def ours() -> Any:
             return jaxreg.screen(candidates, X, y, model)
 
-        tol = 1.0 if model == "linear" else _tolerance(lambda t: loop(t)[:, 0], each, optimum)
+        tolerances = {"": 1.0}
+        if model == "logistic":
+            loosest = _tolerance(lambda tol: loop(tol)[:, 0], each, optimum)
+            tolerances = {", loosest peer": loosest, ", equal accuracy": STATSMODELS_TOL}
         first_call, found = timing.once(ours), ours()
-        scale = candidates.shape[1] / len(sample)
-        seconds = _contend(ours, {"statsmodels": partial(loop, tol)}, scale, rounds)
-        estimates, se = (found.estimate[: len(sample)], loop(tol)[:, 0, 0]), found.se[: len(sample)]
-        errors = ", ".join(f"{np.abs((x - optimum[:, 0, 0]) / se).max():.0e}" for x in estimates)
-        label = f"{self.describe(options)}, {model}"
-        return cells(label, seconds, self.goal, first_call, errors) | _memory(ours)
+        loops = {name: partial(loop, tol) for name, tol in tolerances.items()}
+        seconds = _contend(ours, loops, candidates.shape[1] / len(sample), rounds)
+        se, memory = found.se[: len(sample)], _memory(ours)
+        for name, theirs in loops.items():
+            estimates = found.estimate[: len(sample)], theirs()[:, 0, 0]
+            errors = (f"{np.abs((x - optimum[:, 0, 0]) / se).max():.0e}" for x in estimates)
+            times = {"jaxreg": seconds["jaxreg"], "statsmodels": seconds[name]}
+            label = f"{self.describe(options)}, {model}{name}"
+            yield cells(label, times, self.goal, first_call, ", ".join(errors)) | memory
 
 
 SUITE = Suite(

@@ -123,6 +123,8 @@ _OTHERS: dict[str, tuple[Simulation | Real, list[Peer]]] = {
     "one_hot": (Simulation("logistic", 100_000, 120, columns="one-hot"), [*_NEWTON, *_LBFGS]),
     "rare": (Simulation("logistic", 300_000, 25, balance=0.001), [*_NEWTON, *_LBFGS]),
     "weak": (Simulation("logistic", 2_000, 1_000, l2=1e-5), [*_NEWTON, *_LBFGS]),
+    "broad": (Simulation("logistic", 500, 2_000, l2=1e-3), _SOFTMAX),
+    "ols_broad": (Simulation("linear", 500, 2_000, l2=1e-3), _DIRECT[:1]),
     "three_classes": (Simulation("softmax", 3_000, 8, classes=3), [_EXACT[0], *_SOFTMAX]),
     "many_classes": (Simulation("softmax", 20_000, 40, l2=1e-4, classes=100), _SOFTMAX),
 }

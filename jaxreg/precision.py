@@ -43,6 +43,11 @@ def as_float(x: ArrayLike) -> Float[Array, "..."]:
     return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
 
 
+def in_precision(dtype: Any, tree: T) -> T:
+    """The same pytree, with its floating-point arrays in this type."""
+    return cast(T, jax.tree.map(lambda x: x.astype(dtype) if x.dtype.kind == "f" else x, tree))
+
+
 def in_float64(compute: Callable[[], T]) -> T:
     """Run a concrete computation with float64 available, whatever JAX's setting.
 

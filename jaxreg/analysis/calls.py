@@ -9,11 +9,12 @@ from jaxtyping import PRNGKeyArray
 
 from jaxreg.design.mesh import gathered, mesh_of
 from jaxreg.errors import InputError, Status
+from jaxreg.models.arrays import cast
 from jaxreg.models.call import Call
-from jaxreg.models.diagnosis import require
 from jaxreg.models.fitters import fit_call
-from jaxreg.models.inputs import cast, read_per_row
+from jaxreg.models.inputs import read_per_row
 from jaxreg.models.result import Fit
+from jaxreg.models.values import require
 from jaxreg.precision import holds_tracer
 
 

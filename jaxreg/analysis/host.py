@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.errors import InputError
-from jaxreg.models.inputs import as_numbers
+from jaxreg.models.arrays import as_numbers
 from jaxreg.precision import is_traced
 
 P = ParamSpec("P")

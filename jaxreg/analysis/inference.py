@@ -18,10 +18,11 @@ from jaxreg.analysis.sample import read, require_room, run
 from jaxreg.analysis.sandwich import robust_root, small_sample_factor
 from jaxreg.errors import InputError
 from jaxreg.maths.losses import Params
-from jaxreg.models.diagnosis import require
-from jaxreg.models.inputs import cast, read_scalar
+from jaxreg.models.arrays import cast
+from jaxreg.models.inputs import read_scalar
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
+from jaxreg.models.values import require
 
 
 class Spread(NamedTuple):

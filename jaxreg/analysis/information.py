@@ -11,19 +11,24 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxreg.design.block import Block
 from jaxreg.design.dense import Dense
 from jaxreg.models.inputs import DEFAULT_TOL, Inputs
 from jaxreg.models.program import Spec, as_problem, one_fit_per_output
 from jaxreg.models.result import Fit
 from jaxreg.precision import epsilon, matmul
 from jaxreg.solvers.accuracy import estimate_error
-from jaxreg.solvers.frame import Frame, enter, power_of_two, rescale
+from jaxreg.solvers.frame import (
+    Frame,
+    aliased_columns,
+    column_extents,
+    enter,
+    power_of_two,
+    rescale,
+)
 from jaxreg.solvers.metric import Geometry
 from jaxreg.solvers.objective import Firth, Objective, Point
 from jaxreg.solvers.problem import Problem
 from jaxreg.solvers.survey import Survey
-from jaxreg.solvers.whitening import find_aliased
 
 # In squared standard errors. A fit that is further from the optimum, and by more than its `slack`,
 # was made from other data.
@@ -148,15 +153,14 @@ def _coordinates(
     aliased, finite = problem.per_row_of_theta(fit.aliased, False), jnp.array(True)
     factor = frame.factor
     if thorough:
-        extents = replace(rows, centre=None).reduce(Block.extents, jnp.maximum)
+        extents = column_extents(rows)
         factor, finite = 1 / power_of_two(extents), jnp.isfinite(extents).all()
     if thorough and rows.in_use is not None:
         # A batch shares its rows, so one member's bad row must not reach the others.
         rows = replace(rows, in_use=rows.in_use & jnp.isfinite(problem.X).all(1))
     if thorough and spec.model == "baseline":
         # Each fit has rows of its own, on which a column may or may not be aliased.
-        centre = jnp.zeros_like(factor) if frame.centre is None else jnp.pad(frame.centre, (1, 0))
-        aliased &= find_aliased(rescale(frame, rows, factor)[1].cached(), centre * factor)[0]
+        aliased &= aliased_columns(frame, rows, factor)[0]
     return *rescale(frame, rows, jnp.where(aliased, 0, factor)), aliased, finite
 
 

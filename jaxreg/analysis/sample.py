@@ -16,17 +16,11 @@ from jaxreg.design.batching import across_devices, in_chunks
 from jaxreg.design.mesh import gathered, is_sharded, partitioned
 from jaxreg.design.platform import for_platform
 from jaxreg.errors import InputError, Status
-from jaxreg.models import diagnosis
-from jaxreg.models.inputs import (
-    Numbers,
-    cast,
-    read_features,
-    read_options,
-    read_per_row,
-    working_dtype,
-)
+from jaxreg.models.arrays import Numbers, cast, working_dtype
+from jaxreg.models.inputs import read_features, read_options, read_per_row
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
+from jaxreg.models.values import check_values, require
 from jaxreg.precision import is_traced, run_in
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 
@@ -121,7 +115,7 @@ def run(
             return result
         if not checks.valid:
             _check_weights(given.weights)
-        diagnosis.check_values(sample.inputs, spec)
+        check_values(sample.inputs, spec)
         refuse_data(checks)
     raise InputError(
         f"The information in these data is singular in {spec.dtype}. Check that they are the "
@@ -194,4 +188,4 @@ def _check_weights(given: dict[str, Numbers]) -> None:
     dropped = np.any([w == 0 for w in weights.values()], axis=0)
     for name, w in weights.items():
         good = dropped | (np.isfinite(w) & (w > 0))
-        diagnosis.require(name, w, good, "weights must be finite and not negative.")
+        require(name, w, good, "weights must be finite and not negative.")

@@ -167,10 +167,8 @@ class Reversible(NamedTuple):
         slices = jax.tree.map(split, arrays | {"weights": jnp.broadcast_to(rows.weights, n)})
         shapes = jax.eval_shape(visit_slice, jax.tree.map(lambda x: x[0], slices))
         zeros = jax.tree.map(jnp.zeros_like, shapes)
-        total: T = lax.scan(lambda total, x: (combine(total, visit_slice(x)), None), zeros, slices)[
-            0
-        ]
-        return total
+        total, _ = lax.scan(lambda total, x: (combine(total, visit_slice(x)), None), zeros, slices)
+        return cast(T, total)
 
 
 def harmless(x: Array, matters: Array | bool) -> Array:

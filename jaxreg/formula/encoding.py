@@ -20,7 +20,7 @@ from jaxreg.formula.messages import listing, suggestion
 from jaxreg.formula.syntax import Factor, Formula
 from jaxreg.formula.transforms import TRANSFORMS, NoSlopeError, Numbers
 from jaxreg.formula.vetting import refuse_twins, vet_factor
-from jaxreg.models.inputs import aligned_zeros
+from jaxreg.models.arrays import aligned_zeros
 
 MAX_COLUMNS = 2_000
 """The most columns in a design matrix, which is dense."""

@@ -12,7 +12,7 @@ from jaxreg.formula.expressions import columns_of, evaluate, numbers
 from jaxreg.formula.frames import DataFrame, Frame
 from jaxreg.formula.rows import Rows, select_rows
 from jaxreg.formula.syntax import Factor
-from jaxreg.models.inputs import aligned_zeros
+from jaxreg.models.arrays import aligned_zeros
 from jaxreg.models.result import Model as Kind
 
 

@@ -12,15 +12,8 @@ from jaxtyping import ArrayLike
 from jaxreg.design.mesh import gathered, is_sharded
 from jaxreg.errors import InputError
 from jaxreg.maths.losses import Params
-from jaxreg.models.inputs import (
-    Inputs,
-    Numbers,
-    as_numbers,
-    exact_responses,
-    read_options,
-    read_per_row,
-    working_dtype,
-)
+from jaxreg.models.arrays import Numbers, as_numbers, exact_responses, working_dtype
+from jaxreg.models.inputs import Inputs, read_options, read_per_row
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit, Model, Scheme
 from jaxreg.models.sharded import largest_label

@@ -9,11 +9,12 @@ from jaxtyping import ArrayLike
 from jaxreg.design.borrowed import Borrowed, can_borrow
 from jaxreg.errors import InputError, Status
 from jaxreg.models import diagnosis
+from jaxreg.models.arrays import cast_features
 from jaxreg.models.call import Call, Options, read_call
-from jaxreg.models.inputs import cast_features
 from jaxreg.models.program import run, run_quickly
 from jaxreg.models.result import Fit, Scheme
 from jaxreg.models.sparse import Matrix
+from jaxreg.models.values import check_values
 from jaxreg.precision import holds_tracer, is_traced
 from jaxreg.solvers.implicit import solve_differentiably
 from jaxreg.solvers.solve import Solver, has_quick_route, solve_carefully
@@ -128,7 +129,7 @@ def fit_call(call: Call) -> Fit:
         return run_with(solve_differentiably)[0]
 
     if check:
-        diagnosis.check_values(inputs, spec)
+        check_values(inputs, spec)
     fit, runaway = run_with(solve_carefully)
     if check:
         diagnosis.raise_for_status(fit, runaway, inputs, spec)

@@ -12,18 +12,11 @@ from jaxreg.design.compressed import Compressed
 from jaxreg.errors import InputError
 from jaxreg.maths.links import log_sigmoid, sigmoid, softmax
 from jaxreg.maths.losses import Params, linear_predictor
-from jaxreg.models.diagnosis import require, require_finite
-from jaxreg.models.inputs import (
-    LARGE_BYTES,
-    Features,
-    cast,
-    cast_features,
-    read_per_row,
-    read_scalar,
-    working_dtype,
-)
+from jaxreg.models.arrays import LARGE_BYTES, Features, cast, cast_features, working_dtype
+from jaxreg.models.inputs import read_per_row, read_scalar
 from jaxreg.models.result import Fit, Model
 from jaxreg.models.sparse import Matrix, read_any_features
+from jaxreg.models.values import require, require_finite
 from jaxreg.precision import is_traced, run_in
 
 NO_CLASS = -1

@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float
 
 from jaxreg.design.mesh import gathered, partitioned
 from jaxreg.maths.families import Categorical
-from jaxreg.models.inputs import Inputs, Numbers
+from jaxreg.models.arrays import Numbers
+from jaxreg.models.inputs import Inputs
 
 
 def rows_are_valid(inputs: Inputs, num_classes: int | None) -> bool:

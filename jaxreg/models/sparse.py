@@ -11,14 +11,8 @@ from jaxtyping import Array, ArrayLike, Int
 
 from jaxreg.design.compressed import MAX_SIZE, Compressed
 from jaxreg.errors import InputError
-from jaxreg.models.inputs import (
-    Features,
-    aligned_zeros,
-    as_numbers,
-    is_sparse,
-    read_features,
-    round_up,
-)
+from jaxreg.models.arrays import Features, aligned_zeros, as_numbers, is_sparse, round_up
+from jaxreg.models.inputs import read_features
 
 _FEWEST_ENTRIES = 256
 

@@ -14,10 +14,11 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxreg.errors import ConvergenceError, InputError, SeparationError
-from jaxreg.models.diagnosis import require
+from jaxreg.models.arrays import as_numbers
 from jaxreg.models.fitters import fit_linear, fit_logistic, fit_multiclass
-from jaxreg.models.inputs import as_numbers, read_per_row
+from jaxreg.models.inputs import read_per_row
 from jaxreg.models.result import Scheme
+from jaxreg.models.values import require
 from jaxreg.sklearn.padding import fit_padded
 
 _FEATURES = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}

@@ -12,7 +12,8 @@ import numpy as np
 from scipy import sparse
 
 from jaxreg.maths.losses import Params
-from jaxreg.models.inputs import aligned_zeros, read_penalty, round_up
+from jaxreg.models.arrays import aligned_zeros, round_up
+from jaxreg.models.inputs import read_penalty
 from jaxreg.models.result import Fit
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 

@@ -8,11 +8,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from jaxreg.design.batching import select, when
-from jaxreg.design.block import Block
 from jaxreg.design.dense import Dense
 from jaxreg.errors import Status
 from jaxreg.maths.families import Categorical
-from jaxreg.solvers.frame import Frame, enter, leave, null_model, power_of_two, rescale
+from jaxreg.solvers.frame import (
+    Frame,
+    aliased_columns,
+    column_extents,
+    enter,
+    leave,
+    null_model,
+    power_of_two,
+    rescale,
+)
 from jaxreg.solvers.iterate import Method, iterate
 from jaxreg.solvers.lasso.route import solve_lasso
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
@@ -22,7 +30,6 @@ from jaxreg.solvers.problem import Outcome, Problem, Solution, Theta
 from jaxreg.solvers.refinement import refine
 from jaxreg.solvers.steps import before_start, lbfgs, newton
 from jaxreg.solvers.survey import Survey
-from jaxreg.solvers.whitening import find_aliased
 
 # Past this many operations for one exact softmax Hessian, L-BFGS is the faster way.
 _MAX_JOINT_WORK = 1e11
@@ -99,7 +106,7 @@ def _smooth(problem: Problem, left_out: Array | bool = False) -> Solution:
 
 def _scaling(problem: Problem, rows: Dense) -> tuple[Array, Array]:
     """Factors that scale the columns to about 1, and the columns' largest magnitudes."""
-    extents = replace(rows, centre=None).reduce(Block.extents, jnp.maximum)
+    extents = column_extents(rows)
     return 1 / power_of_two(jnp.maximum(extents, jnp.sqrt(problem.ridge))), extents
 
 
@@ -113,10 +120,7 @@ def _examine_columns(
     aliased, certain = extents == 0, jnp.array(True)
     if len(factor) <= MAX_HESSIAN_SIZE:
         free = jnp.where(is_free, factor, 0)
-        centre = jnp.zeros_like(free) if frame.centre is None else jnp.pad(frame.centre, (1, 0))
-        aliased, certain = find_aliased(
-            rescale(frame, rows, free)[1].cached(), centre * free, problem.family.quadratic
-        )
+        aliased, certain = aliased_columns(frame, rows, free, problem.family.quadratic)
     aliased = (aliased & is_free) | left_out
     return _Columns(jnp.where(aliased, 0, factor), aliased, jnp.isfinite(extents).all(), certain)
 

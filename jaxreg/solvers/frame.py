@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
+from jaxreg.design.block import Block
 from jaxreg.design.compressed import stored
 from jaxreg.design.dense import Dense, used_rows
 from jaxreg.design.sparse import centre_for, reader
 from jaxreg.precision import matmul
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE, Metric
 from jaxreg.solvers.problem import Outcome, Problem, Solution, Theta
+from jaxreg.solvers.whitening import find_aliased
 
 
 class Frame(NamedTuple):
@@ -118,6 +120,19 @@ def null_model(problem: Problem, rows: Dense) -> Theta:
 def rescale(frame: Frame, rows: Dense, factor: Float[Array, " d"]) -> tuple[Frame, Dense]:
     """Multiply each column by its factor, in place of any earlier one."""
     return frame._replace(factor=factor), replace(rows, factor=factor[int(rows.intercept) :])
+
+
+def column_extents(rows: Dense) -> Float[Array, " d"]:
+    """Each column's largest magnitude before centring; infinite if it holds NaN."""
+    return replace(rows, centre=None).reduce(Block.extents, jnp.maximum)
+
+
+def aliased_columns(
+    frame: Frame, rows: Dense, factor: Float[Array, " d"], is_refined: bool = False
+) -> tuple[Bool[Array, " d"], Bool[Array, ""]]:
+    """`find_aliased`, for the columns multiplied by these factors."""
+    centre = jnp.zeros_like(factor) if frame.centre is None else jnp.pad(frame.centre, (1, 0))
+    return find_aliased(rescale(frame, rows, factor)[1].cached(), centre * factor, is_refined)
 
 
 def shares(problem: Problem) -> Array:

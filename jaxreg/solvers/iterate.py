@@ -120,41 +120,47 @@ class _Run(NamedTuple):
         return self.judge(self.measure(state._replace(progress=progress)))
 
     def measure(self, state: _State) -> _State:
-        """Survey the new point, by the guide's rows until they fail and by all rows after that."""
-        survey, objective, guide = self.method.survey, self.objective, self.guide
-        theta, geometry, guided = state.progress.point.theta, state.geometry, state.guided
+        """Bring the geometry and its floor up to date, unless the last ones still serve."""
         is_stale, kept = ~state.finished, jnp.ones_like(state.floor)
-        if objective.family.quadratic:
+        if self.objective.family.quadratic:
             is_stale &= jnp.isnan(state.measured_at).any()  # as the curvature never changes
-        elif guide is not None and self.method.is_exact:
-            kept = self.curvature_kept(state, guide)
+        elif self.guide is not None and self.method.is_exact:
+            kept = self.curvature_kept(state, self.guide)
             is_stale &= kept == 0
+        return self.set_floor(self.survey(state, is_stale), jnp.where(is_stale, 1, kept))
 
-        def of(objective: Objective) -> Callable[[], Geometry]:
-            return partial(survey.measure, objective, theta, state.geometry)
+    def survey(self, state: _State, is_stale: Flag) -> _State:
+        """Survey the new point, by the guide's rows until they fail and by all rows after that."""
+        objective, theta, geometry = self.objective, state.progress.point.theta, state.geometry
+        guided = state.guided & (state.progress.steps < self.patience)
 
-        if guide is None:
-            is_constant = objective.family.quadratic
-            geometry = when(is_stale, of(objective), geometry) if is_constant else of(objective)()
-        else:
-            guided &= state.progress.steps < self.patience
-            geometry = when(is_stale & guided, of(replace(objective, rows=guide.rows)), geometry)
+        def by(rows: Rows) -> Callable[[], Geometry]:
+            own = replace(objective, rows=rows)
+            return partial(self.method.survey.measure, own, theta, state.geometry)
+
+        if self.guide is not None:
+            geometry = when(is_stale & guided, by(self.guide.rows), geometry)
             guided &= geometry.trusted
-            geometry = when(~guided & (is_stale | state.guided), of(objective), geometry)
-        floor = state.floor
-        if self.method.is_exact:
-            floor = jnp.where(guided, guide.share if guide else 1, jnp.ones_like(floor))
-            floor *= jnp.where(is_stale | ~guided, 1, kept)
-        elif survey.features == "diagonally":
-            # A floor that the ridge no longer supplies has to be probed for.
-            state = state._replace(is_near=state.is_near & ~state.by_ridge)
-            floor = jnp.where(state.by_ridge, _FLOOR_BEFORE_PROBING, floor)
-            state = state._replace(by_ridge=self.can_use_ridge(geometry, theta))
-            floor = jnp.where(state.by_ridge, self.ridge_floor(geometry), floor)
+            geometry = when(~guided & (is_stale | state.guided), by(objective.rows), geometry)
+        elif objective.family.quadratic:
+            geometry = when(is_stale, by(objective.rows), geometry)
+        else:
+            geometry = by(objective.rows)()
         measured_at = jnp.where(is_stale, theta, state.measured_at)
-        return state._replace(
-            geometry=geometry, measured_at=measured_at, guided=guided, floor=floor
-        )
+        return state._replace(geometry=geometry, measured_at=measured_at, guided=guided)
+
+    def set_floor(self, state: _State, kept: Float[Array, ""]) -> _State:
+        """The floor that an exact Hessian or the ridge guarantees. Any other must be probed for."""
+        if self.method.is_exact:
+            share = self.guide.share if self.guide else 1
+            return state._replace(floor=jnp.where(state.guided, share * kept, 1).astype(kept.dtype))
+        if self.method.survey.features != "diagonally":
+            return state
+        by_ridge = self.can_use_ridge(state.geometry, state.progress.point.theta)
+        probed = jnp.where(state.by_ridge, _FLOOR_BEFORE_PROBING, state.floor)
+        floor = jnp.where(by_ridge, self.ridge_floor(state.geometry), probed)
+        is_near = state.is_near & ~state.by_ridge
+        return state._replace(floor=floor, by_ridge=by_ridge, is_near=is_near)
 
     def curvature_kept(self, state: _State, guide: Guide) -> Float[Array, ""]:
         """The share of the guide's Hessian that still holds, if it can end the run; otherwise 0.
@@ -162,15 +168,15 @@ class _Run(NamedTuple):
         A row's curvature falls at most by a factor of e for each unit that its log-odds move.
         """
         point, origin = state.progress.point, state.measured_at
+        guided = replace(self.objective, rows=guide.rows)
 
         def settles(kept: Array) -> Flag:
             return self.error(state._replace(floor=guide.share * kept), point).is_within(self.tol)
 
         def bound() -> Array:
-            move = largest_move(
-                replace(self.objective, rows=guide.rows), origin, point.theta - origin
-            )
-            kept = jnp.exp(-min(self.objective.family.num_logits, 2) * move)
+            move = largest_move(guided, origin, point.theta - origin)
+            # Softmax's log-odds are differences of two logits.
+            kept = jnp.exp(-min(guided.family.num_logits, 2) * move)
             return jnp.where(settles(kept), kept, 0)
 
         one = jnp.ones_like(state.floor)

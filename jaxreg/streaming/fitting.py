@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any, Unpack, get_args
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.design.dense import safe_centre
@@ -17,7 +16,8 @@ from jaxreg.models.fitters import fit_call
 from jaxreg.models.inputs import DEFAULT_TOL, Inputs
 from jaxreg.models.program import run_quickly
 from jaxreg.models.result import Fit, Model, Scheme
-from jaxreg.precision import is_traced
+from jaxreg.models.values import check_values
+from jaxreg.precision import in_precision, is_traced
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 from jaxreg.streaming.census import Census
 from jaxreg.streaming.replay import run_on
@@ -85,7 +85,7 @@ def fit_batches(
                 # Fail on a bad option now, and not after a long pass. The classes are yet unknown.
                 first = read(block, init=None, offset=None)
                 if first.check:
-                    diagnosis.check_values(first.inputs, first.spec)
+                    check_values(first.inputs, first.spec)
                 is_only_pass = isinstance(batches, Iterator)
                 census = Census(block, model == "linear", first.spec.intercept, is_only_pass)
             census.add(block.unpadded())
@@ -132,7 +132,7 @@ class _Fitter:
     def fit(self) -> Fit:
         spec, check, stand_ins = self.spec, self.call.check, self.stand_ins
         if check:
-            diagnosis.check_values(stand_ins, spec)
+            check_values(stand_ins, spec)
             can_lack_class = spec.model == "linear" or spec.firth
             if not can_lack_class and (error := diagnosis.absent_classes(stand_ins, spec)):
                 raise error
@@ -256,9 +256,5 @@ class _Fitter:
 
     def _as_returned(self, fit: Fit) -> Fit:
         """In the precision and the kind of array that the ordinary fitter would give."""
-
-        def convert(x: np.ndarray) -> jax.Array:
-            return jnp.asarray(x.astype(self.spec.dtype) if x.dtype.kind == "f" else x)
-
-        result: Fit = self.call.compute(lambda: jax.tree.map(convert, fit))
+        result: Fit = self.call.compute(lambda: jax.device_put(in_precision(self.spec.dtype, fit)))
         return result

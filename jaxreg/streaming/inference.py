@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
@@ -20,7 +19,7 @@ from jaxreg.errors import InputError
 from jaxreg.models.inputs import read_scalar
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
-from jaxreg.precision import is_traced, run_in
+from jaxreg.precision import in_precision, is_traced, run_in
 from jaxreg.streaming.information import (
     Setting,
     add_block,
@@ -89,10 +88,8 @@ def infer_batches(
     spread = _wide(_spread, fit, information, robust, source.total_weight, spec, cov)
 
     def finish() -> Inference:
-        def narrow(x: Any) -> jax.Array:
-            return jnp.asarray(np.asarray(x, dtype) if x.dtype.kind == "f" else x)
-
-        return tabulate(jax.tree.map(narrow, spread), np.asarray(level, dtype))
+        narrow = jax.device_put(in_precision(dtype, jax.device_get(spread)))
+        return tabulate(narrow, np.asarray(level, dtype))
 
     return replace(run_in(dtype, finish), cov=cov, joint=joint)
 

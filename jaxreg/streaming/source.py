@@ -10,21 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.errors import InputError
-from jaxreg.models.call import MAX_CLASSES
-from jaxreg.models.diagnosis import check_values
-from jaxreg.models.inputs import (
-    Inputs,
+from jaxreg.models.arrays import (
     aligned_zeros,
     as_numbers,
     cast,
     exact_responses,
     is_sparse,
-    read_features,
-    read_per_row,
     working_dtype,
 )
+from jaxreg.models.call import MAX_CLASSES
+from jaxreg.models.inputs import Inputs, read_features, read_per_row
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Model, Scheme
+from jaxreg.models.values import check_values
 from jaxreg.progress import track
 
 Batches = Iterable[Sequence[Any]] | Callable[[], Iterable[Sequence[Any]]]

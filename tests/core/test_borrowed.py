@@ -10,7 +10,7 @@ import jaxreg
 from jaxreg.design import borrowed, dense
 from jaxreg.design.borrowed import Borrowed
 from jaxreg.models import program
-from jaxreg.models.inputs import aligned_zeros
+from jaxreg.models.arrays import aligned_zeros
 
 ROWS, COLUMNS = 3_000, 70
 

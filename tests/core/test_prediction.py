@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit, softmax
 
 import jaxreg
-from jaxreg.models.inputs import LARGE_BYTES
+from jaxreg.models.arrays import LARGE_BYTES
 
 
 def fitted(model):

@@ -13,7 +13,6 @@ from jaxreg.analysis.many.nearby import (
     PerRow,
     Progress,
     Shared,
-    in_precision,
     newton_step,
     newton_steps,
     plain_steps,
@@ -22,7 +21,7 @@ from jaxreg.design.batching import when
 from jaxreg.design.sums import GRADIENT_RUN, sum_over_rows
 from jaxreg.errors import Status
 from jaxreg.maths.families import Family
-from jaxreg.precision import epsilon, matmul
+from jaxreg.precision import epsilon, in_precision, matmul
 from jaxreg.solvers.frame import enter
 from jaxreg.solvers.problem import Problem
 from jaxreg.solvers.whitening import rank_cutoff, whiten_fully, whiten_once

@@ -12,7 +12,7 @@ from jaxreg.analysis.calls import one_key
 from jaxreg.analysis.clusters import read_clusters
 from jaxreg.analysis.host import Values, namespace
 from jaxreg.errors import InputError
-from jaxreg.models.diagnosis import require
+from jaxreg.models.values import require
 
 # Up to this many observations for each row, or in all, they are drawn one by one.
 _LISTED_PER_ROW, _LISTED_IN_ALL = 16, 2**12

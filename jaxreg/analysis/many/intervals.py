@@ -9,7 +9,8 @@ from jaxtyping import ArrayLike, Float, Int
 from jaxreg.analysis.host import Values, namespace, nan_unless, on_host
 from jaxreg.errors import InputError
 from jaxreg.maths.losses import Params
-from jaxreg.models.inputs import as_numbers, read_scalar
+from jaxreg.models.arrays import as_numbers
+from jaxreg.models.inputs import read_scalar
 from jaxreg.models.result import Fit
 
 

@@ -6,9 +6,8 @@ matrix products. Like the quick route, its users certify an optimum or give up.
 """
 
 from functools import partial
-from typing import Any, NamedTuple, Self, TypeVar, cast
+from typing import NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
@@ -20,7 +19,6 @@ from jaxreg.design.sums import GRADIENT_RUN, sum_over_rows
 from jaxreg.maths.families import Family
 from jaxreg.precision import epsilon, matmul
 
-T = TypeVar("T")
 Vector = Float[Array, " d"]
 Square = Float[Array, "d d"]
 PerRow = Float[Array, " n"]
@@ -90,11 +88,6 @@ class Member(NamedTuple):
 def _times(matrix: Square, vector: Vector) -> Vector:
     """A product so small that arithmetic on the elements is quicker than a library call."""
     return (matrix * vector[None]).sum(1)
-
-
-def in_precision(dtype: Any, tree: T) -> T:
-    """The same pytree, with its floating-point arrays in this type."""
-    return cast(T, jax.tree.map(lambda x: x.astype(dtype) if x.dtype.kind == "f" else x, tree))
 
 
 class Progress(NamedTuple):

@@ -16,9 +16,10 @@ from jaxreg.analysis.many.draws import are_counts, list_rows, listed_length, rea
 from jaxreg.analysis.many.scores import Null, score_statistic, survey_null
 from jaxreg.errors import InputError, SeparationError
 from jaxreg.models.call import Call, Options, read_call
-from jaxreg.models.diagnosis import check_values, listed
+from jaxreg.models.diagnosis import listed
 from jaxreg.models.inputs import read_features
 from jaxreg.models.result import Fit, Model, Scheme
+from jaxreg.models.values import check_values
 from jaxreg.precision import is_traced
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 

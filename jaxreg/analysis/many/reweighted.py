@@ -11,14 +11,13 @@ from jaxreg.analysis.many.nearby import (
     PerRow,
     Progress,
     Shared,
-    in_precision,
     newton_steps,
     plain_steps,
 )
 from jaxreg.design.sums import gram
 from jaxreg.errors import Status
 from jaxreg.maths.families import Family
-from jaxreg.precision import epsilon, matmul
+from jaxreg.precision import epsilon, in_precision, matmul
 from jaxreg.solvers.accuracy import MAX_MOVE, estimate_error
 from jaxreg.solvers.frame import Frame, enter, leave
 from jaxreg.solvers.metric import Geometry

@@ -1,6 +1,5 @@
 """The score statistic for adding columns to a fit, in a form that is cheap to repeat."""
 
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -9,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxreg.design.block import Block
 from jaxreg.design.dense import Dense
 from jaxreg.errors import Status
 from jaxreg.models.inputs import Inputs
@@ -17,8 +15,15 @@ from jaxreg.models.program import Spec, as_problem
 from jaxreg.models.result import Fit
 from jaxreg.precision import einsum, epsilon, matmul
 from jaxreg.solvers.factorise import cholesky_inverse
-from jaxreg.solvers.frame import Frame, enter, power_of_two, rescale
-from jaxreg.solvers.whitening import find_aliased, whiten_fully
+from jaxreg.solvers.frame import (
+    Frame,
+    aliased_columns,
+    column_extents,
+    enter,
+    power_of_two,
+    rescale,
+)
+from jaxreg.solvers.whitening import whiten_fully
 
 
 class Null(NamedTuple):
@@ -100,11 +105,10 @@ def survey_null(
 
 def _orthonormal(frame: Frame, rows: Dense) -> tuple[Float[Array, "n d"], Array, Array]:
     """What each column adds to those before it; which add nothing; and whether that is certain."""
-    extents = replace(rows, centre=None).reduce(Block.extents, jnp.maximum)
+    extents = column_extents(rows)
     factor = 1 / power_of_two(extents)
-    centre = 0 * factor if frame.centre is None else jnp.pad(frame.centre, (1, 0))
+    aliased, is_certain = aliased_columns(frame, rows, factor)
     block = rescale(frame, rows, factor)[1].whole()
-    aliased, is_certain = find_aliased(block, centre * factor)
     block = block._replace(Z=jnp.where(aliased[None], 0, block.Z))
     ridge = aliased.astype(factor.dtype)
     basis, trusted, *_ = whiten_fully(block, lambda b: b.weights, ridge, jnp.diag(0 * ridge + 1))

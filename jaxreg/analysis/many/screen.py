@@ -23,15 +23,9 @@ from jaxreg.analysis.result import Covariance
 from jaxreg.design.batching import retry
 from jaxreg.design.platform import for_platform, is_accelerator
 from jaxreg.errors import InputError, Status
+from jaxreg.models.arrays import Numbers, aligned_zeros, as_numbers, working_dtype
 from jaxreg.models.call import Options, read_call
-from jaxreg.models.inputs import (
-    Inputs,
-    Numbers,
-    aligned_zeros,
-    as_numbers,
-    read_features,
-    working_dtype,
-)
+from jaxreg.models.inputs import Inputs, read_features
 from jaxreg.models.program import Spec, as_problem, run
 from jaxreg.models.result import Fit, Model
 from jaxreg.precision import is_traced

@@ -12,7 +12,7 @@ from jaxreg.analysis.calls import one_key
 from jaxreg.analysis.clusters import Clusters, read_clusters
 from jaxreg.errors import InputError
 from jaxreg.models.call import MAX_CLASSES, Call
-from jaxreg.models.diagnosis import require
+from jaxreg.models.values import require
 from jaxreg.precision import holds_tracer, is_traced
 
 

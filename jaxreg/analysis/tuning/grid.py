@@ -14,10 +14,11 @@ from jaxtyping import Array, Float
 from jaxreg.design.block import Block
 from jaxreg.design.mesh import partitioned
 from jaxreg.errors import InputError
+from jaxreg.models.arrays import as_numbers, cast
 from jaxreg.models.call import Call
-from jaxreg.models.diagnosis import require
-from jaxreg.models.inputs import Inputs, as_numbers, cast, read_scalar
+from jaxreg.models.inputs import Inputs, read_scalar
 from jaxreg.models.program import Spec, as_problem, one_fit_per_output
+from jaxreg.models.values import require
 from jaxreg.precision import epsilon, holds_tracer
 from jaxreg.solvers.frame import enter, shares
 from jaxreg.solvers.objective import Objective

@@ -20,6 +20,7 @@ from jaxreg.models.call import Call
 from jaxreg.models.inputs import Inputs
 from jaxreg.models.program import Spec, as_fit, as_problem, one_fit_per_output, spoil_if_failed
 from jaxreg.models.result import Fit
+from jaxreg.models.values import check_values
 from jaxreg.precision import is_traced
 from jaxreg.progress import track
 from jaxreg.solvers.path import follow_differentiably, follow_quickly
@@ -110,7 +111,7 @@ class Sweep(NamedTuple):
             return fits
         inputs, spec, check = self.call
         if check:
-            diagnosis.check_values(inputs, spec)
+            check_values(inputs, spec)
         fits, runaways = self._run(follow_differentiably, grid, holdout, init)
         if check and len(failed := np.argwhere(np.asarray(fits.status) != Status.OK)):
             index = tuple(failed[0])

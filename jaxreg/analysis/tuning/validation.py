@@ -18,9 +18,9 @@ from jaxreg.analysis.tuning.scores import Score, held_out_scores
 from jaxreg.analysis.tuning.sweep import NO_FOLD, Holdout, Sweep
 from jaxreg.errors import ConvergenceError, InputError, Status
 from jaxreg.models.call import Options, read_call
-from jaxreg.models.diagnosis import require
 from jaxreg.models.result import Fit, Model
 from jaxreg.models.sparse import Matrix
+from jaxreg.models.values import require
 from jaxreg.precision import holds_tracer, is_traced
 from jaxreg.progress import track
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE

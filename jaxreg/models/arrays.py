@@ -1,0 +1,120 @@
+"""Turning what a user passes into arrays of one precision, in memory that JAX need not copy."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxreg.design.borrowed import ALIGNMENT
+from jaxreg.design.compressed import Compressed, stored
+from jaxreg.design.mesh import is_sharded
+from jaxreg.errors import InputError
+from jaxreg.precision import holds_tracer
+
+Numbers = Array | np.ndarray
+Features = Numbers | Compressed
+LARGE_BYTES = 2**22
+
+
+def is_sparse(value: Any) -> bool:
+    return hasattr(value, "tocsr") or hasattr(value, "todense") or isinstance(value, Compressed)
+
+
+def as_numbers(name: str, value: Any) -> Numbers:
+    """An array of real numbers, on the host or the device as it was given."""
+    if isinstance(value, jax.Array):
+        array: Numbers = value
+    elif isinstance(value, np.ma.MaskedArray):
+        array = np.ma.filled(value.astype(np.result_type(value, np.float32)), np.nan)
+    elif is_sparse(value):
+        hint = " Only fitting and prediction take a sparse X." if name == "X" else ""
+        raise InputError(f"{name} is sparse, but must be a dense array.{hint}")
+    elif isinstance(value, list | tuple) and holds_tracer(value):
+        array = jnp.asarray(value)
+    else:
+        array = _as_numpy(name, value)
+    if not (array.dtype.kind in "biuf" or jnp.issubdtype(array.dtype, jnp.floating)):
+        raise InputError(
+            f"{name} must hold real numbers, but has type {array.dtype}. Encode text, categories "
+            "and dates as numbers, or let jaxreg.formula do it."
+        )
+    return array
+
+
+def _as_numpy(name: str, value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+        if array.dtype == object and not any(isinstance(x, str | bytes) for x in array.flat):
+            array = array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} is not a rectangular array of numbers: {error}") from error
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def working_dtype(traced: bool, X: Features, *others: Numbers) -> np.dtype[Any]:
+    """float64 for integer features or any float64 array, else float32. A trace follows JAX."""
+    is_wide = X.dtype.kind in "iu" or (X.dtype.kind == "b" and isinstance(stored(X), np.ndarray))
+    is_wide |= X.dtype.kind == "b" and jax.enable_x64.value
+    is_wide |= any(a.dtype.kind == "f" and a.dtype.itemsize >= 8 for a in (X, *others))
+    return np.dtype(np.float64 if is_wide and (jax.enable_x64.value or not traced) else np.float32)
+
+
+def exact_responses(y: Numbers) -> Numbers:
+    """y, as float64 if it holds integers that float32 would round, such as timestamps.
+
+    Only its type is of use, so the extremes of a sharded y stand in for it.
+    """
+    if y.dtype.kind not in "iu" or isinstance(y, jax.core.Tracer):
+        return y
+    if is_sharded(y):
+        with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+            y = np.array([y.min(), y.max()])
+    wide = np.asarray(y, np.float64)
+    return wide if np.abs(wide).max(initial=0) > 2**24 else y
+
+
+def cast(name: str, array: Numbers, dtype: np.dtype[Any]) -> Numbers:
+    """Convert a host array now, as JAX would narrow it first. Device arrays convert in the fit."""
+    if isinstance(array, jax.Array):
+        return array
+    is_large = array.nbytes > LARGE_BYTES
+    if array.dtype == dtype and not is_large:
+        return array
+    try:
+        with np.errstate(over="raise", under="raise" if name == "weights" else "ignore"):
+            return _aligned(array, dtype) if is_large else np.asarray(array, dtype)
+    except FloatingPointError:
+        raise InputError(
+            f"{name} has values outside the range of {dtype}. Rescale it, or work in float64."
+        ) from None
+
+
+def cast_features(X: Features, dtype: np.dtype[Any]) -> Features:
+    values: Any = cast("X", stored(X), dtype)
+    return replace(X, values=values) if isinstance(X, Compressed) else values
+
+
+def _aligned(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    """The array as JAX can use it in place. JAX's own copy would take several times as long."""
+    if array.dtype == dtype and array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0:
+        return array
+    copy = aligned_zeros(array.shape, dtype)
+    copy[...] = array
+    return copy
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any = float) -> np.ndarray:
+    """Zeros in memory that JAX can use without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % ALIGNMENT)
+
+
+def round_up(size: int, steps: int) -> int:
+    """The next of `steps` sizes per doubling. Arrays padded to it share compiled programs."""
+    step = max(2 ** (size - 1).bit_length() // (2 * steps), 1)
+    return -(-size // step) * step

@@ -1,0 +1,105 @@
+"""Finding the first value that is out of range, and saying where it is."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxreg.design.compressed import Compressed
+from jaxreg.design.mesh import gathered, is_sharded
+from jaxreg.errors import InputError
+from jaxreg.models import sharded
+from jaxreg.models.inputs import Inputs
+from jaxreg.models.program import Spec
+
+
+def check_values(inputs: Inputs, spec: Spec) -> None:
+    """Raise an `InputError` for the first value that is out of range."""
+    num_classes = None if spec.model == "linear" else (*spec.outputs, 2)[0]
+    if not (is_sharded(inputs.X) and sharded.rows_are_valid(inputs, num_classes)):
+        _check_rows(inputs, spec)
+
+    for name in ("l1", "l2"):
+        if (penalty := getattr(inputs, name)) is not None:
+            penalty = np.asarray(penalty)
+            require(
+                name, penalty, _is_amount(penalty), "a penalty must be finite and not negative."
+            )
+    for name, part in zip(("init.coef", "init.intercept"), inputs.init or (), strict=False):
+        require(name, np.asarray(part), np.isfinite(part), "values must be finite.")
+    if inputs.tol is not None:
+        require("tol", np.asarray(inputs.tol), np.asarray(inputs.tol) > 0, "it must be positive.")
+    if inputs.max_steps is not None:
+        steps = np.asarray(inputs.max_steps)
+        require("max_steps", steps, steps >= 0, "it must not be negative.")
+
+
+def _check_rows(inputs: Inputs, spec: Spec) -> None:
+    counts = np.ones(len(inputs.X), bool)
+    if inputs.weights is not None:
+        weights = gathered(inputs.weights)
+        require("weights", weights, _is_amount(weights), "weights must be finite and not negative.")
+        counts = weights > 0
+        if not counts.any():
+            raise InputError("All weights are 0, so there is nothing to fit.")
+
+    for name in ("X", "y", "offset"):
+        if (values := getattr(inputs, name)) is not None:
+            require_finite(
+                name, values, counts, " Fill it in, or drop the row or give it weight 0."
+            )
+    if spec.model != "linear":
+        check_labels(gathered(inputs.y), counts, *spec.outputs)
+
+
+def check_labels(y: np.ndarray, counts: np.ndarray, num_classes: int | None = None) -> None:
+    """Raise an `InputError` for the first counted label that is no class; binary by default."""
+    rule = "labels must be 0 or 1. Pass y == positive_label, or use fit_multiclass."
+    if num_classes is not None:
+        rule = (
+            f"labels must be whole numbers from 0 to {num_classes - 1}. "
+            "numpy.unique(y, return_inverse=True) gives such codes."
+        )
+    y = y.astype(np.float64)
+    require("y", y, ~counts | ((y >= 0) & (y < (num_classes or 2)) & (y == np.floor(y))), rule)
+
+
+def require_finite(name: str, values: Any, counts: np.ndarray, advice: str = "") -> None:
+    """Raise an `InputError` for the first NaN or infinity in the rows that count."""
+    rule = f"values must be finite.{advice}"
+    if isinstance(values, Compressed):
+        rows, columns, found = sparse_entries(values, ~np.isfinite(values.values))
+        for at in np.flatnonzero(counts[rows])[:1]:
+            raise _bad_value(name, (rows[at], columns[at]), found[at], rule)
+    elif is_sharded(values):
+        if first := sharded.first_not_finite(values, counts):
+            raise _bad_value(name, *first, rule)
+    else:
+        values = np.asarray(values)
+        is_idle = ~counts.reshape(-1, *[1] * (values.ndim - 1))
+        require(name, values, np.isfinite(values) | is_idle, rule)
+
+
+def sparse_entries(X: Compressed, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows, columns and values of the chosen entries."""
+    starts = np.asarray(X.starts)
+    places = np.flatnonzero(chosen[: starts[-1]])
+    rows = np.searchsorted(starts, places, side="right") - 1
+    return rows, np.asarray(X.columns)[places], np.asarray(X.values)[places]
+
+
+def require(name: str, values: np.ndarray, good: Any, rule: str) -> None:
+    """Raise an `InputError` that names the first position where `good` is false."""
+    if np.all(good):
+        return
+    position = np.unravel_index(np.argmin(good), values.shape)
+    raise _bad_value(name, position, values[position], rule)
+
+
+def _bad_value(name: str, position: tuple[Any, ...], value: Any, rule: str) -> InputError:
+    index = f"[{', '.join(map(str, position))}]" if position else ""
+    place = f" (row {position[0]}, column {position[1]})" if len(position) == 2 else ""
+    return InputError(f"{name}{index}{place} is {float(value):.15g}, but {rule}")
+
+
+def _is_amount(values: np.ndarray) -> Any:
+    return np.isfinite(values) & (values >= 0)
