@@ -10,7 +10,6 @@ from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.design.batching import select
@@ -18,6 +17,7 @@ from jaxreg.design.block import Block, upper_triangle
 from jaxreg.design.sums import GRADIENT_RUN, sum_over_rows
 from jaxreg.maths.families import Family
 from jaxreg.precision import epsilon, matmul
+from jaxreg.solvers.factorise import cholesky_inverse
 
 Vector = Float[Array, " d"]
 Square = Float[Array, "d d"]
@@ -27,7 +27,6 @@ _MAX_PARAMETERS, _MAX_PAIRWISE_PRODUCTS = 128, 2**25
 _ROUGH_STEPS, _ROUGH_RUN = 12, 2**13
 # A member that is flatter than this in some direction may have lost a column, or be separated.
 _MAX_INFLATION = 300
-_UNROLLED_SWEEPS = 8
 
 
 def has_room(n: int, d: int) -> bool:
@@ -76,7 +75,8 @@ class Member(NamedTuple):
         if self.own is not None:
             border = self._transposed_times(curvatures * self.own, _ROUGH_RUN)
             gram = jnp.block([[gram, border[:-1, None]], [border[None]]])
-        return jnp.asarray(_inverse(gram + self.ridge))
+        root = cholesky_inverse(gram + self.ridge)
+        return matmul(root, root.T)
 
     def _transposed_times(self, values: PerRow, run: int) -> Vector:
         # Which order is the faster one depends on the precision.
@@ -183,27 +183,3 @@ def newton_steps(
         return needed & is_far & state.is_firm & (state.steps < start.steps + _ROUGH_STEPS)
 
     return lax.while_loop(unfinished, partial(newton_step, rough, family, run=_ROUGH_RUN), start)
-
-
-@custom_vmap
-def _inverse(matrices: Float[Array, "d d *batch"]) -> Float[Array, "d d *batch"]:
-    """Gauss-Jordan elimination, which suits matrices near the identity. NaN if not definite.
-
-    A batch lies along the last axes, where the compiler vectorises.
-    """
-    index = jnp.arange(len(matrices)).reshape(-1, *[1] * (matrices.ndim - 2))
-
-    def sweep(k: Array, matrix: Array) -> Array:
-        row, is_pivot = matrix[k], index == k
-        scale = 1 / jnp.where(row[k] > 0, row[k], jnp.nan)
-        row = jnp.where(is_pivot, -1, row)
-        kept = (~is_pivot).astype(matrix.dtype)
-        return matrix * kept[:, None] * kept[None] - row[:, None] * (row * scale[None])[None]
-
-    size = len(matrices)
-    return jnp.negative(lax.fori_loop(0, size, sweep, matrices, unroll=size <= _UNROLLED_SWEEPS))
-
-
-@_inverse.def_vmap
-def _(size: int, batched: list[bool], matrices: Array) -> tuple[Array, bool]:
-    return jnp.moveaxis(_inverse(jnp.moveaxis(matrices, 0, -1)), -1, 0), True
