@@ -49,7 +49,7 @@ def _probabilities(problem: Problem) -> Calls:
     }
 
 
-def _standard_errors(cov: str, problem: Problem) -> Calls:
+def _standard_errors(cov: str, problem: Problem, jitted: bool = False) -> Calls:
     X, y, is_linear = problem.X, problem.y, problem.model == "linear"
     Z = np.asfortranarray(sm.add_constant(X))
     fitter = jaxreg.fit_linear if is_linear else jaxreg.fit_logistic
@@ -60,10 +60,11 @@ def _standard_errors(cov: str, problem: Problem) -> Calls:
         result = model(y, Z, hasconst=True).fit(**options)
         return (result.bse, result.pvalues, result.conf_int())[0][1:]
 
-    return {
-        "jaxreg": lambda: jaxreg.infer(fitter(X, y), X, y, cov=cov).se.coef,
-        "statsmodels": theirs,
-    }
+    def ours(X: Any, y: Any) -> jaxreg.Inference:
+        return jaxreg.infer(fitter(X, y), X, y, cov=cov)
+
+    call = jax.jit(ours) if jitted else ours
+    return {"jaxreg": lambda: call(X, y).se.coef, "statsmodels": theirs}
 
 
 def _metric(ours: Callable[..., Any], theirs: Callable[..., Any], problem: Problem) -> Calls:
@@ -151,6 +152,10 @@ SUITE = Suite(
                 "OLS and `infer`": ("linear", partial(_standard_errors, "classical")),
                 "OLS and `infer`, HC3": ("linear", partial(_standard_errors, "HC3")),
                 "Logistic and `infer`": ("logistic", partial(_standard_errors, "classical")),
+                "Logistic and `infer` under `jit`": (
+                    "logistic",
+                    partial(_standard_errors, "classical", jitted=True),
+                ),
             },
         ),
         "metrics": Interface(

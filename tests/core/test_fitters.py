@@ -217,3 +217,14 @@ def test_a_fit_is_frozen_and_holds_no_data():
     assert max(np.size(leaf) for leaf in jax.tree.leaves(fit)) == P
     with pytest.raises(dataclasses.FrozenInstanceError):
         fit.loss = jnp.zeros(())
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_small_softmax_on_heavy_tails_and_rare_dummies(seed):
+    rng = np.random.default_rng(seed)
+    X, _ = simulate("softmax", seed)
+    X[:, 0], X[:, 1] = rng.standard_t(2, len(X)), rng.random(len(X)) < 0.1
+    z = X @ rng.normal(size=(X.shape[1], 3))
+    y = (z + rng.gumbel(size=z.shape)).argmax(1).astype(float)
+    fit = fitter("softmax", 3)(X, y, l2=1e-3)
+    assert standardised_error(fit, reference("softmax", X, y, l2=1e-3, num_classes=3), X) <= 1e-8

@@ -168,6 +168,29 @@ def test_batched_binary_fits_on_sampled_rows(scheme):
     assert standardised_error(fitter(scheme)(X, y), reference(scheme, X, y), X) <= 1e-6
 
 
+@pytest.mark.parametrize("gap", [1, 0.1, 0.01, 1e-4])
+def test_least_squares_keeps_no_trace_of_its_float32_gram_matrix(gap):
+    X, y = simulate("linear", n=60_000, p=12)
+    X[:, 1] = X[:, 0] + gap * X[:, 1]
+    expected = np.linalg.lstsq(X - X.mean(0), y - y.mean())[0]
+    assert_allclose(jaxreg.fit_linear(X, y).coef, expected, atol=1e-9 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("error", [1e-4, 0.03, 0.3])
+def test_a_start_so_near_that_the_first_hessian_may_be_the_last(error):
+    X, y = simulate("logistic", n=60_000, p=12, signal=4)
+    expected = reference("logistic", X, y)
+    start = (1 + error) * expected.ravel()
+    fit = jaxreg.fit_logistic(X, y, init=jaxreg.Params(start[1:], start[0]))
+    assert standardised_error(fit, expected, X) <= 1e-6
+
+
+def test_a_weak_ridge_on_nearly_as_many_columns_as_rows():
+    X, y = simulate("logistic", n=600, p=400, signal=4)
+    expected = reference("logistic", X, y, l2=1e-5)
+    assert standardised_error(jaxreg.fit_logistic(X, y, l2=1e-5), expected, X) <= 1e-6
+
+
 def test_more_columns_than_a_hessian_allows():
     X, y = simulate("linear", n=100, p=5000)
     centred = X - X.mean(0)
