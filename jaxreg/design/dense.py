@@ -71,7 +71,10 @@ class Dense:
         return cast(T, lax.fori_loop(0, count, accumulate, zeros))
 
     def _block_length(self) -> int:
-        """Whole runs for float32 sums, which would otherwise copy the block to cut off the rest."""
+        """A length near the usual one that repeats few rows in the last block.
+
+        It holds whole runs for float32 sums, which would otherwise copy it to cut off the rest.
+        """
         n, usual = len(self.X), len(self.X) / self.num_blocks
         in_runs = (self.single or self.y.dtype == jnp.float32) and usual > HESSIAN_RUN
         run = HESSIAN_RUN if in_runs else GRADIENT_RUN

@@ -48,7 +48,7 @@ class Options(TypedDict, total=False):
         An optax optimizer to take the steps in place of the default solver. It works in whitened
         coordinates and answers to the same convergence test. Each new object compiles anew.
     init
-        A :class:`Params` or :class:`Fit` to start from.
+        A :class:`Params` or :class:`Fit` to start from. Plain least squares has no use for it.
     tol
         The accuracy to reach, relative to the largest standardised coefficient. The default is
         1e-6 in float64 and 1e-3 in float32.

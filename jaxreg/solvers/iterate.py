@@ -163,7 +163,7 @@ class _Run(NamedTuple):
         return state._replace(floor=floor, by_ridge=by_ridge, is_near=is_near)
 
     def curvature_kept(self, state: _State, guide: Guide) -> Float[Array, ""]:
-        """The share of the guide's Hessian that still holds, if it can end the run; otherwise 0.
+        """The share of the guide's Hessian that still holds, if that is enough to settle; or 0.
 
         A row's curvature falls at most by a factor of e for each unit that its log-odds move.
         """

@@ -48,7 +48,7 @@ class _State(NamedTuple):
 
 def least_squares(problem: Problem, frame: Frame, rows: Dense) -> Outcome:
     """The outcome's theta is in the user's units."""
-    ridge, limit = problem.ridge, problem.limit(_MAX_STEPS)
+    ridge, limit = problem.ridge, jnp.maximum(problem.limit(_MAX_STEPS), 1)
     entries, exact = problem.num_rows * len(ridge), rows.cached()
     if entries > _ROUGH_ENTRIES and ridge.dtype == jnp.float64:
         guess = _normal_equations(replace(rows, single=True), ridge)
@@ -85,11 +85,13 @@ def _correct(problem: Problem, objective: Objective, guess: _Guess, limit: Array
         step = geometry.metric.newton_step(point.gradient)
         error = estimate_error(geometry, point, step, problem.intercept)
         rate = error.distance / state.distance
-        # What the step leaves, by the bound or by the last step's record, with a margin of 10.
-        share = jnp.minimum(10 * jnp.maximum(guess.undone, 10 * rate), 1)
+        # What the step leaves, by the bound or by the last step's record, with room to spare.
+        share = jnp.minimum(jnp.maximum(10 * guess.undone, 100 * rate), 1)
         left = error._replace(distance=share * error.distance)
         loss = jnp.maximum(point.loss + dot(point.gradient, step) / 2, 0)
-        finished = left.is_settled(tol) | ~(rate < 0.7)
+        # A nearly exact fit needs more digits than `tol`, or its residuals would be mostly error.
+        is_slight = (point.loss <= 1.01 * loss) | (error.distance <= error.rounding)
+        finished = (left.is_settled(tol) & is_slight) | ~(rate < 0.7)
         return _State(
             point.theta + step, loss, error.distance, state.steps + 1, left.is_within(tol), finished
         )
@@ -97,5 +99,6 @@ def _correct(problem: Problem, objective: Objective, guess: _Guess, limit: Array
     def unfinished(state: _State) -> Array:
         return geometry.trusted & ~state.finished & (state.steps < limit)
 
+    # The guess was a step from zero, and so of relative length 1.
     one, no = jnp.ones_like(tol), jnp.array(False)
     return lax.while_loop(unfinished, improve, _State(guess.theta, one, one, jnp.int32(0), no, no))

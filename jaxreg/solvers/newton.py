@@ -33,7 +33,7 @@ class _State(NamedTuple):
     # The data's part of the Hessian, and the root of the inverse of all of it.
     gram: Float[Array, "dk dk"]
     root: Float[Array, "dk dk"]
-    # The mean square of the last step's change in the logits.
+    # The mean square of the last step's change in the logits; infinite if it was shortened.
     moved: Float[Array, ""]
     steps: Array
 
@@ -54,22 +54,23 @@ class _Terms(NamedTuple):
 
     def at(self, z: Transposed) -> tuple[Array, Array, Array]:
         """Each row's weighted loss, gradient and Hessian."""
-        weights, (losses, slopes) = (
-            self.block.weights,
-            self.family.loss_and_gradient(z, self.block.y),
-        )
+        losses, slopes = self.family.loss_and_gradient(z, self.block.y)
+        weights = self.block.weights
         return weights * losses, weights[None] * slopes, weights[None] * self.family.hessians(z)
 
     def gram(self, hessians: Array) -> Float[Array, "dk dk"]:
         grams = _each(self.Z.gram, hessians)[upper_triangle(self.family.num_free)[2]]
-        return lax.collapse(grams.transpose(2, 0, 3, 1), 0, 2).reshape(
-            -1, len(grams) * grams.shape[2]
-        )
+        k, _, d, _ = grams.shape
+        return grams.transpose(2, 0, 3, 1).reshape(d * k, d * k)
 
     def curvatures(self, hessians: Array) -> Float[Array, " m"]:
         """The mean of each row's diagonal."""
         diagonal = upper_triangle(self.family.num_free)[2].diagonal()
         return jnp.asarray(sum(hessians[at] for at in diagonal) / len(diagonal))
+
+    def largest(self, values: Transposed, hessians: Array) -> Float[Array, ""]:
+        """The largest magnitude among the rows that add to the Hessian."""
+        return jnp.where(self.curvatures(hessians)[None] > 0, jnp.abs(values), 0).max()
 
 
 def _each(function: Callable[[Array], Array], stacked: Array) -> Array:
@@ -96,9 +97,9 @@ def bare_newton(
         decrement, step = matmul(white, white), -matmul(root, white).reshape(start.shape)
         moved = decrement / (gram[0, 0] if intercept else hessians[0].sum())
         if k > 1:
-            step *= jnp.minimum(
-                (_MAX_GROWTH + jnp.abs(z).max()) / jnp.abs(terms.times(step)).max(), 1
-            )
+            size, move = (terms.largest(x, hessians) for x in (z, terms.times(step)))
+            share = jnp.minimum((_MAX_GROWTH + size) / move, 1)
+            step, moved = share * step, jnp.where(share < 1, jnp.inf, moved)
         elif from_null:
             # The first decrement is the R² of the labels. Dividing the step by 1 - R² gives linear
             # discriminant analysis, which is much nearer the optimum.
@@ -123,14 +124,15 @@ def _judge(terms: _Terms, ridge: Array, end: _State, tol: Array, intercept: bool
     curvatures = terms.curvatures(hessians)
     geometry = _geometry(terms, ridge, end, curvatures, intercept)
 
-    move = jnp.where(curvatures[None] > 0, jnp.abs(terms.times(end.step)), 0).max()
+    move = terms.largest(terms.times(end.step), hessians)
     # The step was exact but for the curvature's change along it, and the Gram matrix's rounding.
     undone = (min(len(residuals), 2) * move + rounding_share(geometry, end.gram)) * end.step
 
     loss = losses.sum() + dot(ridge[:, None] * theta, theta) / 2
-    point = Point(theta, loss, jnp.zeros_like(theta), jnp.sqrt(dot(residuals, residuals)))
+    point = Point(theta, loss, jnp.zeros_like(theta), jnp.sqrt((residuals**2).sum()))
     error = estimate_error(geometry, point, undone, intercept)
-    converged = geometry.trusted & (move <= MAX_MOVE) & error.is_within(tol)
+    is_near = jnp.isfinite(end.moved) & (move <= MAX_MOVE)
+    converged = geometry.trusted & is_near & error.is_within(tol)
     runaway = jnp.zeros((len(theta), len(residuals)), theta.dtype)
     return Outcome(theta, loss, end.steps, converged, runaway, geometry)
 

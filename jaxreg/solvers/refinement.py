@@ -41,7 +41,7 @@ def refine(
 ) -> Outcome:
     """Solve a least-squares problem. The outcome's theta is in the user's units.
 
-    A `guess` from the normal equations stands for the first step.
+    A `guess` from the normal equations stands for the first step, of relative length 1.
     """
     zeros = jnp.zeros((len(ridge), 1), ridge.dtype)
     centre = None if frame.centre is None else frame.centre * frame.factor[1:]

@@ -176,6 +176,17 @@ def test_least_squares_keeps_no_trace_of_its_float32_gram_matrix(gap):
     assert_allclose(jaxreg.fit_linear(X, y).coef, expected, atol=1e-9 * np.abs(expected).max())
 
 
+@pytest.mark.parametrize("noise", [1e-6, 1e-9])
+def test_a_nearly_exact_fit_is_resolved_beside_its_noise(noise):
+    X, _ = simulate("linear", n=60_000, p=12)
+    X[:, 1] = X[:, 0] + 0.1 * X[:, 1]
+    errors = noise * np.random.default_rng(1).normal(size=len(X))
+    fit = jaxreg.fit_linear(X, X @ np.arange(12) + errors)
+    shift, (squares,), *_ = np.linalg.lstsq(X - X.mean(0), errors - errors.mean())
+    assert_allclose(fit.loss, squares / (2 * len(X)), rtol=1e-4)
+    assert_allclose(fit.coef - np.arange(12), shift, atol=0.01 * np.abs(shift).max())
+
+
 @pytest.mark.parametrize("error", [1e-4, 0.03, 0.3])
 def test_a_start_so_near_that_the_first_hessian_may_be_the_last(error):
     X, y = simulate("logistic", n=60_000, p=12, signal=4)

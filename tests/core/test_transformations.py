@@ -132,3 +132,13 @@ def test_traces_cleanly_under_jaxs_strictest_settings(model):
     text = str(jaxpr)
     # A product without full precision would be rounded to ten bits on a GPU.
     assert text.count("dot_general[") == text.count("precision=(Precision.HIGHEST") > 0
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("model", ["linear", "logistic", "softmax"])
+def test_a_huge_row_that_only_another_member_uses_is_still_deleted(model):
+    X, y = simulate(model)
+    expected, weights = reference(model, X[1:], y[1:], l2=0.01), np.ones((2, len(y)))
+    X[0, 0], weights[0, 0] = 1e13, 0
+    fits = jax.vmap(lambda w: fitter(model)(X, y, weights=w, l2=0.01))(weights)
+    assert_allclose(fits.coef[0], expected[1:], atol=1e-7)

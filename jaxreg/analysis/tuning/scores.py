@@ -33,14 +33,13 @@ def held_out_scores(
     weights = jnp.ones_like(y[:, 0]) if inputs.weights is None else inputs.weights.astype(y.dtype)
     problem = as_problem(inputs, spec)
     frame, rows = enter(lax.stop_gradient(replace(problem, y=y[:, 0])))
-    # Rows carry their responses where a fit carries its offsets, as there may be several.
-    carried = y if inputs.offset is None else jnp.hstack([y, inputs.offset.reshape(n, -1)])
-    carried = jnp.where(weights[:, None] > 0, carried, 0).astype(spec.dtype)
     totals = lax.map(lambda held: jnp.where(holdout.folds == held, weights, 0).sum(), holdout.held)
-    # And where a fit carries its responses, they carry their fold's place among those held out.
     place = jnp.searchsorted(holdout.held, holdout.folds)
     is_held = holdout.held.at[place].get(mode="clip") == holdout.folds
     total = totals.at[place].get(mode="clip")
+    # Rows carry their responses as offsets, as there may be several, and their fold's place as y.
+    carried = y if inputs.offset is None else jnp.hstack([y, inputs.offset.reshape(n, -1)])
+    carried = jnp.where(weights[:, None] > 0, carried, 0).astype(spec.dtype)
     rows = replace(
         rows,
         X=problem.X,
@@ -61,17 +60,17 @@ def held_out_scores(
         def fill(z: Array, fold: tuple[Array, Array]) -> tuple[Array, None]:
             return jnp.where((block.y == fold[0])[:, None], block.times(fold[1]), z), None
 
-        def total(place: Array) -> Array:
-            is_own = block.y == place
-            return matmul(block.weights, jnp.where(is_own[:, None], scores, 0))
-
         assert block.offset is not None
         responses, offset = jnp.split(block.offset, [y.shape[1]], axis=1)
         zeros = jnp.zeros((len(responses), theta.shape[2]), spec.dtype)
         z = lax.scan(fill, zeros, (places, theta))[0].reshape(len(responses), length, -1)
         z = z if inputs.offset is None else z + offset[:, None]
         scores = _row_scores(z, responses[:, None], spec, score)
-        return cast(Array, lax.map(total, places))
+
+        def of_fold(own: Array) -> Array:
+            return matmul(block.weights, jnp.where((block.y == own)[:, None], scores, 0))
+
+        return cast(Array, lax.map(of_fold, places))
 
     return jnp.where(ok, rows.reduce(visit), jnp.nan), totals
 

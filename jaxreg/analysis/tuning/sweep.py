@@ -34,7 +34,7 @@ _WORK_PER_STAGE = 2e9
 
 
 class Holdout(NamedTuple):
-    """Each row's fold, and the folds to hold out in turn."""
+    """Each row's fold, and the folds to hold out in turn, in rising order."""
 
     folds: Int[Values, " n"]
     held: Int[Values, "*F"]
