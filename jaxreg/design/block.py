@@ -54,15 +54,15 @@ class Block(NamedTuple):
 
     def transposed_logits(self, coef: Float[Array, "d K"]) -> Float[Array, "K m"]:
         if isinstance(self.Z, jax.Array) and coef.shape[1] > len(coef):  # Z is less to transpose.
-            z = _pinned(matmul(coef.T.astype(self.Z.dtype), _pinned(self.Z.T)))
+            z = row_major(matmul(coef.T.astype(self.Z.dtype), row_major(self.Z.T)))
             return z if self.offset is None else z + self.offset.T
-        return _pinned(_pinned(self.logits(coef)).T)
+        return row_major(row_major(self.logits(coef)).T)
 
     def transposed_times(
         self, values: Float[Array, "m K"], run: int = GRADIENT_RUN
     ) -> Float[Array, "d K"]:
-        rows = _pinned(values.reshape(len(values), -1).T)
-        return _pinned(sum_over_rows(rows, self.Z, run)).T.reshape(-1, *values.shape[1:])
+        rows = row_major(values.reshape(len(values), -1).T)
+        return row_major(sum_over_rows(rows, self.Z, run)).T.reshape(-1, *values.shape[1:])
 
     def total(self, values: Float[Array, " m"]) -> Float[Array, ""]:
         """The weighted sum of one value for each row."""
@@ -79,7 +79,7 @@ class Block(NamedTuple):
         return self._replace(Z=self.Z[:, chosen])
 
     def by_columns(self) -> "Columns":
-        return Columns(_pinned(self.Z.T))
+        return Columns(row_major(self.Z.T))
 
     def absolute(self) -> "Block":
         return self._replace(Z=jnp.abs(self.Z))
@@ -96,7 +96,7 @@ class Block(NamedTuple):
         return magnitudes(self.Z, counts).max(0)
 
 
-def _pinned(matrix: Float[Array, "a b"]) -> Float[Array, "a b"]:
+def row_major(matrix: Float[Array, "a b"]) -> Float[Array, "a b"]:
     """The matrix, stored row by row.
 
     The compiler would otherwise fold a transpose into the product beside it, which halves that

@@ -82,6 +82,9 @@ class InPlace(Dense):
 
     X: Borrowed  # type: ignore[assignment]
 
+    def whole(self) -> Block:
+        return self._take(lambda x: x[:])
+
     def run_of_rows(self, start: Array, length: int) -> Block:
         def inside(x: Array | Borrowed) -> Array:
             if isinstance(x, Borrowed):

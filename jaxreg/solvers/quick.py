@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxreg.design.block import Block
+from jaxreg.design.compressed import Compressed
 from jaxreg.design.dense import Dense
 from jaxreg.design.sums import HESSIAN_RUN
 from jaxreg.errors import Status
@@ -32,6 +33,8 @@ _NEWTON_PARAMETERS, _NEWTON_LOGITS = 64, 5
 _JOINT_PARAMETERS, _JOINT_LOGITS = 128, 16
 # Below this many entries of X, a sample of the rows saves nothing.
 _UNSAMPLED_ENTRIES = 200_000
+# Whitening by rows pays from this many columns and entries. It copies X, which limits the entries.
+_BROAD_COLUMNS, _BROAD_ENTRIES = 256, range(20_001, 2**24)
 
 
 @jax.jit
@@ -42,6 +45,9 @@ def quick(problem: Problem) -> Solution:
 
     if problem.l1 is not None:
         outcome = solve_lasso(problem, frame, rows.cached(), start)
+    elif _is_broad(problem):
+        outcome = _broad(problem, rows, start)
+        outcome = outcome._replace(theta=frame.outward(outcome.theta))
     elif problem.family.quadratic and not problem.is_matrix_free:
         outcome = least_squares(problem, frame, rows)
     else:
@@ -91,11 +97,32 @@ def _large(problem: Problem, rows: Dense, start: Theta) -> Outcome:
     # Separated data use up every step, so the careful route should not be kept waiting.
     limit = problem.limit((60 if is_exact else 400) + 4 * least)
     outcome = iterate(method, objective, before_start(start), problem.tol, limit, guide)
-    if problem.is_matrix_free and d <= MAX_HESSIAN_SIZE:
-        # The careful route's metric is a matrix, and either may be the solution's.
-        geometry = outcome.geometry._replace(metric=outcome.geometry.metric.as_matrix())
-        return outcome._replace(geometry=geometry)
-    return outcome
+    return _like_the_careful_route(outcome)
+
+
+def _is_broad(problem: Problem) -> bool:
+    """Whether a dense X has so few rows that a matrix of their size beats the Hessian."""
+    n, (d, k) = problem.num_rows, problem.shape
+    is_dense = not isinstance(problem.X, Compressed)
+    return is_dense and k == 1 and d > max(2 * n, _BROAD_COLUMNS) and n * d in _BROAD_ENTRIES
+
+
+def _broad(problem: Problem, rows: Dense, start: Theta) -> Outcome:
+    objective, n = Objective(rows.whole(), problem.ridge, problem.family), problem.num_rows
+    survey = Survey("by rows", False, problem.intercept, n)
+    method = Method(partial(lbfgs, least=n // 16), survey, problem.intercept, is_exact=False)
+    limit = problem.limit(400, can_run=(problem.ridge == 0).sum() <= n)
+    return _like_the_careful_route(
+        iterate(method, objective, before_start(start), problem.tol, limit)
+    )
+
+
+def _like_the_careful_route(outcome: Outcome) -> Outcome:
+    """Either route's metric may be the solution's, and that one's is a matrix if there is room."""
+    metric = outcome.geometry.metric
+    if metric.features.ndim == 2 or len(metric.features) > MAX_HESSIAN_SIZE:
+        return outcome
+    return outcome._replace(geometry=outcome.geometry._replace(metric=metric.as_matrix()))
 
 
 def _steps_per_hessian(problem: Problem) -> int:

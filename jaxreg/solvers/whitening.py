@@ -128,12 +128,16 @@ def whiten_diagonally(
     If `centred`, the scales suit the columns after the intercept's, less their means.
     """
     moments, total = _moments(rows, weigh)
-    sums, squares = moments
+    (sums, squares), is_resolved = moments, jnp.array(True)
     if centred:
-        about_mean = squares - sums.at[0].set(0) * (sums / total)
-        squares = jnp.maximum(about_mean, 1000 * epsilon(squares) * squares)
+        about_mean, least = (
+            squares - sums.at[0].set(0) * (sums / total),
+            1000 * epsilon(squares) * squares,
+        )
+        # A column that separates the classes comes to be constant on the rows that have curvature.
+        squares, is_resolved = jnp.maximum(about_mean, least), (about_mean > least) | (ridge > 0)
     basis = lax.rsqrt(squares + ridge)
-    return Whitening(basis, (jnp.isfinite(basis) & (basis > 0)).all(), moments, total)
+    return Whitening(basis, (is_resolved & jnp.isfinite(basis) & (basis > 0)).all(), moments, total)
 
 
 def _moments(rows: Rows, weigh: RowWeights) -> tuple[Float[Array, "2 d"], Float[Array, ""]]:

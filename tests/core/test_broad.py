@@ -1,0 +1,84 @@
+"""Ridge fits with far more columns than rows. The data is simulated."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from data import fitter, reference, simulate, stacked, standardised_error
+from numpy.testing import assert_allclose
+
+import jaxreg
+from jaxreg.models.call import read_call
+from jaxreg.models.program import run_quickly
+
+ROWS, COLUMNS = 70, 300
+both_models = pytest.mark.parametrize("model", ["linear", "logistic"])
+
+
+def awkward(model):
+    """Columns in raw units, two free of the ridge, and a row of NaN without weight."""
+    (X, y), rng = simulate(model, n=ROWS, p=COLUMNS), np.random.default_rng(1)
+    X = (X + rng.uniform(0, 20, COLUMNS)) * np.exp(rng.normal(size=COLUMNS))
+    weights, l2 = rng.uniform(0.5, 2, ROWS), rng.uniform(0.5, 2, COLUMNS)
+    weights[0], l2[:2] = 0, 0
+    return X, y, weights, l2
+
+
+@both_models
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("intercept", [True, False])
+def test_the_quick_route_finds_the_optimum(model, intercept):
+    X, y, weights, factors = awkward(model)
+    spoilt = np.where(weights[:, None] > 0, X, np.nan)
+    for l2 in (100 * factors, 0.01 * factors):
+        options = {"weights": weights, "l2": l2, "intercept": intercept}
+        fit = run_quickly(*read_call(model, spoilt, y, options)[:2])
+        assert fit.status == jaxreg.Status.OK
+        expected = reference(model, X, y, **options)
+        assert standardised_error(fit, expected, X) <= 1e-6
+        assert_allclose(stacked(fit), expected, atol=1e-6 * np.abs(expected).max())
+
+
+@both_models
+def test_float32(model):
+    X, y = (a.astype(np.float32) for a in simulate(model, n=ROWS, p=COLUMNS))
+    for l2 in (1, 0.01):
+        fit = fitter(model)(X, y, l2=l2)
+        assert standardised_error(fit, reference(model, X, y, l2=l2), X) <= 1e-3
+
+
+def test_unpenalised_columns_can_still_be_collinear_or_separate():
+    X, y, weights, l2 = awkward("logistic")
+    X[:, 1] = 2 * X[:, 0]
+    with pytest.warns(jaxreg.CollinearityWarning, match="column 1 "):
+        jaxreg.fit_logistic(X, y, weights=weights, l2=l2)
+    X[:, 1] = y * (np.arange(ROWS) % 3 == 0)
+    with pytest.raises(jaxreg.SeparationError, match="column 1 "):
+        jaxreg.fit_logistic(X, y, weights=weights, l2=l2)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("columns", [COLUMNS, 5000])
+def test_a_batch_of_derivatives_by_the_ridge(columns):
+    X, y = simulate("linear", n=ROWS, p=columns)
+    centred, penalties = X - X.mean(0), np.array([1, 1e-3])
+
+    def expected(l2):
+        kernel = centred @ centred.T + ROWS * l2 * np.eye(ROWS)
+        return (
+            -ROWS * centred[:, 0] @ np.linalg.solve(kernel, np.linalg.solve(kernel, y - y.mean()))
+        )
+
+    slopes = jax.vmap(jax.grad(lambda l2: jaxreg.fit_linear(X, y, l2=l2).coef[0]))
+    assert_allclose(slopes(jnp.asarray(penalties)), [*map(expected, penalties)], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(ROWS, COLUMNS), (50, 4100)])
+def test_a_separating_dummy_is_never_taken_for_converged(rows, columns):
+    """Once its other rows are predicted perfectly, the column looks constant."""
+    rng, l2 = np.random.default_rng(0), np.where(np.arange(columns) < 3, 0, 100.0)
+    for _ in range(20):
+        X, y = 1.0 * (rng.normal(size=(rows, columns)) > 1), np.arange(rows) % 2
+        X[:, 1], weights = np.arange(rows) % 8 != 1, np.exp(3 * rng.normal(size=rows))
+        fit = jaxreg.fit_logistic(X + 1000, y, weights=weights, l2=l2, max_steps=200, check=False)
+        assert fit.status != jaxreg.Status.OK
