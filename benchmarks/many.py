@@ -160,14 +160,14 @@ class Screening:
             loosest = _tolerance(lambda tol: loop(tol)[:, 0], each, optimum)
             tolerances = {", loosest peer": loosest, ", equal accuracy": STATSMODELS_TOL}
         first_call, found = timing.once(ours), ours()
-        loops = {name: partial(loop, tol) for name, tol in tolerances.items()}
+        loops = {f"statsmodels{name}": partial(loop, tol) for name, tol in tolerances.items()}
         seconds = _contend(ours, loops, candidates.shape[1] / len(sample), rounds)
         se, memory = found.se[: len(sample)], _memory(ours)
         for name, theirs in loops.items():
             estimates = found.estimate[: len(sample)], theirs()[:, 0, 0]
             errors = (f"{np.abs((x - optimum[:, 0, 0]) / se).max():.0e}" for x in estimates)
             times = {"jaxreg": seconds["jaxreg"], "statsmodels": seconds[name]}
-            label = f"{self.describe(options)}, {model}{name}"
+            label = f"{self.describe(options)}, {model}{name.removeprefix('statsmodels')}"
             yield cells(label, times, self.goal, first_call, ", ".join(errors)) | memory
 
 
