@@ -73,12 +73,16 @@ def test_a_batch_of_derivatives_by_the_ridge(columns):
     assert_allclose(slopes(jnp.asarray(penalties)), [*map(expected, penalties)], rtol=1e-5)
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(ROWS, COLUMNS), (50, 4100)])
-def test_a_separating_dummy_is_never_taken_for_converged(rows, columns):
-    """Once its other rows are predicted perfectly, the column looks constant."""
-    rng, l2 = np.random.default_rng(0), np.where(np.arange(columns) < 3, 0, 100.0)
+@pytest.mark.parametrize(
+    ("rows", "columns", "penalty", "dtype"),
+    [(ROWS, COLUMNS, "l2", float), (50, 4100, "l2", float), (50, 4100, "l1", np.float32)],
+)
+def test_a_separating_dummy_is_never_taken_for_converged(rows, columns, penalty, dtype):
+    """Once some rows are predicted perfectly, the column looks constant."""
+    rng, strength = np.random.default_rng(0), 100 if penalty == "l2" else 0.1
+    options = {penalty: strength * (np.arange(columns) > 2), "max_steps": 200, "check": False}
     for _ in range(20):
         X, y = 1.0 * (rng.normal(size=(rows, columns)) > 1), np.arange(rows) % 2
         X[:, 1], weights = np.arange(rows) % 8 != 1, np.exp(3 * rng.normal(size=rows))
-        fit = jaxreg.fit_logistic(X + 1000, y, weights=weights, l2=l2, max_steps=200, check=False)
-        assert fit.status != jaxreg.Status.OK
+        X = (X + 1000 if penalty == "l2" else 1 - X).astype(dtype)
+        assert jaxreg.fit_logistic(X, y, weights=weights, **options).status != jaxreg.Status.OK

@@ -53,16 +53,22 @@ class Lasso(NamedTuple):
         return Warm(ridge, Memory.at(point, working_set_size(problem)))
 
     def solve(
-        self, problem: Problem, warm: Warm, can_run: Array | bool = True
+        self, problem: Problem, warm: Warm, vetted: Array | None = None
     ) -> tuple[Outcome, Warm]:
-        """The outcome at the problem's penalties, in the user's units; and the next start."""
+        """The outcome at the problem's penalties, in the user's units; and the next start.
+
+        `vetted` says whether the unpenalised columns have a fit of their own, if that is known.
+        """
+        can_run = True if vetted is None else vetted
         frame, ridge = self.frame, _ridge(problem, self.frame)
         lasso = problem.lasso * frame.factor / frame.unit
         penalised = Penalised(Objective(self.rows, ridge, problem.family), lasso)
         memory = warm.memory.with_more_ridge(ridge - warm.ridge)
 
         def by_orthants() -> tuple[Outcome, Memory]:
-            limit = problem.limit(_ORTHANT_STEPS, can_run)
+            # This method cannot tell when unpenalised columns separate the classes.
+            is_safe = problem.is_penalised.all() | problem.family.quadratic
+            limit = problem.limit(_ORTHANT_STEPS, is_safe if vetted is None else vetted)
             method = OrthantNewton(penalised, problem.intercept, problem.tol, limit)
             outcome, point = method.run(memory.anchor.point)
             return outcome, Memory.at(point, len(memory.x))
@@ -82,11 +88,11 @@ class Lasso(NamedTuple):
 
 
 def solve_lasso(
-    problem: Problem, frame: Frame, rows: Rows, start: Theta, can_run: Array | bool = True
+    problem: Problem, frame: Frame, rows: Rows, start: Theta, vetted: Array | None = None
 ) -> Outcome:
     """The outcome for a single penalty, in the user's units."""
     lasso = Lasso.of(problem, frame, rows)
-    return lasso.solve(problem, lasso.warm_at(problem, start), can_run)[0]
+    return lasso.solve(problem, lasso.warm_at(problem, start), vetted)[0]
 
 
 def _ridge(problem: Problem, frame: Frame) -> Float[Array, " d"]:
