@@ -8,18 +8,21 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+import numpy as np
+from jaxtyping import Array, Bool
 
 from jaxreg.design.block import Block
 from jaxreg.design.compressed import Compressed
 from jaxreg.design.dense import Dense
 from jaxreg.design.sums import HESSIAN_RUN
 from jaxreg.errors import Status
+from jaxreg.precision import epsilon
+from jaxreg.solvers.accuracy import spreads
 from jaxreg.solvers.frame import Frame, enter, leave, null_model
 from jaxreg.solvers.iterate import Guide, Method, iterate
 from jaxreg.solvers.lasso.route import solve_lasso
 from jaxreg.solvers.least_squares import least_squares
-from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
+from jaxreg.solvers.metric import MAX_HESSIAN_SIZE, Geometry
 from jaxreg.solvers.newton import bare_newton
 from jaxreg.solvers.objective import Objective
 from jaxreg.solvers.problem import Outcome, Problem, Solution, Theta
@@ -71,6 +74,10 @@ def certify(problem: Problem, frame: Frame, outcome: Outcome) -> Solution:
     """The solution for an outcome in the user's units, which is OK only if nothing is in doubt."""
     certain = problem.is_valid() & jnp.isfinite(outcome.theta).all()
     certain &= _is_clear_of_rounding(problem, frame, outcome)
+    if problem.l1 is not None and not problem.family.quadratic:
+        certain &= (
+            problem.is_penalised | _has_curvature(outcome.geometry, problem.intercept)
+        ).all()
     status = jnp.where(outcome.converged & certain, Status.OK, Status.NOT_CONVERGED)
     return leave(frame, outcome, status, aliased=jnp.zeros(len(outcome.theta), bool))
 
@@ -173,3 +180,10 @@ def _is_clear_of_rounding(problem: Problem, frame: Frame, outcome: Outcome) -> A
         return True
     rounding = rank_cutoff(frame.centre) * frame.centre * outcome.geometry.deviations[1:]
     return outcome.geometry.curvature * jnp.where(problem.is_penalised, 0, rounding**2).sum() < 0.01
+
+
+def _has_curvature(geometry: Geometry, intercept: bool) -> Bool[Array, " p"]:
+    """A column that separates the classes can lose its curvature to rounding, and look idle."""
+    squares, eps = geometry.mean_square, epsilon(geometry.mean_square)
+    least = 100 * eps * squares + float(np.finfo(squares.dtype).tiny) / eps**2
+    return jnp.greater(spreads(geometry, intercept) ** 2, least)[int(intercept) :]
