@@ -75,9 +75,9 @@ def _rounding(geometry: Geometry, point: Point) -> Float[Array, ""]:
     return jnp.add(in_sums, in_logits) * epsilon(magnitude)
 
 
-def rounding_share(geometry: Geometry, gram: Array) -> Float[Array, ""]:
-    """The most of a Newton step that the rounding of this Gram matrix can leave undone."""
-    return 100 * epsilon(gram) * geometry.inflation.sum()
+def rounding_share(inflation: Float[Array, ""], gram: Array) -> Float[Array, ""]:
+    """The relative error of a solve with this Gram matrix, given its total variance inflation."""
+    return 100 * epsilon(gram) * inflation
 
 
 def spreads(geometry: Geometry, intercept: bool) -> Float[Array, " d"]:

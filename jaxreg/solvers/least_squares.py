@@ -74,7 +74,7 @@ def _normal_equations(rows: Rows, ridge: Float[Array, " d"]) -> _Guess:
         ridge.dtype
     )
     theta = geometry.metric.newton_step(-pull.astype(ridge.dtype))
-    return _Guess(theta, geometry, rounding_share(geometry, gram))
+    return _Guess(theta, geometry, rounding_share(geometry.inflation.sum(), gram))
 
 
 def _correct(problem: Problem, objective: Objective, guess: _Guess, limit: Array) -> _State:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.design.batching import when
 from jaxreg.precision import epsilon, matmul
-from jaxreg.solvers.accuracy import MAX_MOVE, estimate_error, largest_move
+from jaxreg.solvers.accuracy import MAX_MOVE, estimate_error, largest_move, rounding_share
 from jaxreg.solvers.lasso.model import Model, choose, is_outside, measure
 from jaxreg.solvers.lasso.penalty import Penalised, Trial, least_slope, pinned
 from jaxreg.solvers.lasso.tableau import Quadratic, Tableau, minimise, sweep_all
@@ -104,13 +104,15 @@ class ProximalNewton(NamedTuple):
         loss = jnp.maximum(point.loss + dot(slopes, x - model.take(point.theta)) / 2, 0)
 
         step = model.put(x, point.theta) - point.theta
-        is_accurate = _rounding(tableau.inflation) < 0.5
+        is_accurate = rounding_share(tableau.inflation, model.hessian) < 0.5
         is_missing = self._is_violated_outside(memory)
         converged, at_rest = self._judge(memory, step, solved & is_accurate & ~is_missing)
         doubtful = doubtful_entries(quadratic, tableau, x, gradient, self.tol) & converged
         converged &= are_ties(self.penalised.objective, model, tableau, doubtful)
         # The nonzero columns themselves are too nearly collinear, or too many for the working set.
-        hopeless = is_fresh & ~(_rounding(matmul(tableau.variances(), diagonal)) < 0.5)
+        hopeless = is_fresh & ~(
+            rounding_share(matmul(tableau.variances(), diagonal), model.hessian) < 0.5
+        )
         hopeless |= is_missing & ((x != 0).sum() > int(0.9 * len(x)))
 
         def advance() -> tuple[Trial, Flag]:
@@ -153,7 +155,7 @@ class ProximalNewton(NamedTuple):
         (point, drift), model, tableau, _, _ = memory
         objective = self.penalised.objective
         # The step is exact but for the model's errors, each a share of the step.
-        mismatch = _rounding(tableau.inflation) + float(not model.is_complete)
+        mismatch = rounding_share(tableau.inflation, model.hessian) + float(not model.is_complete)
         if not objective.family.quadratic:
             mismatch += MAX_MOVE + 1.5 * drift
         after = point._replace(theta=point.theta + step)
@@ -189,8 +191,3 @@ class ProximalNewton(NamedTuple):
 
     def _pinned(self, theta: Theta) -> Bool[Array, "d k"]:
         return pinned(self.penalised.lasso, self.penalised.objective.ridge, theta.shape[1])
-
-
-def _rounding(inflation: Float[Array, ""]) -> Float[Array, ""]:
-    """The relative error of a solve with a Gram matrix of this total variance inflation."""
-    return 100 * epsilon(inflation) * inflation
