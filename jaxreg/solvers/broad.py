@@ -1,37 +1,190 @@
-"""The Hessian of a ridge fit with far more columns than rows, through a matrix of the rows' size.
+"""Newton's method for a ridge fit with more columns than rows, through a matrix of the rows' size.
 
-Scaled by the ridge it is I + A'A, where A holds the weighted rows. If U whitens I + AA', and
-B = U'A, then I - B'(I + U')⁻¹B whitens it. That takes n²d operations in place of d³.
+Scaled by the ridge, the Hessian is I + A'A, where A holds the weighted rows. If LL' = I + AA', then
+I - A'(L')⁻¹(L + I)⁻¹A whitens it. Only the weights change from step to step, so the rows' products
+are taken once, and a step costs n³/3 operations in place of d³.
 """
 
 from functools import partial
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from jaxreg.design.block import Block, row_major
-from jaxreg.precision import matmul
-from jaxreg.solvers.factorise import cholesky_inverse, one_at_a_time
-from jaxreg.solvers.metric import Geometry, Metric
+from jaxreg.design.batching import when
+from jaxreg.design.block import Block
+from jaxreg.design.dense import Dense
+from jaxreg.precision import epsilon, matmul
+from jaxreg.solvers.accuracy import MAX_MOVE, estimate_error, largest_move, rounding_share
+from jaxreg.solvers.conjugate import least_curvature
+from jaxreg.solvers.factorise import one_at_a_time
+from jaxreg.solvers.frame import Frame, rescale
+from jaxreg.solvers.metric import MAX_HESSIAN_SIZE, Geometry, Metric
+from jaxreg.solvers.objective import Objective, dot
+from jaxreg.solvers.problem import Outcome, Problem, Theta
+from jaxreg.solvers.steps import Progress, before_start, line_search
+from jaxreg.solvers.whitening import whiten_diagonally
+
+_MAX_STEPS = 60
+# Multiples of a classifier's Newton step to try. So many columns nearly separate the classes, and
+# then the plain step falls far short.
+_LENGTHS = 1.25 ** np.arange(1, 13)
+# So many random vectors estimate each coefficient's deviation to within a factor of about 2.
+_SKETCH = 8
 
 
-def by_rows(
-    diagonal: Geometry, block: Block, curvatures: Float[Array, " n"], ridge: Float[Array, " d"]
-) -> Geometry:
-    """Add the ties between the columns to a geometry that only scales and centres them."""
-    plain, mean = diagonal.metric.features, diagonal.metric.mean
-    # For an unpenalised column this overstates the curvature, which a probe then finds.
-    scale, Z = jnp.where(ridge > 0, lax.rsqrt(ridge), plain), block.Z
-    if mean is not None:
-        # Centred columns have no tie to the intercept's.
-        Z -= mean.at[0].set(1)[None]
-    A = jnp.sqrt(curvatures)[:, None] * Z * scale[None]
-    identity = jnp.eye(len(A), dtype=A.dtype)
-    lower = row_major(cholesky_inverse(identity + matmul(A, A.T)).T)
-    solve = partial(lax.linalg.triangular_solve, left_side=True, lower=True)
-    ties = matmul(lower, A), one_at_a_time(solve, identity + lower, identity)
-    metric = Metric(scale, ties=ties, mean=mean)
-    deviations = metric.deviations()
-    trusted = diagonal.trusted & jnp.isfinite(deviations).all()
-    return diagonal._replace(metric=metric, trusted=trusted, deviations=deviations)
+class _Curvature(NamedTuple):
+    # The geometry if the columns had no ties, whose metric only parts them from the intercept.
+    untied: Geometry
+    # The roots of the rows' weights in the Hessian.
+    roots: Float[Array, "n 1"]
+    # L and L + I.
+    factors: tuple[Float[Array, "n n"], Float[Array, "n n"]]
+
+
+class _Root(NamedTuple):
+    """The `Root` of the Hessian, which is applied through products with the rows."""
+
+    block: Block
+    curvature: _Curvature
+
+    def whiten(self, gradient: Theta) -> Theta:
+        return self._untie(self.curvature.untied.metric.whiten(gradient), *self.curvature.factors)
+
+    def colour(self, white: Theta) -> Theta:
+        return self.curvature.untied.metric.colour(
+            self._untie(white, *self.curvature.factors[::-1])
+        )
+
+    def _untie(self, values: Theta, first: Array, second: Array) -> Theta:
+        metric, roots = self.curvature.untied.metric, self.curvature.roots
+        is_tied = np.arange(len(values))[:, None] >= (metric.mean is not None)
+        solve = partial(lax.linalg.triangular_solve, left_side=True, lower=True)
+        per_row = roots * self.block.times(metric.colour(jnp.where(is_tied, values, 0)))
+        per_row = one_at_a_time(solve, first, per_row)
+        per_row = one_at_a_time(partial(solve, transpose_a=True), second, per_row)
+        ties = metric.whiten(self.block.transposed_times(roots * per_row))
+        return values - jnp.where(is_tied, ties, 0)
+
+
+class _State(NamedTuple):
+    progress: Progress
+    # A classifier's. That of least squares never changes, and stays outside the loop.
+    curvature: Any
+    step: Theta
+    # What the step may leave undone, and the size of that.
+    undone: Theta
+    distance: Float[Array, ""]
+    finished: Bool[Array, ""]
+
+
+def solve_broad(problem: Problem, frame: Frame, rows: Dense, start: Theta) -> tuple[Frame, Outcome]:
+    """The frame that scales the columns by the ridge, and the outcome in that frame."""
+    frame, rows = rescale(frame, rows, _scale(problem, rows))
+    block, start, tol = rows.whole(), start / frame.factor[:, None], problem.tol
+    objective = Objective(block, problem.ridge * frame.factor**2, problem.family)
+    products = matmul(block.Z, block.Z.T)
+    rounding = rounding_share(dot(block.weights, products.diagonal()), products)
+    is_exact = (problem.l2 > 0).all() & (rounding < 0.1)
+    measure = partial(_measure, objective, block, products, problem.intercept)
+    constant = measure(start) if problem.family.quadratic else None
+    limit = problem.limit(_MAX_STEPS, can_run=(problem.ridge == 0).sum() <= problem.num_rows)
+
+    def improve(state: _State) -> _State:
+        progress = line_search(objective, state.progress, state.step)
+        point = progress.point
+        root = _Root(block, constant or measure(point.theta))
+        step = undone = -root.colour(root.whiten(point.gradient))
+        if not constant:
+            # An exact step errs only by the curvature's change along it.
+            share = 10 * largest_move(objective, point.theta, step) + rounding
+            undone *= jnp.where(is_exact, jnp.minimum(share, 1), 1)
+        distance = estimate_error(root.curvature.untied, point, undone, problem.intercept).distance
+        # An inexact Hessian has to leave room for what its probe will find.
+        is_close = (distance <= tol) & (is_exact | (distance > 0.7 * state.distance))
+        finished = is_close | ~(distance > tol / 100) | progress.stalled | (progress.steps >= limit)
+        if not constant:
+            step *= jnp.where(finished, 1, _best_length(objective, block, point.theta, step))
+        return _State(
+            progress, None if constant else root.curvature, step, undone, distance, finished
+        )
+
+    blank = None if constant else jax.tree.map(jnp.zeros_like, jax.eval_shape(measure, start))
+    zeros, infinity = jnp.zeros_like(start), jnp.full_like(tol, jnp.inf)
+    first = _State(before_start(start), blank, zeros, zeros, infinity, jnp.array(False))
+    end = lax.while_loop(lambda state: ~state.finished, improve, first)
+    return frame, _judge(problem, objective, _Root(block, constant or end.curvature), end, is_exact)
+
+
+def _scale(problem: Problem, rows: Dense) -> Float[Array, " d"]:
+    """The factors that make the ridge 1.
+
+    In the Hessian, an unpenalised column borrows a ridge that is slight beside its curvature.
+    """
+    ridge = problem.l2
+
+    def with_borrowed() -> Array:
+        squares = rows.reduce(lambda block: block.moments(block.weights))[1, -len(ridge) :]
+        trace = 1 + jnp.where(ridge > 0, squares / ridge, 0).sum()
+        return jnp.where(ridge > 0, ridge, epsilon(ridge) ** 0.25 * squares / trace)
+
+    return problem.per_row_of_theta(lax.rsqrt(when((ridge == 0).any(), with_borrowed, ridge)), 1)
+
+
+def _measure(
+    objective: Objective, block: Block, products: Float[Array, "n n"], intercept: bool, theta: Theta
+) -> _Curvature:
+    """The curvature at theta, given the rows' products with each other."""
+    weights = block.weights * objective.family.curvature(objective.logits(block, theta))[:, 0]
+    whitening = whiten_diagonally(block, lambda _: weights, objective.ridge, intercept)
+    untied, ones = whitening.geometry(theta.dtype), jnp.ones_like(objective.ridge)
+    # Under a very weak ridge, rounding would otherwise leave a pivot negative.
+    metric, damping = Metric(ones), 4 * epsilon(ones) * weights * products.diagonal()
+    if intercept:
+        shares = weights / untied.curvature
+        means = matmul(products, shares)
+        products = products - means[:, None] - means[None] + dot(means, shares)
+        metric = Metric(ones.at[0].set(lax.rsqrt(untied.curvature)), mean=untied.mean.at[0].set(0))
+    roots, diagonal = jnp.sqrt(weights)[:, None], np.diag_indices(len(weights))
+    matrix = jnp.diag(1 + damping) + roots * products * roots.T
+    # LAPACK stores by columns, so with the transpose the matrix need not change its order.
+    factor = one_at_a_time(partial(lax.linalg.cholesky, symmetrize_input=False), matrix.T)
+    return _Curvature(untied._replace(metric=metric), roots, (factor, factor.at[diagonal].add(1)))
+
+
+def _best_length(objective: Objective, block: Block, theta: Theta, step: Theta) -> Float[Array, ""]:
+    """The longest of `_LENGTHS` at which the objective is still falling, or else 1."""
+    lengths, move = jnp.asarray(_LENGTHS, step.dtype), block.times(step)[:, 0]
+    logits = objective.logits(block, theta).T + lengths[:, None] * move[None]
+    residuals = jax.vmap(lambda z: objective.family.gradient(z[:, None], block.y)[:, 0])(logits)
+    pull = objective.ridge[:, None] * step
+    slopes = matmul(residuals, block.weights * move) + dot(pull, theta) + lengths * dot(pull, step)
+    return jnp.where(slopes < 0, lengths, 1).max()
+
+
+def _judge(
+    problem: Problem, objective: Objective, root: _Root, end: _State, is_exact: Array
+) -> Outcome:
+    point, untied, step = end.progress.point, root.curvature.untied, end.step
+    noise = jnp.asarray(np.random.default_rng(0).standard_normal((len(step), _SKETCH)), step.dtype)
+    geometry = untied._replace(deviations=jnp.sqrt((root.colour(noise) ** 2).mean(1)))
+
+    probe = partial(least_curvature, partial(objective.hessian_times, point.theta), root, step)
+    floor = when(~is_exact & (end.distance <= problem.tol), probe, jnp.ones_like(problem.tol))
+    error = estimate_error(geometry, point, end.undone / floor, problem.intercept)
+    converged = geometry.trusted & error.is_within(problem.tol)
+    if not problem.family.quadratic:
+        converged &= largest_move(objective, point.theta, step / floor) <= MAX_MOVE
+
+    if len(step) <= MAX_HESSIAN_SIZE:
+        # Derivatives take their metric from either route, and the careful one's is then a matrix.
+        geometry = geometry._replace(
+            metric=Metric(root.colour(jnp.eye(len(step), dtype=step.dtype)))
+        )
+    loss = point.loss + dot(point.gradient, step) / 2
+    return Outcome(
+        point.theta + step, loss, end.progress.steps, converged, jnp.zeros_like(step), geometry
+    )

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxreg.precision import epsilon, matmul
+from jaxreg.precision import matmul
 
 # Past this many parameters no Hessian is formed: one would take 128 MB, and seconds to factorise.
 MAX_HESSIAN_SIZE = 4096
@@ -29,8 +29,7 @@ class Metric(NamedTuple):
     altogether or for the orthonormal combinations of features in `subspace`.
 
     A diagonal `features` can act on columns less their `mean`, which parts them from the intercept
-    without centring X. The intercept's own entry is 0. With `ties` B and M, it is followed by
-    I - B'MB.
+    without centring X. The intercept's own entry is 0.
     """
 
     features: Float[Array, "d d"] | Float[Array, " d"]
@@ -38,16 +37,12 @@ class Metric(NamedTuple):
     scale: Float[Array, "d k"] | None = None
     joint: Float[Array, "rk rk"] | None = None
     subspace: Float[Array, "d r"] | None = None
-    ties: tuple[Float[Array, "n d"], Float[Array, "n n"]] | None = None
     mean: Float[Array, " d"] | None = None
 
     def whiten(self, gradient: Float[Array, "d k"]) -> Float[Array, "d k"]:
         if self.mean is not None:
             gradient = gradient - self.mean[:, None] * gradient[:1]
         white = _transposed_times(self.features, gradient)
-        if self.ties is not None:
-            rows, inner = self.ties
-            white -= _transposed_times(rows, _transposed_times(inner, matmul(rows, white)))
         if self.classes is not None and self.scale is not None:
             white = matmul(white, self.classes) * self.scale
         return white if self.joint is None else self._correct(self.joint.T, white)
@@ -57,17 +52,14 @@ class Metric(NamedTuple):
             white = self._correct(self.joint, white)
         if self.classes is not None and self.scale is not None:
             white = matmul(white * self.scale, self.classes.T)
-        if self.ties is not None:
-            rows, inner = self.ties
-            white -= _transposed_times(rows, matmul(inner, matmul(rows, white)))
         step = multiply(self.features, white)
         return step if self.mean is None else step.at[0].add(-matmul(self.mean, step))
 
     def as_matrix(self) -> "Metric":
         """A diagonal metric, with `features` written out as a matrix."""
         identity = jnp.eye(len(self.features), dtype=self.features.dtype)
-        features = Metric(self.features, ties=self.ties, mean=self.mean).colour(identity)
-        return self._replace(features=features, ties=None, mean=None)
+        features = Metric(self.features, mean=self.mean).colour(identity)
+        return self._replace(features=features, mean=None)
 
     def ridge_shares(self, ridge: Float[Array, " d"]) -> Float[Array, " d"]:
         """For each row of a diagonal metric, the least whitened curvature that the ridge gives."""
@@ -86,9 +78,6 @@ class Metric(NamedTuple):
 
     def deviations(self) -> Float[Array, " d"]:
         """For each row of theta, the root of the inverse Hessian's diagonal summed over logits."""
-        if self.ties is not None:
-            unexplained = 1 - (self.ties[0] ** 2).sum(0)
-            return self.features * jnp.sqrt(jnp.maximum(unexplained, epsilon(unexplained)))
         if self.scale is None:
             return jnp.sqrt((self.features.reshape(len(self.features), -1) ** 2).sum(1))
         if self.joint is None or self.subspace is not None:

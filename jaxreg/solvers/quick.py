@@ -18,6 +18,7 @@ from jaxreg.design.sums import HESSIAN_RUN
 from jaxreg.errors import Status
 from jaxreg.precision import epsilon
 from jaxreg.solvers.accuracy import spreads
+from jaxreg.solvers.broad import solve_broad
 from jaxreg.solvers.frame import Frame, enter, leave, null_model
 from jaxreg.solvers.iterate import Guide, Method, iterate
 from jaxreg.solvers.lasso.route import solve_lasso
@@ -49,7 +50,7 @@ def quick(problem: Problem) -> Solution:
     if problem.l1 is not None:
         outcome = solve_lasso(problem, frame, rows.cached(), start)
     elif _is_broad(problem):
-        outcome = _broad(problem, rows, start)
+        frame, outcome = solve_broad(problem, frame, rows, start)
         outcome = outcome._replace(theta=frame.outward(outcome.theta))
     elif problem.family.quadratic and not problem.is_matrix_free:
         outcome = least_squares(problem, frame, rows)
@@ -112,16 +113,6 @@ def _is_broad(problem: Problem) -> bool:
     n, (d, k) = problem.num_rows, problem.shape
     is_dense = not isinstance(problem.X, Compressed)
     return is_dense and k == 1 and d > max(2 * n, _BROAD_COLUMNS) and n * d in _BROAD_ENTRIES
-
-
-def _broad(problem: Problem, rows: Dense, start: Theta) -> Outcome:
-    objective, n = Objective(rows.whole(), problem.ridge, problem.family), problem.num_rows
-    survey = Survey("by rows", False, problem.intercept, n)
-    method = Method(partial(lbfgs, least=n // 16), survey, problem.intercept, is_exact=False)
-    limit = problem.limit(400, can_run=(problem.ridge == 0).sum() <= n)
-    return _like_the_careful_route(
-        iterate(method, objective, before_start(start), problem.tol, limit)
-    )
 
 
 def _like_the_careful_route(outcome: Outcome) -> Outcome:

@@ -9,7 +9,6 @@ from jaxtyping import Array, Float
 from jaxreg.design.block import Block
 from jaxreg.maths.links import over_classes
 from jaxreg.precision import epsilon
-from jaxreg.solvers.broad import by_rows
 from jaxreg.solvers.classes import exact_along_signal, joint_hessian, with_classes
 from jaxreg.solvers.metric import Geometry, Metric
 from jaxreg.solvers.objective import Objective
@@ -28,23 +27,18 @@ _MAX_SIGNAL_LOGITS = 20
 class Survey:
     """How to measure the geometry: how to whiten the features, and whether to couple the logits."""
 
-    features: Literal["once", "fully", "diagonally", "by rows"]
+    features: Literal["once", "fully", "diagonally"]
     joint: bool
     # Whether there is an intercept, which a diagonal metric has to keep apart from the features.
     intercept: bool = False
-    # Needed only to whiten by rows.
-    num_rows: int = 0
 
     def blank(self, theta: Float[Array, "d k"]) -> Geometry:
         """The geometry of a round bowl, to start a loop with."""
         (d, k), dtype = theta.shape, theta.dtype
         ones = jnp.ones(d, dtype)
-        metric = Metric(jnp.diag(ones) if self.features in ("once", "fully") else ones)
+        metric = Metric(jnp.diag(ones) if self.features != "diagonally" else ones)
         if self._centres:
             metric = metric._replace(mean=jnp.zeros_like(ones))
-        if self.features == "by rows":
-            n = self.num_rows
-            metric = metric._replace(ties=(jnp.zeros((n, d), dtype), jnp.zeros((n, n), dtype)))
         if k > 1:
             metric = metric._replace(classes=jnp.eye(k, dtype=dtype), scale=jnp.ones_like(theta))
         if k > 1 and self.joint:
@@ -81,10 +75,6 @@ class Survey:
             metric = with_classes(objective, theta, metric.features)
         if self._centres:
             metric = metric._replace(mean=geometry.mean.at[0].set(0))
-        if self.features == "by rows":
-            block = objective.rows
-            assert isinstance(block, Block)
-            return by_rows(geometry._replace(metric=metric), block, weigh(block), objective.ridge)
         if k > 1 and self.joint:
             hessian = joint_hessian(objective, theta, metric, self.features == "fully")
             joint, inflation = inverse_root(hessian)
@@ -100,7 +90,7 @@ class Survey:
 
     @property
     def _centres(self) -> bool:
-        return self.intercept and self.features in ("diagonally", "by rows")
+        return self.intercept and self.features == "diagonally"
 
     def _follows_signal(self, d: int, k: int) -> bool:
         has_room = 1 < k <= _MAX_SIGNAL_LOGITS and d > k + 1
