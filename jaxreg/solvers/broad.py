@@ -16,11 +16,12 @@ from jaxtyping import Array, Bool, Float
 
 from jaxreg.design.batching import when
 from jaxreg.design.block import Block
+from jaxreg.design.compressed import Compressed
 from jaxreg.design.dense import Dense
 from jaxreg.precision import epsilon, matmul
 from jaxreg.solvers.accuracy import MAX_MOVE, estimate_error, largest_move, rounding_share
 from jaxreg.solvers.conjugate import least_curvature
-from jaxreg.solvers.factorise import one_at_a_time
+from jaxreg.solvers.factorise import cholesky, solve_lower
 from jaxreg.solvers.frame import Frame, rescale
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE, Geometry, Metric
 from jaxreg.solvers.objective import Objective, dot
@@ -28,6 +29,8 @@ from jaxreg.solvers.problem import Outcome, Problem, Theta
 from jaxreg.solvers.steps import Progress, before_start, line_search
 from jaxreg.solvers.whitening import whiten_diagonally
 
+# The method pays from this many columns and entries. It copies X, which limits the entries.
+_COLUMNS, _ENTRIES = 256, range(20_001, 2**24)
 _MAX_STEPS = 60
 # Multiples of a classifier's Newton step to try. So many columns nearly separate the classes, and
 # then the plain step falls far short.
@@ -62,10 +65,9 @@ class _Root(NamedTuple):
     def _untie(self, values: Theta, first: Array, second: Array) -> Theta:
         metric, roots = self.curvature.untied.metric, self.curvature.roots
         is_tied = np.arange(len(values))[:, None] >= (metric.mean is not None)
-        solve = partial(lax.linalg.triangular_solve, left_side=True, lower=True)
         per_row = roots * self.block.times(metric.colour(jnp.where(is_tied, values, 0)))
-        per_row = one_at_a_time(solve, first, per_row)
-        per_row = one_at_a_time(partial(solve, transpose_a=True), second, per_row)
+        per_row = solve_lower(first, per_row)
+        per_row = solve_lower(second, per_row, transposed=True)
         ties = metric.whiten(self.block.transposed_times(roots * per_row))
         return values - jnp.where(is_tied, ties, 0)
 
@@ -79,6 +81,12 @@ class _State(NamedTuple):
     undone: Theta
     distance: Float[Array, ""]
     finished: Bool[Array, ""]
+
+
+def is_broad(problem: Problem) -> bool:
+    """Whether a dense X has so few rows that a matrix of their size beats the Hessian."""
+    n, (d, _) = problem.num_rows, problem.shape
+    return not isinstance(problem.X, Compressed) and d > max(2 * n, _COLUMNS) and n * d in _ENTRIES
 
 
 def solve_broad(problem: Problem, frame: Frame, rows: Dense, start: Theta) -> tuple[Frame, Outcome]:
@@ -150,8 +158,7 @@ def _measure(
         metric = Metric(ones.at[0].set(lax.rsqrt(untied.curvature)), mean=untied.mean.at[0].set(0))
     roots, diagonal = jnp.sqrt(weights)[:, None], np.diag_indices(len(weights))
     matrix = jnp.diag(1 + damping) + roots * products * roots.T
-    # LAPACK stores by columns, so with the transpose the matrix need not change its order.
-    factor = one_at_a_time(partial(lax.linalg.cholesky, symmetrize_input=False), matrix.T)
+    factor = cholesky(matrix)
     return _Curvature(untied._replace(metric=metric), roots, (factor, factor.at[diagonal].add(1)))
 
 
@@ -179,12 +186,8 @@ def _judge(
     if not problem.family.quadratic:
         converged &= largest_move(objective, point.theta, step / floor) <= MAX_MOVE
 
-    if len(step) <= MAX_HESSIAN_SIZE:
-        # Derivatives take their metric from either route, and the careful one's is then a matrix.
-        geometry = geometry._replace(
-            metric=Metric(root.colour(jnp.eye(len(step), dtype=step.dtype)))
-        )
-    loss = point.loss + dot(point.gradient, step) / 2
-    return Outcome(
-        point.theta + step, loss, end.progress.steps, converged, jnp.zeros_like(step), geometry
-    )
+    loss, steps = point.loss + dot(point.gradient, step) / 2, end.progress.steps
+    outcome = Outcome(point.theta + step, loss, steps, converged, jnp.zeros_like(step), geometry)
+    if len(step) > MAX_HESSIAN_SIZE:
+        return outcome
+    return outcome.with_metric(Metric(root.colour(jnp.eye(len(step), dtype=step.dtype))))

@@ -2,7 +2,7 @@
 
 They spin on after a call, which halves the speed of the passes over the data that follow. And in
 JAX 0.10 a batched call blocks one of XLA's threads, so that as many at once as there are cores
-never return. So LAPACK gets only small matrices, one at a time, and very large ones.
+never return. So LAPACK gets one matrix at a time, and only inverts small or very large ones.
 """
 
 from collections.abc import Callable
@@ -32,6 +32,19 @@ def one_at_a_time(routine: Callable[..., Any], matrices: Any, *operands: Any) ->
         return jax.vmap(partial(one_at_a_time, routine))(matrices, *operands)
     # The lambda hides the routine's default arguments, which would be traced.
     return sequential_vmap(lambda *arrays: routine(*arrays))(matrices, *operands)
+
+
+def cholesky(matrix: Square) -> Square:
+    """The lower-triangular factor, by LAPACK. It is a third of the work of its inverse."""
+    factor: Array = one_at_a_time(partial(lax.linalg.cholesky, symmetrize_input=False), matrix.T)
+    return factor
+
+
+def solve_lower(
+    factor: Square, values: Float[Array, "d k"], transposed: bool = False
+) -> Float[Array, "d k"]:
+    solve = partial(lax.linalg.triangular_solve, left_side=True, lower=True, transpose_a=transposed)
+    return cast(Array, one_at_a_time(solve, factor, values))
 
 
 @jax.custom_jvp

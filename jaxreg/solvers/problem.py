@@ -122,6 +122,9 @@ class Outcome(NamedTuple):
     runaway: Float[Array, "d K"]
     geometry: Geometry
 
+    def with_metric(self, metric: Metric) -> "Outcome":
+        return self._replace(geometry=self.geometry._replace(metric=metric))
+
 
 class Solution(NamedTuple):
     """A solver's answer, in the user's units."""

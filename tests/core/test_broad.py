@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from data import fitter, reference, simulate, stacked, standardised_error
+from data import K, fitter, reference, simulate, stacked, standardised_error
 from numpy.testing import assert_allclose
 
 import jaxreg
@@ -12,7 +12,6 @@ from jaxreg.models.call import read_call
 from jaxreg.models.program import run_quickly
 
 ROWS, COLUMNS = 70, 300
-both_models = pytest.mark.parametrize("model", ["linear", "logistic"])
 
 
 def awkward(model):
@@ -24,7 +23,7 @@ def awkward(model):
     return X, y, weights, l2
 
 
-@both_models
+@pytest.mark.parametrize("model", ["linear", "logistic"])
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("intercept", [True, False])
 def test_the_quick_route_finds_the_optimum(model, intercept):
@@ -39,7 +38,7 @@ def test_the_quick_route_finds_the_optimum(model, intercept):
         assert_allclose(stacked(fit), expected, atol=1e-6 * np.abs(expected).max())
 
 
-@both_models
+@pytest.mark.parametrize("model", ["linear", "logistic", "softmax"])
 def test_float32(model):
     X, y = (a.astype(np.float32) for a in simulate(model, n=ROWS, p=COLUMNS))
     for l2 in (1, 0.01):
@@ -71,6 +70,44 @@ def test_a_batch_of_derivatives_by_the_ridge(columns):
 
     slopes = jax.vmap(jax.grad(lambda l2: jaxreg.fit_linear(X, y, l2=l2).coef[0]))
     assert_allclose(slopes(jnp.asarray(penalties)), [*map(expected, penalties)], rtol=1e-5)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("intercept", [True, False])
+def test_the_quick_route_finds_the_softmax_optimum(intercept):
+    X, y, weights, factors = awkward("softmax")
+    spoilt = np.where(weights[:, None] > 0, X, np.nan)
+    for l2 in (100 * (factors + 1), 0.01 * (factors + 1)):
+        options = {"weights": weights, "l2": l2, "intercept": intercept}
+        fit = run_quickly(*read_call("softmax", spoilt, y, options)[:2])
+        assert fit.status == jaxreg.Status.OK
+        expected = reference("softmax", X, y, **options)
+        assert standardised_error(fit, expected, X) <= 1e-6
+        assert_allclose(fit.intercept, expected[0], atol=1e-6 * np.abs(expected).max())
+
+
+def test_softmax_with_unpenalised_columns():
+    X, y, weights, l2 = awkward("softmax")
+    fit = fitter("softmax")(X, y, weights=weights, l2=l2)
+    assert standardised_error(fit, reference("softmax", X, y, weights, l2=l2), X) <= 1e-6
+
+
+@pytest.mark.usefixtures("x64")
+def test_softmax_with_offsets_repeated_rows_and_its_derivative():
+    X, y, weights, factors = awkward("softmax")
+    X[10:20] = X[20:30]
+    offset, factors = 5 + np.random.default_rng(2).normal(size=(ROWS, K)) / 3, factors + 1
+
+    def fit(l2):
+        return fitter("softmax")(X, y, weights=weights, offset=offset, l2=l2 * factors).coef
+
+    def expected(l2):
+        return reference("softmax", X, y, weights, offset, l2 * factors)[1:]
+
+    coef, slope = jax.jvp(fit, (0.1,), (1.0,))
+    assert_allclose(coef, expected(0.1), atol=1e-6 * np.abs(coef).max())
+    difference = (expected(0.1001) - expected(0.0999)) / 0.0002
+    assert_allclose(slope, difference, atol=1e-4 * np.abs(difference).max())
 
 
 @pytest.mark.parametrize(
