@@ -12,13 +12,19 @@ from jaxreg.solvers.metric import Root
 from jaxreg.solvers.objective import dot
 
 _MAX_PRODUCTS = 2000
+_CURVATURES = 2.0 ** -np.arange(0, 60, 0.5)
+# A component of the residual that keeps this share of its size would have been noticed.
+_NOTICED = 0.1
 
 
 class _State(NamedTuple):
     solution: Array
     residual: Array
     direction: Array
-    flattest: Float[Array, ""]
+    # The same two for an imagined component of size 1 at each of `_CURVATURES`.
+    left: Float[Array, " curvatures"]
+    heading: Float[Array, " curvatures"]
+    is_convex: Bool[Array, ""]
     products: Int[Array, ""]
 
 
@@ -27,42 +33,49 @@ def solve_whitened(
 ) -> tuple[Array, Bool[Array, ""], Float[Array, ""]]:
     """Solve `T.T @ H @ T @ x = white`, where T is the metric's root.
 
-    Returns x, whether the residual fell to `rtol`, and the least curvature met on the way.
+    Returns x, whether the residual fell to `rtol`, and a curvature so low that the steps left
+    any flatter component of the residual unsolved.
     """
-    goal = rtol**2 * dot(white, white)
+    goal, curvatures = rtol**2 * dot(white, white), jnp.asarray(_CURVATURES, white.dtype)
 
     def unfinished(state: _State) -> Array:
         is_far = dot(state.residual, state.residual) > goal
-        return is_far & (state.flattest > 0) & (state.products < _MAX_PRODUCTS)
+        return is_far & state.is_convex & (state.products < _MAX_PRODUCTS)
 
     def step(state: _State) -> _State:
-        solution, residual, direction, flattest, products = state
+        solution, residual, direction, left, heading, _, products = state
         image = metric.whiten(hessian_times(metric.colour(direction)))
         curvature, before = dot(direction, image), dot(residual, residual)
         length = before / curvature
         residual = residual - length * image
+        kept = dot(residual, residual) / before
+        left = jnp.where(left > _NOTICED, left - length * curvatures * heading, 0)
         return _State(
             solution + length * direction,
             residual,
-            residual + dot(residual, residual) / before * direction,
-            jnp.minimum(flattest, curvature / dot(direction, direction)),
+            residual + kept * direction,
+            left,
+            left + kept * heading,
+            curvature > 0,
             products + 1,
         )
 
     # A plain constant has no mesh, and JAX 0.10 then cannot batch it along an Explicit axis.
-    one, none = jnp.ones_like(goal), jnp.zeros_like(goal, jnp.int32)
-    start = _State(jnp.zeros_like(white), white, white, one, none)
-    end = lax.while_loop(unfinished, step, start)
-    return end.solution, dot(end.residual, end.residual) <= goal, end.flattest
+    ones = jnp.ones_like(goal) * jnp.ones_like(curvatures)
+    yes, none = jnp.ones_like(goal, bool), jnp.zeros_like(goal, jnp.int32)
+    end = lax.while_loop(
+        unfinished, step, _State(jnp.zeros_like(white), white, white, ones, ones, yes, none)
+    )
+    unsolved = jnp.where(end.is_convex & (end.left > _NOTICED), curvatures, 0).max()
+    return end.solution, dot(end.residual, end.residual) <= goal, unsolved
 
 
 def least_curvature(hessian_times: Callable[[Array], Array], metric: Root, like: Array) -> Array:
     """How much flatter than the metric the objective is at worst; 0 if that cannot be found.
 
-    A random right-hand side has a component near 1 in every direction, so the solve cannot
-    finish without meeting the flattest, even one that the gradient hardly shows.
+    A random right-hand side has a component near 1 in every direction, even one that the gradient
+    hardly shows. If the solve removes them all, none is as flat as those that it leaves unsolved.
     """
     probe = jnp.asarray(np.random.default_rng(0).standard_normal(like.shape), like.dtype)
-    _, solved, flattest = solve_whitened(hessian_times, metric, probe, 0.01 / like.size**0.5)
-    # A direction of the solve is a blend, so its curvature overstates the least one a little.
-    return jnp.where(solved & (flattest > 0), flattest / 3, 0)
+    _, solved, unsolved = solve_whitened(hessian_times, metric, probe, 0.01 / like.size**0.5)
+    return jnp.where(solved, unsolved, 0)

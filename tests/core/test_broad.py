@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose
 import jaxreg
 from jaxreg.models.call import read_call
 from jaxreg.models.program import run_quickly
+from jaxreg.solvers.conjugate import least_curvature
+from jaxreg.solvers.metric import Metric
 
 ROWS, COLUMNS = 70, 300
 
@@ -123,3 +125,16 @@ def test_a_separating_dummy_is_never_taken_for_converged(rows, columns, penalty,
         X[:, 1], weights = np.arange(rows) % 8 != 1, np.exp(3 * rng.normal(size=rows))
         X = (X + 1000 if penalty == "l2" else 1 - X).astype(dtype)
         assert jaxreg.fit_logistic(X, y, weights=weights, **options).status != jaxreg.Status.OK
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("seed", range(5))
+def test_a_probe_finds_the_least_curvature(seed):
+    """If it overstated that, a fit with no Hessian would stop short of its tolerance."""
+    X, _ = simulate("linear", seed, n=ROWS, p=COLUMNS)
+    X *= np.exp(np.random.default_rng(seed).normal(size=COLUMNS))
+    hessian = X.T @ X / ROWS + 0.1 * np.eye(COLUMNS)
+    scale = hessian.diagonal() ** -0.5
+    least = np.linalg.eigvalsh(scale[:, None] * hessian * scale)[0]
+    found = least_curvature(jnp.asarray(hessian).dot, Metric(scale), np.zeros((COLUMNS, 1)))
+    assert least / 10 <= found <= least
