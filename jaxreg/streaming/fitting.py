@@ -168,7 +168,7 @@ class _Fitter:
             return None
         coef = np.asarray(fit.coef).reshape(p, y.shape[1])
         tol = DEFAULT_TOL[spec.dtype] if inputs.tol is None else float(inputs.tol)
-        if not is_accurate(X, y - X @ coef - fit.intercept, coef, self.l2, tol):
+        if not is_accurate(X, y - X @ coef - fit.intercept, coef, self.l2, tol, triangle.inflation):
             return None
         shift = (triangle.origin[p:] - triangle.origin[:p] @ coef).reshape(spec.outputs)
         fit = replace(fit, params=Params(fit.coef, fit.intercept + shift))

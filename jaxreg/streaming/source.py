@@ -1,6 +1,5 @@
 """Reading a source of batches, pass after pass, as checked blocks of one shape."""
 
-import functools
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, get_args
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple, get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from jaxreg.errors import InputError
 from jaxreg.models.arrays import (
@@ -105,9 +105,12 @@ class Source:
     def blocks(self) -> Generator[Batch, None, None]:
         """One pass over the rows that have weight. A linear model's y comes less its offset."""
         self.passes += 1
-        rows = digest = 0
+        rows, digest = 0, np.uint64(0)
         for block in _regroup(self._pieces()):
-            rows, digest = rows + len(block.unpadded().X), digest + _digest(block)
+            rows += len(block.unpadded().X)
+            with jax.enable_x64(True):
+                # This runs while the next block is read. Waiting for the last one bounds the queue.
+                digest = _add_digest(np.asarray(digest), block)
             if self.passes > 1 and rows > self.num_rows:
                 break
             if self.passes == 1:
@@ -116,8 +119,8 @@ class Source:
                 block = block._replace(y=block.y - block.offset, offset=None)
             yield block
         if self.passes == 1:
-            self.num_rows, self._digest = rows, digest
-        self._compare(rows, digest)
+            self.num_rows, self._digest = rows, np.asarray(digest).item()
+        self._compare(rows, np.asarray(digest).item())
 
     def _compare(self, rows: int, digest: int) -> None:
         if rows == 0 and self.passes == 1:
@@ -127,7 +130,7 @@ class Source:
             )
         if rows == 0:
             raise InputError(f"The batches were exhausted on pass {self.passes}. {HOW_TO_REREAD}")
-        if rows != self.num_rows or (digest - self._digest) % 2**64:
+        if rows != self.num_rows or digest != self._digest:
             found = "more" if rows > self.num_rows else f"{rows:,}"
             raise InputError(
                 f"The batches changed between passes: pass 1 had {self.num_rows:,} rows with "
@@ -264,18 +267,18 @@ def _regroup(pieces: Iterable[tuple[Batch, Batch]]) -> Iterator[Batch]:
         yield block
 
 
-def _digest(block: Batch) -> int:
-    """The sum of a hash of each row, which no change of order alters."""
-    hashes = np.zeros(len(block.X), np.uint64)
+@jax.jit
+def _add_digest(total: Array, block: Batch) -> Array:
+    """Add a hash of each row. No change of order alters the sum."""
+    hashes = jnp.zeros(len(block.X), jnp.uint64)
     for seed, part in enumerate(block):
         if part is not None:
-            words = part.reshape(len(part), -1).view(np.uint32)
-            hashes += np.einsum("ij,j->i", words, _multipliers(seed, words.shape[1]))
+            bits = part.reshape(len(part), -1).view(f"u{part.itemsize}").astype(jnp.uint64)
+            odd = (
+                np.random.default_rng(seed).integers(2**63, size=bits.shape[1], dtype="u8") * 2 + 1
+            )
+            # A product carries bits only upwards, so two changes of sign would cancel.
+            hashes += ((bits ^ (bits >> 32)) * odd[None]).sum(1)
     # Without this mixing, values could move from one row to another unnoticed.
     hashes = (hashes ^ (hashes >> 31)) * np.uint64(0x9E3779B97F4A7C15)
-    return int((hashes ^ (hashes >> 29)).sum())
-
-
-@functools.lru_cache(maxsize=16)
-def _multipliers(seed: int, count: int) -> np.ndarray:
-    return np.random.default_rng(seed).integers(2**64, size=count, dtype=np.uint64) | np.uint64(1)
+    return total + (hashes ^ (hashes >> 29)).sum()

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,9 @@ Matrix = Float[np.ndarray, "rows columns"]
 _RUN, _PANEL, _FAN_IN = 1024, 8, 32
 # A generous bound on each column's relative error in the factor.
 _ROUNDING = 32 * np.finfo(float).eps
+# A Gram matrix is several times quicker to factorise than the rows, but squares their condition.
+_MAX_INFLATION = 1e4
+_SMALLEST_SQUARE = np.finfo(float).tiny / np.finfo(float).eps ** 2
 
 
 class Triangle:
@@ -31,6 +35,8 @@ class Triangle:
         # Factors of ever larger runs of rows, by level. One running factor would gather rounding.
         self._parts: dict[int, Matrix] = {}
         self._num_runs = 0
+        # By how much the Gram matrices that were used can magnify their rounding.
+        self.inflation = 0.0
 
     def absorb(self, columns: Matrix, weights: Float[np.ndarray, " rows"]) -> None:
         columns, weights = columns.astype(float, copy=False), weights.astype(float)
@@ -43,10 +49,19 @@ class Triangle:
             for R in self._parts.values():
                 R[0, 1:] -= R[0, 0] * (origin - self.origin)
             self.origin = origin
-        for start in range(0, len(columns), _RUN):
-            run = slice(start, start + _RUN)
-            rows = np.pad(columns[run] - self.origin, ((0, 0), (1, 0)), constant_values=1)
-            self._push(rows * np.sqrt(weights[run, None]))
+        runs = [slice(start, start + _RUN) for start in range(0, len(columns), _RUN)]
+
+        def prepared(run: slice) -> Matrix:
+            rows = np.ones((len(weights[run]), len(self.origin) + 1))
+            np.subtract(columns[run], self.origin, out=rows[:, 1:])
+            rows *= np.sqrt(weights[run, None])
+            return rows
+
+        factor, inflation = _gram_factor(map(prepared, runs))
+        if inflation < _MAX_INFLATION:
+            self.inflation = max(self.inflation, inflation)
+        for rows in [factor] if inflation < _MAX_INFLATION else map(prepared, runs):
+            self._push(rows)
 
     def _push(self, rows: Matrix) -> None:
         """Add a run to the lowest level, and carry full levels upwards as a counter does."""
@@ -74,6 +89,17 @@ class Triangle:
         return _find_aliased(Z, centre, is_linear)[first:] & is_free  # type: ignore[no-any-return]
 
 
+def _gram_factor(runs: Iterable[Matrix]) -> tuple[Matrix, float]:
+    """The Cholesky factor of the rows' Gram matrix, and the columns' total variance inflation."""
+    with np.errstate(all="ignore"):
+        gram = sum(rows.T @ rows for rows in runs)
+        factor, failed = scipy.linalg.lapack.dpotrf(gram)
+        squares = np.diagonal(gram)
+        if failed or squares.min() < _SMALLEST_SQUARE:
+            return factor, np.inf
+        return factor, squares @ (scipy.linalg.lapack.dtrtri(factor)[0] ** 2).sum(1)
+
+
 def _update(R: Matrix | None, rows: Matrix) -> Matrix:
     """The triangular factor of R on top of the rows."""
     R = np.zeros((rows.shape[1],) * 2) if R is None else R
@@ -88,7 +114,9 @@ def _find_aliased(Z: Array, centre: Array, is_refined: bool) -> Bool[Array, " d"
     return aliased & certain
 
 
-def is_accurate(X: Matrix, residuals: Matrix, coef: Matrix, l2: np.ndarray, tol: float) -> bool:
+def is_accurate(
+    X: Matrix, residuals: Matrix, coef: Matrix, l2: np.ndarray, tol: float, inflation: float
+) -> bool:
     """Whether the rounding in equivalent rows is too small to move their solution by `tol`."""
     active = (coef != 0).any(1)
     if not active.any():
@@ -97,5 +125,6 @@ def is_accurate(X: Matrix, residuals: Matrix, coef: Matrix, l2: np.ndarray, tol:
     scale = np.abs(stacked).max(0)
     inverse, singular = scipy.linalg.lapack.dtrtri(np.linalg.qr(stacked / scale, mode="r"))
     size, reach = np.abs(coef[active] * scale[:, None]).max(0), np.linalg.norm(inverse)
-    error = _ROUNDING * reach * (size + reach * np.abs(residuals).max(0) / np.sqrt(len(X)))
+    noise = np.abs(residuals).max(0) / np.sqrt(len(X))
+    error = _ROUNDING * reach * (size + max(reach, inflation) * noise)
     return not singular and bool(np.all(error <= tol * size))
