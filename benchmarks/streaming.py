@@ -62,7 +62,7 @@ def run_jaxreg(batches: Generated) -> Run:
     def fit() -> None:
         times.append(timing.once(lambda: fits.append(jaxreg.fit_batches(batches, batches.model))))
 
-    growth = timing.peak_memory(fit)
+    growth = timing.peak_memory(fit, every_seconds=0.02)  # More often would slow the fit.
     return Run(np.asarray(fits[0].coef), batches.passes, times[0], before + growth)
 
 

@@ -48,12 +48,12 @@ def interleave(
     return {name: statistics.median(times[name] for times in samples) for name in calls}
 
 
-def peak_memory(call: Call) -> int:
+def peak_memory(call: Call, every_seconds: float = 0.001) -> int:
     """The most bytes that the process's resident memory grows by during a call."""
     process, finished = psutil.Process(), threading.Event()
 
     def watch(peak: int) -> int:
-        while not finished.wait(0.001):
+        while not finished.wait(every_seconds):
             peak = max(peak, process.memory_info().rss)
         return peak
 
