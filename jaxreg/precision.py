@@ -64,6 +64,12 @@ def run_in(dtype: np.dtype[Any], compute: Callable[[], T]) -> T:
     return in_float64(compute) if dtype == np.float64 else compute()
 
 
+def as_result(values: np.ndarray) -> Array:
+    """Values from NumPy, as the kind of array that `run_in` would return."""
+    is_held = values.dtype != np.float64 or jax.enable_x64.value
+    return cast(Array, jax.device_put(values) if is_held else values)
+
+
 def _to_numpy(leaf: Any) -> Any:
     # No process can hold the whole of a result whose rows are split among several.
     is_here = isinstance(leaf, jax.Array) and (

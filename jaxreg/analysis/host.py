@@ -24,8 +24,6 @@ Values: TypeAlias = Any
 """A NumPy array or a JAX one."""
 
 _STATIC = ("average", "bins", "num_classes", "strategy")
-_MOST_LOOSE_ARRAYS = 10
-_hand_over = jax.jit(lambda arrays: arrays)
 
 
 def namespace(x: Values) -> Any:
@@ -94,11 +92,7 @@ def _as_given(result: T, leaves: list[Any]) -> T:
     to_jax = from_jax and jax.dtypes.canonicalize_dtype(dtype) == dtype
 
     result = jax.tree.map(lambda x: _convert(np, x, dtype)[()], result)
-    if not to_jax:
-        return result
-    # A compiled call hands over each array several times faster, but must compile for each shape.
-    is_table = len(jax.tree.leaves(result)) > _MOST_LOOSE_ARRAYS
-    return cast(T, _hand_over(result) if is_table else jax.device_put(result))
+    return cast(T, jax.device_put(result)) if to_jax else result
 
 
 def nan_unless(holds: Values, complaint: Callable[[], str]) -> Values:

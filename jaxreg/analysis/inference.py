@@ -23,6 +23,9 @@ from jaxreg.models.inputs import read_scalar
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
 from jaxreg.models.values import require
+from jaxreg.precision import holds_tracer
+
+_COLUMNS = ("se", "statistic", "p_value", "log_p_value", "conf_low", "conf_high")
 
 
 class Spread(NamedTuple):
@@ -113,7 +116,7 @@ def infer(
     ordered = None if clusters is None else read_clusters(clusters, n)
 
     spread, obstacles = run(_spread, given, ordered, cov=cov, joint=joint)
-    if not given.traced:
+    if not given.traced and cov != "classical":
         _refuse(obstacles, n, cov)
     level = (
         level.astype(spec.dtype) if given.traced else cast("level", np.asarray(level), spec.dtype)
@@ -247,34 +250,47 @@ def _critical_value(alpha: float, df: float) -> float:
     return float(t_isf(alpha / 2, df))
 
 
-@on_host
 def tabulate(spread: Spread, level: Values) -> Inference:
-    xp = namespace(level)
-    root = uncentred(spread.root, spread.centre)
-    # Scaled, so that an error whose square would overflow or underflow survives.
-    largest = xp.maximum(abs(root).max(-1), xp.finfo(root.dtype).tiny)
-    se = largest * xp.linalg.norm(root / largest[..., None], axis=-1)
-    se, estimate = xp.where(spread.estimated, se, xp.nan), stacked(spread.estimate)
-    log_p = two_sided_log_p(estimate / se, spread.df_test)
-    alpha = xp.where((level > 0) & (level < 1), 1 - level, xp.nan)
-    if xp is np and alpha.ndim == spread.df_test.ndim == 0:
-        margin = se * _critical_value(float(alpha), float(spread.df_test))
-    else:
-        margin = se * t_isf(alpha / 2, spread.df_test)
-
-    def as_params(table: Values) -> Params:
-        rows = table.T.reshape(table.shape[1], *spread.estimate.intercept.shape)
-        return Params(rows[1:], rows[0, ...])
-
+    parts = spread.estimate, spread.root, spread.centre, spread.estimated, spread.df_test, level
+    table = _table(*(parts if holds_tracer(parts) else jax.tree.map(np.asarray, parts)))
+    columns, level = (_compiled_split if isinstance(spread.root, jax.Array) else _split)(
+        table, level
+    )
     return Inference(
-        se=as_params(se),
-        statistic=as_params(estimate / se),
-        p_value=as_params(xp.exp(log_p)),
-        log_p_value=as_params(log_p),
-        conf_low=as_params(estimate - margin),
-        conf_high=as_params(estimate + margin),
+        **dict(zip(_COLUMNS, columns, strict=True)),
+        **spread._asdict(),
         level=level,
         cov="classical",
         joint=True,
-        **spread._asdict(),
     )
+
+
+@on_host
+def _table(
+    params: Params, root: Values, centre: Values, estimated: Values, df: Values, level: Values
+) -> Float[Values, "6 q ..."]:
+    """The `_COLUMNS`, each with the intercept first."""
+    xp = namespace(level)
+    root = uncentred(root, centre)
+    # Scaled, so that an error whose square would overflow or underflow survives.
+    largest = xp.maximum(abs(root).max(-1), xp.finfo(root.dtype).tiny)
+    se = largest * xp.linalg.norm(root / largest[..., None], axis=-1)
+    se, estimate = xp.where(estimated, se, xp.nan), stacked(params)
+    log_p = two_sided_log_p(estimate / se, df)
+    alpha = xp.where((level > 0) & (level < 1), 1 - level, xp.nan)
+    if xp is np and alpha.ndim == df.ndim == 0:
+        margin = se * _critical_value(float(alpha), float(df))
+    else:
+        margin = se * t_isf(alpha / 2, df)
+    table = xp.asarray(
+        [se, estimate / se, xp.exp(log_p), log_p, estimate - margin, estimate + margin]
+    )
+    return table.mT.reshape(len(table), -1, *params.intercept.shape)
+
+
+def _split(table: Values, level: Values) -> tuple[list[Params], Values]:
+    return [Params(column[1:], column[0]) for column in table], level[()]
+
+
+# One call hands all of the pieces over to JAX.
+_compiled_split = jax.jit(_split)

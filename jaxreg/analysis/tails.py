@@ -7,6 +7,7 @@ gamma function and no loop whose length depends on the values.
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -84,6 +85,17 @@ def _solve(log_q: Values, a: Values, b: Values) -> Float[Values, "..."]:
 
 
 def _density(a: Values, b: Values) -> _Density:
+    is_single = namespace(a) is np and a.ndim == b.ndim == 0
+    return _kept_density(a[()], b[()]) if is_single else _integrate(a, b)
+
+
+@lru_cache
+def _kept_density(a: np.float64, b: np.float64) -> _Density:
+    """Kept, as its area takes as long as a table's tails, and most calls ask for the same one."""
+    return _integrate(a, b)
+
+
+def _integrate(a: Values, b: Values) -> _Density:
     xp = namespace(a)
     sign = xp.where(a <= b, 1, -1).astype(a.dtype)
     a, b = xp.minimum(a, b), xp.maximum(a, b)

@@ -17,13 +17,13 @@ from jaxreg.models.inputs import read_per_row, read_scalar
 from jaxreg.models.result import Fit, Model
 from jaxreg.models.sparse import Matrix, read_any_features
 from jaxreg.models.values import require, require_finite
-from jaxreg.precision import is_traced, run_in
+from jaxreg.precision import as_result, is_traced, run_in
 
 NO_CLASS = -1
 
 
-class _Product(NamedTuple):
-    """`X @ coef`, in place of X."""
+class _Logits(NamedTuple):
+    """The linear predictor before any offset, in place of X."""
 
     values: Any
 
@@ -104,17 +104,22 @@ def _apply(fit: Fit, X: Any, offset: Any, threshold: Any) -> Array:
         offset = read_per_row("offset", offset, (len(X), *outputs))
     traced = is_traced(fit, X, offset, threshold)
     dtype = working_dtype(traced, X, fit.coef)
-    params, *rest = jax.tree.map(
+    params, shift, cut = jax.tree.map(
         lambda x: cast("offset", x, dtype), (fit.params, offset, threshold)
     )
-    features: _Product | Features
-    if isinstance(X, np.ndarray) and X.nbytes > LARGE_BYTES and not (traced or batch):
+    features: _Logits | Features
+    is_on_host = isinstance(X, np.ndarray) and not (traced or batch)
+    if is_on_host and (fit.model == "linear" or X.nbytes > LARGE_BYTES):
         # NumPy takes the product in less time than handing X over to JAX would take.
         with np.errstate(all="ignore"):
-            features = _Product(X.astype(dtype, copy=False) @ np.asarray(params.coef, dtype))
+            coef, intercept = (np.asarray(part, dtype) for part in params)
+            z = np.asarray(X, dtype) @ coef + intercept
+        if fit.model == "linear" and offset is None and np.isfinite(z).all():
+            return as_result(z)
+        features = _Logits(z)
     else:
         features = cast_features(X, dtype)
-    compute = partial(_predict, features, params, *rest, model=fit.model, batch=batch, dtype=dtype)
+    compute = partial(_predict, features, params, shift, cut, fit.model, batch, dtype)
     result, finite = compute() if traced else run_in(dtype, compute)
     if not traced and not finite:
         for name, values in (("X", X), ("offset", offset)):
@@ -132,8 +137,8 @@ def _predict(
     params, offset, threshold = jax.tree.map(lambda x: x.astype(dtype), (params, offset, threshold))
 
     def for_one_fit(params: Params) -> tuple[Array, Array]:
-        if isinstance(X, _Product):
-            z = X.values + params.intercept[None]
+        if isinstance(X, _Logits):
+            z = X.values
         elif isinstance(X, Compressed):
             pieces = X.astype(dtype).in_pieces(reversible=True)
             z = pieces.times(params.coef) + params.intercept[None]

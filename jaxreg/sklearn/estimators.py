@@ -232,10 +232,10 @@ class LogisticRegression(ClassifierMixin, _LinearModel):  # type: ignore[misc]
         """The classes that have weight, each row's place among them, and its whole weight."""
         labels, codes = np.unique(y, return_inverse=True)
         totals = np.bincount(codes, weights)
-        factors, has_rows = np.zeros(len(labels)), totals > 0
+        factors, has_rows = np.ones(len(labels)), totals > 0
         if isinstance(self.class_weight, dict):
             factors = compute_class_weight(self.class_weight, classes=labels, y=labels)
-        else:
+        elif self.class_weight is not None:
             present = labels[has_rows]
             factors[has_rows] = compute_class_weight(
                 self.class_weight, classes=present, y=present, sample_weight=totals[has_rows]

@@ -27,16 +27,12 @@ def fit_padded(
     """The float64 fit to the data as given, with NumPy leaves. A sparse X is in CSR format."""
     p, features = X.shape[1], _padded_features(X)
     rows, columns = features.shape
-    l1, l2 = (np.broadcast_to(read_penalty(*named, p), p) for named in (("l1", l1), ("l2", l2)))
-    padded = fitter(
-        features,
-        _padded(y, (rows, *y.shape[1:])),
-        weights=_padded(weights, (rows,)),
-        l1=np.pad(l1, (0, columns - p), "maximum"),
-        l2=np.pad(l2, (0, columns - p), constant_values=1),
-        **options,
-    )
-    fit: Fit = jax.device_get(padded)
+    l1, l2 = read_penalty("l1", l1, p), read_penalty("l2", l2, p)
+    lasso, ridge = np.full(columns, np.max(l1), float), np.ones(columns)
+    lasso[:p], ridge[:p] = l1, l2
+    y, weights = _padded(y, (rows, *y.shape[1:])), _padded(weights, (rows,))
+    padded = fitter(features, y, weights=weights, l1=lasso, l2=ridge, **options)
+    fit: Fit = jax.tree.map(np.asarray, padded)
     return replace(
         fit,
         params=Params(fit.coef[:p], fit.intercept),

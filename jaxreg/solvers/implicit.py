@@ -174,7 +174,9 @@ def _objective(problem: Problem, setting: _Setting, reversible: bool) -> Objecti
     )
     if isinstance(problem.X, Compressed):
         return Objective(rows.cached(), ridge, problem.family, firth)  # Reversible as it is.
-    return Objective(Reversible(rows) if reversible else rows, ridge, problem.family, firth)
+    return Objective(
+        Reversible(rows) if reversible else rows.cached(), ridge, problem.family, firth
+    )
 
 
 @jax.custom_jvp

@@ -23,8 +23,8 @@ from jaxreg.solvers.problem import Outcome, Problem, Theta
 from jaxreg.solvers.refinement import refine
 from jaxreg.solvers.whitening import whiten_gram
 
-# Up to this many entries of X, refining to the last digit costs little.
-_REFINED_ENTRIES = 20_000
+# Up to this many entries of X, refining to the last digit costs less than calling JAX does.
+_REFINED_ENTRIES = 2_500
 # From this many, a float32 Gram matrix saves more than a further step costs.
 _ROUGH_ENTRIES = 200_000
 _MAX_STEPS = 10
