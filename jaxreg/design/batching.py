@@ -26,18 +26,19 @@ def select(condition: Flag, chosen: T, otherwise: T) -> T:
 
 
 @custom_vmap
-def _any_member(flags: Array) -> Array:
+def any_member(flags: Array) -> Array:
+    """The flag, or under `vmap` whether any member has it."""
     return flags
 
 
-@_any_member.def_vmap
+@any_member.def_vmap
 def _(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
-    return _any_member(flags.any(0)), False
+    return any_member(flags.any(0)), False
 
 
 def when(needed: Flag, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` if needed. A batch skips it unless some member needs it."""
-    return select(needed, lax.cond(_any_member(needed), compute, lambda: otherwise), otherwise)
+    return select(needed, lax.cond(any_member(needed), compute, lambda: otherwise), otherwise)
 
 
 @custom_vmap

@@ -30,10 +30,11 @@ def solve_large(problem: Problem, rows: Dense, start: Theta) -> Outcome:
     if k == 1 and problem.init is None and n // 64 >= 40 * d:
         start = _warm_start(problem, _sample(problem, rows, n // 64), start)
 
+    is_exact, is_sampled = k == 1 or joint, _sample_size(problem) > 0
     # About how many steps cost as much as a Hessian that is taken from all the rows.
-    least = 0 if _sample_size(problem) else d * (n + d) // (50 * n * k)
-    is_exact = k == 1 or joint
-    method = Method(partial(lbfgs, least=least), Survey("once", joint), problem.intercept, is_exact)
+    least = 0 if is_sampled else d * (n + d) // (50 * n * k)
+    advance = partial(lbfgs, least=least, together=is_exact and is_sampled)
+    method = Method(advance, Survey("once", joint), problem.intercept, is_exact)
     limit = problem.limit((_EXACT_STEPS if is_exact else _INEXACT_STEPS) + 4 * least)
     objective = Objective(rows.cached(), problem.ridge, problem.family)
     return iterate(

@@ -9,7 +9,7 @@ import optax
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from jaxreg.design.batching import select
+from jaxreg.design.batching import any_member, select
 from jaxreg.precision import epsilon
 from jaxreg.solvers.metric import Geometry
 from jaxreg.solvers.objective import Objective, Point, dot
@@ -82,10 +82,12 @@ def lbfgs(
     is_close: IsClose,
     limit: Array,
     least: int = 0,
+    together: bool = False,
 ) -> Progress:
     """L-BFGS in whitened coordinates, until the point is close or the metric is out of date.
 
-    A metric serves for `least` steps before it counts as out of date.
+    A metric serves for `least` steps before it counts as out of date. A batch may renew its
+    metrics `together`, as otherwise some members sit out the passes that the others go on to make.
     """
     metric, rule = geometry.metric, optax.scale_by_lbfgs()
     limit = jnp.minimum(limit, progress.steps + _STEPS_PER_METRIC)
@@ -108,7 +110,8 @@ def lbfgs(
             moved = dot(position, position)
             remaining = (metric.whiten(after.point.gradient) ** 2).sum()
             is_outdated = (moved > 0.3**2 * geometry.curvature) & (remaining < 0.1**2 * moved)
-            finished |= is_outdated & (after.steps >= progress.steps + least)
+            is_outdated &= after.steps >= progress.steps + least
+            finished |= any_member(is_outdated) if together else is_outdated
         return after, position, new_memory, finished | is_close(after.point)
 
     origin = jnp.zeros_like(progress.point.theta)
