@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 _MAX_PAIRWISE_PRODUCTS = 2**24
 # A matrix product wakes other threads. Up to this much work, one column at a time is quicker.
-_TINY_GRAM = 2**18
+_TINY_GRAM = 2**21
 
 
 def add(a: T, b: T) -> T:
@@ -139,8 +139,8 @@ def _batched_gram(Z: Array, weights: Array, by_columns: bool = False) -> Float[A
 
     @custom_vmap
     def product(Z: Array, weights: Array) -> Array:
-        is_tiny = by_columns and len(Z) * Z.size <= _TINY_GRAM and len(weights) <= HESSIAN_RUN
-        if is_tiny and not is_accelerator():
+        is_one_run = Z.dtype == jnp.float64 or len(weights) <= HESSIAN_RUN
+        if by_columns and is_one_run and len(Z) * Z.size <= _TINY_GRAM and not is_accelerator():
             return cast(Array, lax.map(lambda column: matmul(Z, column * weights), Z))
         return plain(Z, weights)
 
