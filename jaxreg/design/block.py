@@ -1,7 +1,7 @@
 """A block of rows, and the products that the solvers take with it."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,14 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxreg.design.platform import is_accelerator
+from jaxreg.design.platform import for_platform, is_accelerator
 from jaxreg.design.sums import GRADIENT_RUN, HESSIAN_RUN, gram, sum_over_rows
 from jaxreg.precision import matmul
 
 T = TypeVar("T")
 
 _MAX_PAIRWISE_PRODUCTS = 2**24
+_PANEL_COLUMNS = 1024
 # A matrix product wakes other threads. Up to this much work, one column at a time is quicker.
 _TINY_GRAM = 2**21
 
@@ -86,7 +87,36 @@ class Block(NamedTuple):
 
     def moments(self, weights: Float[Array, " m"]) -> Float[Array, "2 d"]:
         """The weighted sums of the columns, and of their squares."""
-        return jnp.stack([matmul(weights, self.Z), matmul(weights, self.Z**2)])
+        m, d = self.Z.shape
+        if d <= m or is_accelerator():
+            return jnp.stack([matmul(weights, self.Z), matmul(weights, self.Z**2)])
+
+        def add_row(sums: tuple[Array, Array], row: tuple[Array, Array]) -> tuple[Any, None]:
+            values, weight = row
+            return (sums[0] + weight * values, sums[1] + weight * values**2), None
+
+        # Long rows go faster one at a time, and their squares are then never stored.
+        zeros = jnp.zeros_like(self.Z[0])
+        return jnp.stack(lax.scan(add_row, (zeros, zeros), (self.Z, weights))[0])
+
+    def row_products(self) -> Float[Array, "m m"]:
+        """ZZ', a panel of columns at a time, and without the quarter that symmetry gives."""
+        m, d = self.Z.shape
+        count = -(-d // for_platform(_PANEL_COLUMNS))
+        width, half = d // count, m // 2
+
+        def of_panel(first: Array | int, width: int) -> list[Array]:
+            top = lax.dynamic_slice(self.Z, (0, first), (half, width))
+            bottom = lax.dynamic_slice(self.Z, (half, first), (m - half, width))
+            return [matmul(a, b.T) for a, b in [(top, top), (bottom, top), (bottom, bottom)]]
+
+        def add_panel(index: Array, total: list[Array]) -> list[Array]:
+            return add(total, of_panel(index * width, width))
+
+        upper, across, lower = lax.fori_loop(
+            0, count, add_panel, of_panel(count * width, d % count)
+        )
+        return jnp.block([[upper, across.T], [across, lower]])
 
     def extents(self) -> Float[Array, " d"]:
         """Each column's largest magnitude over the weighted rows; infinite if any is NaN."""

@@ -18,6 +18,7 @@ from jaxreg.design.batching import when
 from jaxreg.design.block import Block
 from jaxreg.design.compressed import Compressed
 from jaxreg.design.dense import Dense
+from jaxreg.design.shards import count_shards
 from jaxreg.precision import epsilon, matmul
 from jaxreg.solvers.accuracy import MAX_MOVE, estimate_error, largest_move, rounding_share
 from jaxreg.solvers.conjugate import least_curvature
@@ -29,8 +30,8 @@ from jaxreg.solvers.problem import Outcome, Problem, Theta
 from jaxreg.solvers.steps import Progress, before_start, line_search
 from jaxreg.solvers.whitening import whiten_diagonally
 
-# The method pays from this many columns and entries. It copies X, which limits the entries.
-_COLUMNS, _ENTRIES = 256, range(20_001, 2**24)
+# The method pays from this many columns. It copies X, which limits the entries.
+_MIN_COLUMNS, _MAX_ENTRIES = 128, 2**27
 _MAX_STEPS = 60
 # Multiples of a classifier's Newton step to try. So many columns nearly separate the classes, and
 # then the plain step falls far short.
@@ -85,8 +86,11 @@ class _State(NamedTuple):
 
 def is_broad(problem: Problem) -> bool:
     """Whether a dense X has so few rows that a matrix of their size beats the Hessian."""
-    n, (d, _) = problem.num_rows, problem.shape
-    return not isinstance(problem.X, Compressed) and d > max(2 * n, _COLUMNS) and n * d in _ENTRIES
+    X, (n, p) = problem.X, problem.X.shape
+    fits = n <= MAX_HESSIAN_SIZE and n * p <= _MAX_ENTRIES
+    return (
+        fits and p > max(n, _MIN_COLUMNS) and not isinstance(X, Compressed) and count_shards(X) == 1
+    )
 
 
 def solve_broad(problem: Problem, frame: Frame, rows: Dense, start: Theta) -> tuple[Frame, Outcome]:
@@ -94,7 +98,7 @@ def solve_broad(problem: Problem, frame: Frame, rows: Dense, start: Theta) -> tu
     frame, rows = rescale(frame, rows, _scale(problem, rows))
     block, start, tol = rows.whole(), start / frame.factor[:, None], problem.tol
     objective = Objective(block, problem.ridge * frame.factor**2, problem.family)
-    products = matmul(block.Z, block.Z.T)
+    products = block.row_products()
     rounding = rounding_share(dot(block.weights, products.diagonal()), products)
     is_exact = (problem.l2 > 0).all() & (rounding < 0.1)
     measure = partial(_measure, objective, block, products, problem.intercept)

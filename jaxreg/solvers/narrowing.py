@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from jaxreg.design.batching import select
 from jaxreg.design.dense import Dense
-from jaxreg.precision import epsilon, matmul
+from jaxreg.precision import epsilon
 from jaxreg.solvers.factorise import cholesky, solve_lower
 from jaxreg.solvers.large import solve_matrix_free
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
@@ -51,7 +51,7 @@ def _narrow_fit(route: Route, problem: Problem, rows: Dense, start: Theta) -> tu
         int(problem.intercept),
     )
     block = replace(rows, factor=factor[first:, 0], intercept=False).whole()
-    products = matmul(block.Z, block.Z.T)
+    products = block.row_products()
     # Repeated and idle rows would leave no pivot.
     damping = 100 * epsilon(products) * products.diagonal() + (products.diagonal() == 0)
     X = cholesky(products + jnp.diag(damping))
