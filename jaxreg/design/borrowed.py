@@ -66,6 +66,17 @@ class Borrowed:
         inside = jax.vmap(lambda row: self.rows_inside(row, 1)[0])(rows)
         return jnp.where(self.are_inside(rows, 1)[:, None], inside, at_edge)
 
+    def whole(self) -> Float[Array, "n p"]:
+        """A sum of padded parts, which unlike their concatenation is never stored."""
+
+        def placed(part: Array, first: int) -> Array:
+            return jnp.pad(part, ((first, len(self) - first - len(part)), (0, 0)))
+
+        inside = placed(self.rows_inside(jnp.int32(_EDGE), len(self) - 2 * _EDGE), _EDGE)
+        return (
+            placed(self.edges[:_EDGE], 0) + inside + placed(self.edges[_EDGE:], len(self) - _EDGE)
+        )
+
     def are_inside(self, start: Array, length: int) -> Bool[Array, "..."]:
         return (start >= _EDGE) & (start + length <= len(self) - _EDGE)
 
@@ -83,7 +94,7 @@ class InPlace(Dense):
     X: Borrowed  # type: ignore[assignment]
 
     def whole(self) -> Block:
-        return self._take(lambda x: x[:])
+        return self._take(lambda x: x.whole() if isinstance(x, Borrowed) else x)
 
     def run_of_rows(self, start: Array, length: int) -> Block:
         def inside(x: Array | Borrowed) -> Array:
