@@ -125,6 +125,9 @@ _OTHERS: dict[str, tuple[Simulation | Real, list[Peer]]] = {
     "weak": (Simulation("logistic", 2_000, 1_000, l2=1e-5), [*_NEWTON, *_LBFGS]),
     "broad": (Simulation("logistic", 500, 2_000, l2=1e-3), _SOFTMAX),
     "ols_broad": (Simulation("linear", 500, 2_000, l2=1e-3), _DIRECT[:1]),
+    "ols_square": (Simulation("linear", 1_000, 900, l2=1e-3), _DIRECT[:1]),
+    "softmax_broad": (Simulation("softmax", 200, 3_000, l2=1e-3, classes=3), _SOFTMAX),
+    "softmax_square": (Simulation("softmax", 800, 1_200, l2=1e-3, classes=4), _SOFTMAX),
     "three_classes": (Simulation("softmax", 3_000, 8, classes=3), [_EXACT[0], *_SOFTMAX]),
     "many_classes": (Simulation("softmax", 20_000, 40, l2=1e-4, classes=100), _SOFTMAX),
 }

@@ -27,14 +27,13 @@ def plot_ratios(ax, rows):
     places, colours = range(len(points)), ["C0" if ratio >= 1 else "C1" for ratio in ratios]
     ax.figure.set_size_inches(7.4, 0.9 + 0.19 * len(points))
     ax.hlines(places, 1, ratios, colors=colours, linewidth=5)
-    ax.plot(goals, places, "|", color="0.2", markersize=9, label="goal")
+    ax.plot(goals, places, "|", color="0.2", markersize=9)
     ax.axvline(1, color="0.5", linewidth=0.8)
     ax.set_yticks(places, labels, fontsize=7.5)
     ax.set(xscale="log", xlabel="fastest peer's time / jaxreg's", ylim=(-1, len(points)))
     ax.xaxis.set_major_formatter("{x:g}")
     ax.xaxis.set_minor_formatter("")
     ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    ax.legend(loc="lower right")
 
 
 def fits(ax):

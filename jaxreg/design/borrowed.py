@@ -5,6 +5,7 @@ can take longer than the fit. But the values from the first such boundary on nee
 """
 
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -66,17 +67,6 @@ class Borrowed:
         inside = jax.vmap(lambda row: self.rows_inside(row, 1)[0])(rows)
         return jnp.where(self.are_inside(rows, 1)[:, None], inside, at_edge)
 
-    def whole(self) -> Float[Array, "n p"]:
-        """A sum of padded parts, which unlike their concatenation is never stored."""
-
-        def placed(part: Array, first: int) -> Array:
-            return jnp.pad(part, ((first, len(self) - first - len(part)), (0, 0)))
-
-        inside = placed(self.rows_inside(jnp.int32(_EDGE), len(self) - 2 * _EDGE), _EDGE)
-        return (
-            placed(self.edges[:_EDGE], 0) + inside + placed(self.edges[_EDGE:], len(self) - _EDGE)
-        )
-
     def are_inside(self, start: Array, length: int) -> Bool[Array, "..."]:
         return (start >= _EDGE) & (start + length <= len(self) - _EDGE)
 
@@ -94,18 +84,24 @@ class InPlace(Dense):
     X: Borrowed  # type: ignore[assignment]
 
     def whole(self) -> Block:
-        return self._take(lambda x: x.whole() if isinstance(x, Borrowed) else x)
+        """The edges are written over a copy of the rest, as joining them would copy it twice."""
+        n = len(self.X)
+        inside = self._take(lambda x: _inside(x, jnp.int32(_EDGE), n - 2 * _EDGE)).Z
+        first, last = (self._take(itemgetter(slice(at, at + _EDGE))).Z for at in (0, n - _EDGE))
+        Z = jnp.pad(inside, ((_EDGE, _EDGE), (0, 0))).at[:_EDGE].set(first).at[-_EDGE:].set(last)
+        return self._take(lambda x: x[:])._replace(Z=Z)
 
     def run_of_rows(self, start: Array, length: int) -> Block:
-        def inside(x: Array | Borrowed) -> Array:
-            if isinstance(x, Borrowed):
-                return x.rows_inside(start, length)
-            return lax.dynamic_slice_in_dim(x, start, length)
-
         rows = start + jnp.arange(length, dtype=start.dtype)
         block: Block = lax.cond(
             self.X.are_inside(start, length),
-            lambda: self._take(inside),
+            lambda: self._take(lambda x: _inside(x, start, length)),
             lambda: self._take(lambda x: x[rows]),
         )
         return block
+
+
+def _inside(x: Array | Borrowed, start: Array, length: int) -> Array:
+    if isinstance(x, Borrowed):
+        return x.rows_inside(start, length)
+    return lax.dynamic_slice_in_dim(x, start, length)

@@ -56,12 +56,12 @@ class _Root(NamedTuple):
     curvature: _Curvature
 
     def whiten(self, gradient: Theta) -> Theta:
-        return self._untie(self.curvature.untied.metric.whiten(gradient), *self.curvature.factors)
+        untied, _, (plain, shifted) = self.curvature
+        return self._untie(untied.metric.whiten(gradient), plain, shifted)
 
     def colour(self, white: Theta) -> Theta:
-        return self.curvature.untied.metric.colour(
-            self._untie(white, *self.curvature.factors[::-1])
-        )
+        untied, _, (plain, shifted) = self.curvature
+        return untied.metric.colour(self._untie(white, shifted, plain))
 
     def _untie(self, values: Theta, first: Array, second: Array) -> Theta:
         metric, roots = self.curvature.untied.metric, self.curvature.roots
@@ -86,11 +86,10 @@ class _State(NamedTuple):
 
 def is_broad(problem: Problem) -> bool:
     """Whether a dense X has so few rows that a matrix of their size beats the Hessian."""
-    X, (n, p) = problem.X, problem.X.shape
-    fits = n <= MAX_HESSIAN_SIZE and n * p <= _MAX_ENTRIES
-    return (
-        fits and p > max(n, _MIN_COLUMNS) and not isinstance(X, Compressed) and count_shards(X) == 1
-    )
+    if isinstance(problem.X, Compressed) or count_shards(problem.X) > 1:
+        return False
+    n, p = problem.X.shape
+    return bool(p > max(n, _MIN_COLUMNS) and n <= MAX_HESSIAN_SIZE and n * p <= _MAX_ENTRIES)
 
 
 def solve_broad(problem: Problem, frame: Frame, rows: Dense, start: Theta) -> tuple[Frame, Outcome]:
@@ -120,9 +119,8 @@ def solve_broad(problem: Problem, frame: Frame, rows: Dense, start: Theta) -> tu
         finished = is_close | ~(distance > tol / 100) | progress.stalled | (progress.steps >= limit)
         if not constant:
             step *= jnp.where(finished, 1, _best_length(objective, block, point.theta, step))
-        return _State(
-            progress, None if constant else root.curvature, step, undone, distance, finished
-        )
+        curvature = None if constant else root.curvature
+        return _State(progress, curvature, step, undone, distance, finished)
 
     blank = None if constant else jax.tree.map(jnp.zeros_like, jax.eval_shape(measure, start))
     zeros, infinity = jnp.zeros_like(start), jnp.full_like(tol, jnp.inf)
@@ -161,8 +159,7 @@ def _measure(
         products = products - means[:, None] - means[None] + dot(means, shares)
         metric = Metric(ones.at[0].set(lax.rsqrt(untied.curvature)), mean=untied.mean.at[0].set(0))
     roots, diagonal = jnp.sqrt(weights)[:, None], np.diag_indices(len(weights))
-    matrix = jnp.diag(1 + damping) + roots * products * roots.T
-    factor = cholesky(matrix)
+    factor = cholesky(jnp.diag(1 + damping) + roots * products * roots.T)
     return _Curvature(untied._replace(metric=metric), roots, (factor, factor.at[diagonal].add(1)))
 
 

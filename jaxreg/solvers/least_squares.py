@@ -70,9 +70,8 @@ def _normal_equations(rows: Rows, ridge: Float[Array, " d"]) -> _Guess:
         return block.gram(block.weights), block.weights.sum(), pull
 
     gram, total, pull = rows.reduce(visit)
-    geometry = whiten_gram(rows, lambda block: block.weights, ridge, gram, total).geometry(
-        ridge.dtype
-    )
+    whitening = whiten_gram(rows, lambda block: block.weights, ridge, gram, total)
+    geometry = whitening.geometry(ridge.dtype)
     theta = geometry.metric.newton_step(-pull.astype(ridge.dtype))
     return _Guess(theta, geometry, rounding_share(geometry.inflation.sum(), gram))
 

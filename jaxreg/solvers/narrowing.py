@@ -1,4 +1,4 @@
-"""A softmax ridge fit with far more columns than rows, as a fit to as many columns as rows.
+"""A softmax ridge fit with more columns than rows, as a fit to as many columns as rows.
 
 Scaled by the ridge, the columns matter only through the rows' products with each other. So the
 columns of those products' Cholesky factor can give the same logits for the same penalty.

@@ -126,9 +126,8 @@ def _judge(terms: _Terms, ridge: Array, end: _State, tol: Array, intercept: bool
 
     move = terms.largest(terms.times(end.step), hessians)
     # The step was exact but for the curvature's change along it, and the Gram matrix's rounding.
-    undone = (
-        min(len(residuals), 2) * move + rounding_share(geometry.inflation.sum(), end.gram)
-    ) * end.step
+    rounding = rounding_share(geometry.inflation.sum(), end.gram)
+    undone = (min(len(residuals), 2) * move + rounding) * end.step
 
     loss = losses.sum() + dot(ridge[:, None] * theta, theta) / 2
     point = Point(theta, loss, jnp.zeros_like(theta), jnp.sqrt((residuals**2).sum()))

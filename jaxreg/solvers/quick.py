@@ -7,24 +7,21 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool
+from jaxtyping import Array
 
 from jaxreg.design.dense import Dense
 from jaxreg.errors import Status
-from jaxreg.precision import epsilon
 from jaxreg.solvers.accuracy import spreads
 from jaxreg.solvers.broad import is_broad, solve_broad
 from jaxreg.solvers.frame import Frame, enter, leave, null_model
 from jaxreg.solvers.large import UNSAMPLED_ENTRIES, solve_large, solve_matrix_free
 from jaxreg.solvers.lasso.route import solve_lasso
 from jaxreg.solvers.least_squares import least_squares
-from jaxreg.solvers.metric import Geometry
 from jaxreg.solvers.narrowing import solve_on_fewer_columns
 from jaxreg.solvers.newton import bare_newton
 from jaxreg.solvers.objective import Objective
 from jaxreg.solvers.problem import Outcome, Problem, Solution, Theta
-from jaxreg.solvers.whitening import rank_cutoff
+from jaxreg.solvers.whitening import keeps_curvature, rank_cutoff
 
 # Up to this many parameters, a new Hessian at every step costs less than the steps that it saves.
 _NEWTON_PARAMETERS, _NEWTON_LOGITS = 64, 5
@@ -62,8 +59,9 @@ def certify(problem: Problem, frame: Frame, outcome: Outcome) -> Solution:
     certain = problem.is_valid() & jnp.isfinite(outcome.theta).all()
     certain &= _is_clear_of_rounding(problem, frame, outcome)
     if problem.l1 is not None and not problem.family.quadratic:
-        is_curved = _has_curvature(outcome.geometry, problem.intercept)
-        certain &= (problem.is_penalised | is_curved).all()
+        spread, squares = spreads(outcome.geometry, problem.intercept), outcome.geometry.mean_square
+        is_penalised = problem.per_row_of_theta(problem.is_penalised, True)
+        certain &= (is_penalised | keeps_curvature(spread**2, squares)).all()
     status = jnp.where(outcome.converged & certain, Status.OK, Status.NOT_CONVERGED)
     return leave(frame, outcome, status, aliased=jnp.zeros(len(outcome.theta), bool))
 
@@ -83,12 +81,6 @@ def _is_clear_of_rounding(problem: Problem, frame: Frame, outcome: Outcome) -> A
     """Centring hides a column that varies only in its last digits, which counts as aliased."""
     if frame.centre is None:
         return True
-    rounding = rank_cutoff(frame.centre) * frame.centre * outcome.geometry.deviations[1:]
+    deviations = (outcome.geometry.deviations * frame.factor)[1:]
+    rounding = rank_cutoff(frame.centre) * frame.centre * deviations
     return outcome.geometry.curvature * jnp.where(problem.is_penalised, 0, rounding**2).sum() < 0.01
-
-
-def _has_curvature(geometry: Geometry, intercept: bool) -> Bool[Array, " p"]:
-    """A column that separates the classes can lose its curvature to rounding, and look idle."""
-    squares, eps = geometry.mean_square, epsilon(geometry.mean_square)
-    least = 100 * eps * squares + float(np.finfo(squares.dtype).tiny) / eps**2
-    return jnp.greater(spreads(geometry, intercept) ** 2, least)[int(intercept) :]

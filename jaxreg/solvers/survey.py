@@ -80,9 +80,8 @@ class Survey:
             joint, inflation = inverse_root(hessian)
             metric = metric._replace(joint=joint.astype(theta.dtype))
             if self.features == "once":
-                inflation = geometry._replace(deviations=metric.deviations()).inflation.astype(
-                    hessian.dtype
-                )
+                whole = geometry._replace(deviations=metric.deviations())
+                inflation = whole.inflation.astype(hessian.dtype)
             trusted &= is_well_conditioned(inflation)
         if self._follows_signal(*theta.shape):
             metric = exact_along_signal(objective, theta, metric, weigh)

@@ -83,8 +83,7 @@ def vetted(
     """Judge a basis that whitens the Gram matrix `data` plus the ridge, as they were computed."""
     diagonal = jnp.diag(data) + ridge
     inflation = (basis**2).sum(1) * diagonal
-    smallest = float(np.finfo(data.dtype).tiny) / epsilon(data) ** 2
-    trusted = is_well_conditioned(jnp.where(diagonal > smallest, inflation, jnp.inf))
+    trusted = is_well_conditioned(jnp.where(diagonal > _smallest(data), inflation, jnp.inf))
 
     def is_as_curved_as_it_looks() -> Array:
         flattest = basis[inflation.argmax()]
@@ -130,14 +129,27 @@ def whiten_diagonally(
     moments, total = _moments(rows, weigh)
     (sums, squares), is_resolved = moments, jnp.array(True)
     if centred:
-        about_mean, least = (
-            squares - sums.at[0].set(0) * (sums / total),
-            1000 * epsilon(squares) * squares,
-        )
-        # A column that separates the classes comes to be constant on the rows that have curvature.
-        squares, is_resolved = jnp.maximum(about_mean, least), (about_mean > least) | (ridge > 0)
+        about_mean = squares - sums.at[0].set(0) * (sums / total)
+        is_resolved = keeps_curvature(about_mean, squares) | (ridge > 0)
+        squares = jnp.maximum(about_mean, _least_resolved(squares))
     basis = lax.rsqrt(squares + ridge)
     return Whitening(basis, (is_resolved & jnp.isfinite(basis) & (basis > 0)).all(), moments, total)
+
+
+def keeps_curvature(
+    about_mean: Float[Array, " d"], squares: Float[Array, " d"]
+) -> Bool[Array, " d"]:
+    """A column that separates the classes comes to be constant on the rows that have curvature."""
+    return about_mean > _least_resolved(squares)
+
+
+def _least_resolved(squares: Array) -> Array:
+    return 1000 * epsilon(squares) * squares + _smallest(squares)
+
+
+def _smallest(squares: Array) -> float:
+    """Below this, a sum of squares may have lost terms to underflow."""
+    return float(np.finfo(squares.dtype).tiny) / epsilon(squares) ** 2
 
 
 def _moments(rows: Rows, weigh: RowWeights) -> tuple[Float[Array, "2 d"], Float[Array, ""]]:
@@ -168,9 +180,8 @@ def find_aliased(
 
     (_, squares), n = _moments(rows, counts)
     uncentred = squares + n * centre**2
-    ridge = rank_cutoff(centre) ** 2 * uncentred + (
-        0 if is_refined else epsilon(centre) ** 1.4 * squares
-    )
+    unresolved = 0 if is_refined else epsilon(centre) ** 1.4 * squares
+    ridge = rank_cutoff(centre) ** 2 * uncentred + unresolved
     ridge = jnp.where(uncentred == 0, 1, ridge)
     basis, certain, *_ = whiten_fully(rows, counts, ridge, jnp.eye(len(ridge), dtype=ridge.dtype))
     return matmul(ridge, basis**2) > 0.5, certain

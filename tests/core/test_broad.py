@@ -1,4 +1,4 @@
-"""Ridge fits with far more columns than rows. The data is simulated."""
+"""Ridge fits with more columns than rows. The data is simulated."""
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ from data import K, fitter, reference, simulate, stacked, standardised_error
 from numpy.testing import assert_allclose
 
 import jaxreg
+from jaxreg.design.borrowed import can_borrow
 from jaxreg.models.call import read_call
 from jaxreg.models.program import run_quickly
 from jaxreg.solvers.conjugate import least_curvature
@@ -51,6 +52,9 @@ def test_float32(model):
 def test_unpenalised_columns_can_still_be_collinear_or_separate():
     X, y, weights, l2 = awkward("logistic")
     X[:, 1] = 2 * X[:, 0]
+    with pytest.warns(jaxreg.CollinearityWarning, match="column 1 "):
+        jaxreg.fit_logistic(X, y, weights=weights, l2=l2)
+    X[:, 1] = 1e9 + 1e-6 * (np.arange(ROWS) % 3)
     with pytest.warns(jaxreg.CollinearityWarning, match="column 1 "):
         jaxreg.fit_logistic(X, y, weights=weights, l2=l2)
     X[:, 1] = y * (np.arange(ROWS) % 3 == 0)
@@ -138,3 +142,11 @@ def test_a_probe_finds_the_least_curvature(seed):
     least = np.linalg.eigvalsh(scale[:, None] * hessian * scale)[0]
     found = least_curvature(jnp.asarray(hessian).dot, Metric(scale), np.zeros((COLUMNS, 1)))
     assert least / 10 <= found <= least
+
+
+def test_a_matrix_that_is_read_in_place_keeps_its_first_and_last_rows():
+    X, y = simulate("linear", n=1024, p=2100)
+    centred = X - X.mean(0)
+    expected = centred.T @ np.linalg.solve(centred @ centred.T + 1024 * np.eye(1024), y - y.mean())
+    assert can_borrow(X, X.dtype)
+    assert_allclose(jaxreg.fit_linear(X, y, l2=1.0).coef, expected, atol=1e-10)
