@@ -253,16 +253,8 @@ def _critical_value(alpha: float, df: float) -> float:
 def tabulate(spread: Spread, level: Values) -> Inference:
     parts = spread.estimate, spread.root, spread.centre, spread.estimated, spread.df_test, level
     table = _table(*(parts if holds_tracer(parts) else jax.tree.map(np.asarray, parts)))
-    columns, level = (_compiled_split if isinstance(spread.root, jax.Array) else _split)(
-        table, level
-    )
-    return Inference(
-        **dict(zip(_COLUMNS, columns, strict=True)),
-        **spread._asdict(),
-        level=level,
-        cov="classical",
-        joint=True,
-    )
+    split = _compiled_split if isinstance(spread.root, jax.Array) else _split
+    return Inference(**split(table, level), **spread._asdict(), cov="classical", joint=True)
 
 
 @on_host
@@ -282,14 +274,14 @@ def _table(
         margin = se * _critical_value(float(alpha), float(df))
     else:
         margin = se * t_isf(alpha / 2, df)
-    table = xp.asarray(
-        [se, estimate / se, xp.exp(log_p), log_p, estimate - margin, estimate + margin]
-    )
+    t, ends = estimate / se, (estimate - margin, estimate + margin)
+    table = xp.asarray([se, t, xp.exp(log_p), log_p, *ends])
     return table.mT.reshape(len(table), -1, *params.intercept.shape)
 
 
-def _split(table: Values, level: Values) -> tuple[list[Params], Values]:
-    return [Params(column[1:], column[0]) for column in table], level[()]
+def _split(table: Values, level: Values) -> dict[str, Any]:
+    columns = (Params(column[1:], column[0]) for column in table)
+    return dict(zip(_COLUMNS, columns, strict=True), level=level[()])
 
 
 # One call hands all of the pieces over to JAX.

@@ -274,11 +274,9 @@ def _add_digest(total: Array, block: Batch) -> Array:
     for seed, part in enumerate(block):
         if part is not None:
             bits = part.reshape(len(part), -1).view(f"u{part.itemsize}").astype(jnp.uint64)
-            odd = (
-                np.random.default_rng(seed).integers(2**63, size=bits.shape[1], dtype="u8") * 2 + 1
-            )
+            random = np.random.default_rng(seed).integers(2**64, size=bits.shape[1], dtype="u8")
             # A product carries bits only upwards, so two changes of sign would cancel.
-            hashes += ((bits ^ (bits >> 32)) * odd[None]).sum(1)
+            hashes += ((bits ^ (bits >> 32)) * (random | np.uint64(1))[None]).sum(1)
     # Without this mixing, values could move from one row to another unnoticed.
     hashes = (hashes ^ (hashes >> 31)) * np.uint64(0x9E3779B97F4A7C15)
     return total + (hashes ^ (hashes >> 29)).sum()

@@ -19,8 +19,8 @@ Matrix = Float[np.ndarray, "rows columns"]
 _RUN, _PANEL, _FAN_IN = 1024, 8, 32
 # A generous bound on each column's relative error in the factor.
 _ROUNDING = 32 * np.finfo(float).eps
-# A Gram matrix is several times quicker to factorise than the rows, but squares their condition.
-_MAX_INFLATION = 1e4
+# A Gram matrix is several times quicker to factorise than many rows, but squares their condition.
+_MIN_ROWS_PER_COLUMN, _MAX_INFLATION = 4, 1e4
 _SMALLEST_SQUARE = np.finfo(float).tiny / np.finfo(float).eps ** 2
 
 
@@ -57,11 +57,14 @@ class Triangle:
             rows *= np.sqrt(weights[run, None])
             return rows
 
-        factor, inflation = _gram_factor(map(prepared, runs))
-        if inflation < _MAX_INFLATION:
-            self.inflation = max(self.inflation, inflation)
-        for rows in [factor] if inflation < _MAX_INFLATION else map(prepared, runs):
-            self._push(rows)
+        if len(columns) >= _MIN_ROWS_PER_COLUMN * len(self.origin):
+            factor, inflation = _gram_factor(map(prepared, runs))
+            if inflation < _MAX_INFLATION:
+                self.inflation = max(self.inflation, inflation)
+                self._push(factor)
+                return
+        for run in runs:
+            self._push(prepared(run))
 
     def _push(self, rows: Matrix) -> None:
         """Add a run to the lowest level, and carry full levels upwards as a counter does."""
