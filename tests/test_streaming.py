@@ -283,6 +283,8 @@ def test_one_long_batch_is_not_copied_even_to_report_a_bad_value(monkeypatch):
     n = 500_000
     X, y = np.ones((n, P), np.float32), np.ones(n, np.int32)
     X[-1, 2] = np.nan
+    # Compiling takes memory too, so a short source of the same width goes first.
+    list(source.Source([(X[:1], y[:1])], "linear", None).blocks())
     tracemalloc.start()
     with pytest.raises(InputError, match=rf"X\[{n - 1}, 2\] \(row {n - 1}, column 2\)"):
         for _ in source.Source([(X, y)], "linear", None).blocks():

@@ -89,7 +89,7 @@ class InPlace(Dense):
         inside = self._take(lambda x: _inside(x, jnp.int32(_EDGE), n - 2 * _EDGE)).Z
         first, last = (self._take(itemgetter(slice(at, at + _EDGE))).Z for at in (0, n - _EDGE))
         Z = jnp.pad(inside, ((_EDGE, _EDGE), (0, 0))).at[:_EDGE].set(first).at[-_EDGE:].set(last)
-        return self._take(lambda x: x[:])._replace(Z=Z)
+        return self._take(lambda x: x[:])._replace(Z=Z)  # The unused Z is never computed.
 
     def run_of_rows(self, start: Array, length: int) -> Block:
         rows = start + jnp.arange(length, dtype=start.dtype)

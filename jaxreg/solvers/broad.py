@@ -21,18 +21,20 @@ from jaxreg.design.dense import Dense
 from jaxreg.design.shards import count_shards
 from jaxreg.precision import epsilon, matmul
 from jaxreg.solvers.accuracy import MAX_MOVE, estimate_error, largest_move, rounding_share
-from jaxreg.solvers.conjugate import least_curvature
+from jaxreg.solvers.conjugate import least_curvature, solve_whitened
 from jaxreg.solvers.factorise import cholesky, solve_lower
 from jaxreg.solvers.frame import Frame, rescale
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE, Geometry, Metric
-from jaxreg.solvers.objective import Objective, dot
+from jaxreg.solvers.objective import Objective, Point, dot
 from jaxreg.solvers.problem import Outcome, Problem, Theta
 from jaxreg.solvers.steps import Progress, before_start, line_search
 from jaxreg.solvers.whitening import whiten_diagonally
 
-# The method pays from this many columns. It copies X, which limits the entries.
+# The method pays above this many columns. It copies X, which limits the entries.
 _MIN_COLUMNS, _MAX_ENTRIES = 128, 2**27
 _MAX_STEPS = 60
+# With more rounding than this in the Hessian, conjugate gradients correct each step this far.
+_MAX_ROUNDING, _INEXACT_RTOL = 0.1, 1e-3
 # Multiples of a classifier's Newton step to try. So many columns nearly separate the classes, and
 # then the plain step falls far short.
 _LENGTHS = 1.25 ** np.arange(1, 13)
@@ -81,7 +83,7 @@ class _State(NamedTuple):
     # What the step may leave undone, and the size of that.
     undone: Theta
     distance: Float[Array, ""]
-    finished: Bool[Array, ""]
+    goes_on: Bool[Array, ""]
 
 
 def is_broad(problem: Problem) -> bool:
@@ -98,35 +100,52 @@ def solve_broad(problem: Problem, frame: Frame, rows: Dense, start: Theta) -> tu
     block, start, tol = rows.whole(), start / frame.factor[:, None], problem.tol
     objective = Objective(block, problem.ridge * frame.factor**2, problem.family)
     products = block.row_products()
-    rounding = rounding_share(dot(block.weights, products.diagonal()), products)
-    is_exact = (problem.l2 > 0).all() & (rounding < 0.1)
+    rounding = _rounding(block, products)
+    is_exact = (problem.l2 > 0).all() & (rounding < _MAX_ROUNDING)
     measure = partial(_measure, objective, block, products, problem.intercept)
-    constant = measure(start) if problem.family.quadratic else None
+    is_fixed = problem.family.quadratic
+    fixed_curvature = measure(start) if is_fixed else None
     limit = problem.limit(_MAX_STEPS, can_run=(problem.ridge == 0).sum() <= problem.num_rows)
 
     def improve(state: _State) -> _State:
         progress = line_search(objective, state.progress, state.step)
         point = progress.point
-        root = _Root(block, constant or measure(point.theta))
-        step = undone = -root.colour(root.whiten(point.gradient))
-        if not constant:
-            # An exact step errs only by the curvature's change along it.
+        root = _Root(block, measure(point.theta) if fixed_curvature is None else fixed_curvature)
+        step = undone = _newton_step(objective, point, root, is_exact)
+        if not is_fixed:
+            # An exact step errs only by the curvature's change along it, here with room to spare.
             share = 10 * largest_move(objective, point.theta, step) + rounding
             undone *= jnp.where(is_exact, jnp.minimum(share, 1), 1)
         distance = estimate_error(root.curvature.untied, point, undone, problem.intercept).distance
-        # An inexact Hessian has to leave room for what its probe will find.
-        is_close = (distance <= tol) & (is_exact | (distance > 0.7 * state.distance))
-        finished = is_close | ~(distance > tol / 100) | progress.stalled | (progress.steps >= limit)
-        if not constant:
-            step *= jnp.where(finished, 1, _best_length(objective, block, point.theta, step))
-        curvature = None if constant else root.curvature
-        return _State(progress, curvature, step, undone, distance, finished)
+        # An inexact Hessian goes on while it gains, to leave room for what its probe will find.
+        gains = ~is_exact & (distance > tol / 100) & (distance < 0.7 * state.distance)
+        goes_on = ((distance > tol) | gains) & ~progress.stalled & (progress.steps < limit)
+        if not is_fixed:
+            step *= jnp.where(goes_on, _best_length(objective, block, point.theta, step), 1)
+        curvature = None if is_fixed else root.curvature
+        return _State(progress, curvature, step, undone, distance, goes_on)
 
-    blank = None if constant else jax.tree.map(jnp.zeros_like, jax.eval_shape(measure, start))
+    blank = None if is_fixed else jax.tree.map(jnp.zeros_like, jax.eval_shape(measure, start))
     zeros, infinity = jnp.zeros_like(start), jnp.full_like(tol, jnp.inf)
-    first = _State(before_start(start), blank, zeros, zeros, infinity, jnp.array(False))
-    end = lax.while_loop(lambda state: ~state.finished, improve, first)
-    return frame, _judge(problem, objective, _Root(block, constant or end.curvature), end, is_exact)
+    first = _State(before_start(start), blank, zeros, zeros, infinity, jnp.array(True))
+    end = lax.while_loop(lambda state: state.goes_on, improve, first)
+    root = _Root(block, end.curvature if fixed_curvature is None else fixed_curvature)
+    return frame, _judge(problem, objective, root, end, is_exact)
+
+
+def _rounding(block: Block, products: Float[Array, "n n"]) -> Float[Array, ""]:
+    """A bound on the relative error of a step."""
+    return rounding_share(dot(block.weights, products.diagonal()), products)
+
+
+def _newton_step(objective: Objective, point: Point, root: _Root, is_exact: Array) -> Theta:
+    white = root.whiten(point.gradient)
+
+    def corrected() -> Array:
+        product = partial(objective.hessian_times, point.theta)
+        return solve_whitened(product, root, white, _INEXACT_RTOL)[0]
+
+    return -root.colour(when(~is_exact, corrected, white))
 
 
 def _scale(problem: Problem, rows: Dense) -> Float[Array, " d"]:
@@ -156,7 +175,10 @@ def _measure(
     if intercept:
         shares = weights / untied.curvature
         means = matmul(products, shares)
-        products = products - means[:, None] - means[None] + dot(means, shares)
+        # Centred rows sum to zero. Large rounding errors would gather there, unless it is lifted.
+        is_precise = _rounding(block, products) < _MAX_ROUNDING
+        lift = jnp.where(is_precise, 0, epsilon(ones) ** 0.5 * dot(shares, products.diagonal()))
+        products = products - means[:, None] - means[None] + (dot(means, shares) + lift)
         metric = Metric(ones.at[0].set(lax.rsqrt(untied.curvature)), mean=untied.mean.at[0].set(0))
     roots, diagonal = jnp.sqrt(weights)[:, None], np.diag_indices(len(weights))
     factor = cholesky(jnp.diag(1 + damping) + roots * products * roots.T)

@@ -46,18 +46,18 @@ def solve_on_fewer_columns(route: Route, problem: Problem, rows: Dense, start: T
 
 def _narrow_fit(route: Route, problem: Problem, rows: Dense, start: Theta) -> tuple[Theta, Array]:
     """Its optimum as coefficients of the real columns, and the steps that it took."""
-    factor, first = (
-        problem.per_row_of_theta(lax.rsqrt(problem.l2), 1)[:, None],
-        int(problem.intercept),
-    )
+    first = int(problem.intercept)
+    factor = problem.per_row_of_theta(lax.rsqrt(problem.l2), 1)[:, None]
     block = replace(rows, factor=factor[first:, 0], intercept=False).whole()
     products = block.row_products()
     # Repeated and idle rows would leave no pivot.
-    damping = 100 * epsilon(products) * products.diagonal() + (products.diagonal() == 0)
+    squares = products.diagonal()
+    damping = jnp.where(squares == 0, 1, 100 * epsilon(squares) * squares)
     X = cholesky(products + jnp.diag(damping))
     init = jnp.concatenate([start[:first], solve_lower(X, block.times((start / factor)[first:]))])
     # With no Hessian, only a far smaller gradient can certify the real fit.
-    tol, l2 = problem.tol * epsilon(products) ** 0.25, jnp.ones_like(block.y)
+    tol = problem.tol * epsilon(X) ** 0.25
+    l2 = jnp.ones(X.shape[1], X.dtype)
     narrow = route(replace(problem, X=X, offset=block.offset, l2=l2, init=init, tol=tol))
     coef = block.transposed_times(solve_lower(X, narrow.theta[first:], transposed=True))
     return jnp.concatenate([narrow.theta[:first], coef]) * factor, narrow.steps

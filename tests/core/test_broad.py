@@ -150,3 +150,15 @@ def test_a_matrix_that_is_read_in_place_keeps_its_first_and_last_rows():
     expected = centred.T @ np.linalg.solve(centred @ centred.T + 1024 * np.eye(1024), y - y.mean())
     assert can_borrow(X, X.dtype)
     assert_allclose(jaxreg.fit_linear(X, y, l2=1.0).coef, expected, atol=1e-10)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_ridge_that_is_negligible_beside_one_column(seed):
+    X, y = simulate("linear", seed, n=ROWS, p=5000)
+    X[:, 7] *= 1e3
+    X *= 1e2
+    left, values, right = np.linalg.svd(X - X.mean(0), full_matrices=False)
+    # Centring leaves a last singular value that is only rounding.
+    factors = np.append(values[:-1] / (values[:-1] ** 2 + ROWS * 1e-7), 0)
+    expected = np.append(0, right.T @ (factors * (left.T @ y)))
+    assert standardised_error(jaxreg.fit_linear(X, y, l2=1e-7), expected, X) <= 1e-6
