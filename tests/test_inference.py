@@ -337,13 +337,98 @@ def test_singular_tests_are_nan():
     assert np.isnan(jaxreg.wald_test(few, [False, True, True, True]).p_value)
 
 
-@pytest.mark.parametrize("precision", [np.float32, np.float64])
-def test_a_cluster_with_a_parameter_to_itself_makes_the_full_test_singular(precision):
-    design, y = np.c_[X[:, :2], GROUPS[0] == GROUPS].astype(precision), Y.astype(precision)
-    labels = np.where(GROUPS[0] == GROUPS, 4, GROUPS % 4)
-    got = infer(jaxreg.fit_linear(design, y), design, y, cov="cluster", clusters=labels)
-    assert np.isfinite(jaxreg.wald_test(got, [False, True, True, True]).p_value)
-    assert np.isnan(jaxreg.wald_test(got, [True] * 4).p_value)
+LONE = np.c_[X[:, :2], np.arange(N) == 7]
+TREATED = np.c_[X[:, :2], GROUPS[0] == GROUPS]
+
+
+def sandwich_oracle(design, cov):
+    options = {"cov_kwds": {"groups": GROUPS + 20}} if cov == "cluster" else {}
+    return sm.OLS(Y, np.c_[ONES, design]).fit(cov_type=cov, **options)
+
+
+@pytest.mark.parametrize(
+    ("design", "cov", "dtype", "rtol"),
+    [
+        (LONE, "HC0", np.float64, 1e-9),
+        (LONE, "HC1", np.float32, 1e-4),
+        (LONE, "cluster", np.float64, 1e-9),
+        (TREATED, "cluster", np.float64, 1e-9),
+        (TREATED, "cluster", np.float32, 1e-4),
+        (np.c_[X[:, :2], X[:, 2] * TREATED[:, 2]], "cluster", np.float64, 1e-9),
+    ],
+)
+def test_what_rests_on_one_row_or_cluster_has_no_robust_error(design, cov, dtype, rtol):
+    oracle, data = sandwich_oracle(design, cov), (design.astype(dtype), Y.astype(dtype))
+    options = {"cov": cov, "clusters": GROUPS if cov == "cluster" else None}
+    got = infer(jaxreg.fit_linear(*data, weights=ONES), *data, ONES, **options)
+    wanted = [*oracle.bse[:3], np.nan]
+    assert_allclose(flat(got.se), wanted, rtol=rtol)
+    assert_allclose(np.diag(got.covariance) ** 0.5, wanted, rtol=rtol)
+    assert_allclose(jaxreg.contrast_se(got, np.eye(4)), wanted, rtol=rtol)
+    assert np.isnan([got.p_value.coef[2], got.conf_low.coef[2], got.conf_high.coef[2]]).all()
+    test = jaxreg.wald_test(got, [False, True, True, False])
+    assert_allclose(test.statistic, oracle.f_test(np.eye(4)[1:3]).fvalue, rtol=10 * rtol)
+    assert np.isnan(jaxreg.wald_test(got, [False, True, True, True]).p_value)
+    # Each of these restrictions rests little on it, but their difference wholly.
+    assert np.isnan(jaxreg.wald_test(got, [[0, 1, 0, 1e-3], [0, 1, 0, 0]]).p_value)
+
+
+def test_a_lone_reference_level_spares_the_contrasts_between_the_others():
+    design = np.c_[X[:, 0], SECOND_GROUP, 1 - SECOND_GROUP] * (1 - LONE[:, 2:])
+    got, oracle = plain(X=design, cov="HC0"), sandwich_oracle(design, "HC0")
+    assert_allclose(flat(got.se), [np.nan, oracle.bse[1], np.nan, np.nan])
+    assert_allclose(jaxreg.contrast_se(got, [0, 0, 1, -1]), oracle.t_test([0, 0, 1, -1]).sd[0, 0])
+    wanted = np.where(LONE[:, 2], np.nan, oracle.get_prediction().se_mean)
+    assert_allclose(jaxreg.prediction_se(got, design), wanted)
+    with jax.enable_x64(True):
+        assert_allclose(jax.jit(jaxreg.prediction_se)(got, design), wanted)
+        tests = jax.jit(jax.vmap(jaxreg.wald_test, (None, 0)))(got, np.eye(4, dtype=bool))
+    assert_array_equal(np.isnan(tests.p_value), [True, False, True, True])
+
+
+@pytest.mark.parametrize(
+    ("column", "cov"),
+    [
+        (np.arange(N) < 2, "HC0"),
+        (np.where(LONE[:, 2], 10, X[:, 2]), "HC0"),  # a leverage of 0.97
+        (TREATED[:, 2], "HC0"),
+        (np.isin(GROUPS, [-20, -13]), "cluster"),
+    ],
+)
+def test_two_rows_or_clusters_are_enough_for_a_robust_error(column, cov):
+    design = np.c_[X[:, :2], column]
+    got = plain(X=design, cov=cov, clusters=GROUPS if cov == "cluster" else None)
+    assert_allclose(flat(got.se), sandwich_oracle(design, cov).bse)
+
+
+def test_copies_of_a_row_are_several_rows_and_a_part_of_one_is_one():
+    for count, is_lone in [(2, False), (0.5, True)]:
+        weights = np.where(LONE[:, 2], count, 1.0)
+        got = infer(jaxreg.fit_linear(LONE, Y, weights=weights), LONE, Y, weights, cov="HC0")
+        assert_array_equal(np.isnan(flat(got.se)), [False, False, False, is_lone])
+
+
+@pytest.mark.parametrize("model", ["logistic", "softmax", "baseline", "responses"])
+def test_a_treated_cluster_has_no_error_in_any_model(model):
+    labels = np.arange(N) % 5
+    got = plain(model, np.c_[X[:, :2], labels == 0], cov="cluster", clusters=labels, joint=True)
+    outcomes = len(got.estimated)
+    assert_array_equal(np.isnan(flat(got.se)), [False, False, False, True] * outcomes)
+    assert np.isnan(jaxreg.contrast_se(got, np.kron([1, -1][:outcomes], [0, 0, 0, 1])))
+
+
+def test_strong_clustering_does_not_hide_a_treated_cluster():
+    """The other clusters' shocks dwarf the variance that the model expects of the treated one."""
+    y = Y + 1e3 * np.sin(GROUPS)
+    fit = jaxreg.fit_linear(TREATED, y, weights=ONES)
+    assert np.isnan(infer(fit, TREATED, y, ONES, cov="cluster", clusters=GROUPS).se.coef[2])
+
+
+def test_a_lone_row_has_no_error_in_batches():
+    batches = [(LONE[rows], Y[rows]) for rows in np.split(np.arange(N), 3)]
+    got = jaxreg.infer_batches(jaxreg.fit_linear(LONE, Y, weights=ONES), batches, "HC1")
+    assert_allclose(flat(got.se), [*sandwich_oracle(LONE, "HC1").bse[:3], np.nan])
+    assert np.isnan(jaxreg.contrast_se(got, [1, 0, 0, 1]))
 
 
 def test_separate_fits_refuse_what_needs_their_joint_covariance():
@@ -493,9 +578,6 @@ def test_other_data_are_refused(model):
     for data in [(X[:, ::-1], y, ONES), (X, y[::-1], ONES), (X, y, COUNTS), (X + 1, y, ONES / N)]:
         with pytest.raises(InputError, match="not the data that were fitted"):
             infer(fit, *data)
-
-
-LONE = np.c_[X[:, :2], np.arange(N) == 7]
 
 
 @pytest.mark.parametrize(

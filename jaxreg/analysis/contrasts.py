@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from jaxreg.analysis.distributions import f_logsf
 from jaxreg.analysis.host import Values, namespace, nan_unless, on_host
-from jaxreg.analysis.result import Inference, stacked
+from jaxreg.analysis.result import MAX_SATURATED_SHARE, Inference, is_saturated, stacked
 from jaxreg.errors import InputError
 from jaxreg.solvers.factorise import one_at_a_time
 
@@ -53,7 +53,8 @@ def prediction_se(inference: Inference, X: Values) -> Float[Values, "n ..."]:
     """The standard error of the linear predictor at each row of ``X``.
 
     That is the mean response of a linear model, and the log-odds of a classifier. The shape is
-    ``(n,)``, or ``(n, m)`` for several outcomes. A row that holds NaN gives NaN.
+    ``(n,)``, or ``(n, m)`` for several outcomes. A row that holds NaN gives NaN, as does one whose
+    robust error would rest on a single row or cluster.
 
     Examples
     --------
@@ -67,13 +68,19 @@ def prediction_se(inference: Inference, X: Values) -> Float[Values, "n ..."]:
     _, q = _outcomes_and_parameters(inference)
     if X.shape[1:] != (q - 1,):
         raise InputError(f"X has shape {X.shape}, but needs shape (n, {q - 1}).")
-    root = inference.root
+    root, bread = inference.root, inference.bread
+    if xp is np and bread is not None and not bread.any():
+        bread = None
     if root.shape[2] > q:
         root = one_at_a_time(partial(xp.linalg.qr, mode="r"), root.mT).mT
 
     def errors(rows: Values) -> Values:
-        spread = root[:, :1] + (rows - inference.centre) @ root[:, 1:]
-        return xp.sqrt(xp.einsum("mnr,mnr->nm", spread, spread))
+        def at_rows(root: Values) -> Values:
+            return root[..., :1, :] + (rows - inference.centre) @ root[..., 1:, :]
+
+        spread = at_rows(root)
+        se = xp.sqrt(xp.einsum("mnr,mnr->nm", spread, spread))
+        return se if bread is None else xp.where(is_saturated(at_rows(bread)).T, xp.nan, se)
 
     if xp is np:
         se = np.concatenate([errors(x) for x in np.array_split(X, 1 + len(X) // _ROWS_PER_BLOCK)])
@@ -87,7 +94,8 @@ def contrast_se(inference: Inference, contrasts: Values) -> Float[Values, "..."]
     """The standard error of ``contrasts @ parameters``, in :class:`Inference`'s flat order.
 
     For a smooth function of the parameters pass its gradient: that is the delta method. Aliased
-    coefficients count as the constant 0.
+    coefficients count as the constant 0. A robust error that would rest on a single row or cluster
+    is NaN.
 
     Examples
     --------
@@ -102,7 +110,10 @@ def contrast_se(inference: Inference, contrasts: Values) -> Float[Values, "..."]
     known = _covariance_is_known(
         inference, (contrasts != 0).any(-1) & xp.isfinite(contrasts).all(-1)
     )
-    return xp.linalg.norm(_spread(inference, contrasts), axis=-1) * known
+    se = xp.linalg.norm(_spread(inference, contrasts), axis=-1) * known
+    if inference.bread is None:
+        return se
+    return xp.where(is_saturated(_bread(inference, contrasts)), xp.nan, se)
 
 
 @on_host
@@ -124,7 +135,8 @@ def wald_test(inference: Inference, restrictions: Values, value: Values = 0.0) -
     -------
     :class:`WaldTest`
         NaN if the restrictions' covariance is singular: when there are none, when one follows from
-        the others, or when they are as many as the clusters.
+        the others, or when they are as many as the clusters. Also if a robust covariance would
+        rest on a single row or cluster for any combination of them.
 
     Examples
     --------
@@ -138,7 +150,12 @@ def wald_test(inference: Inference, restrictions: Values, value: Values = 0.0) -
     xp = namespace(restrictions)
     matrix, value, tested = _restrictions(inference, restrictions, value)
     gap = xp.einsum("smq,mq->s", matrix, stacked(inference.estimate)) - value
-    distance = _squared_distance(gap, _spread(inference, matrix), tested, _rounding(inference.root))
+    eps = _rounding(inference.root)
+    distance = _squared_distance(gap, _spread(inference, matrix), tested, eps)
+    if inference.bread is not None:
+        whole, saturated = _bread(inference, matrix)
+        share = _squared_distance(saturated, whole, tested, eps)
+        distance = xp.where(share > MAX_SATURATED_SHARE, xp.nan, distance)
 
     df = tested.sum().astype(gap.dtype)
     enough_clusters = (inference.num_clusters == 0) | (df < inference.num_clusters)
@@ -183,7 +200,7 @@ def _rounding(x: Values) -> Float[Values, ""]:
 def _squared_distance(
     gap: Values, spread: Float[Values, "s r"], tested: Values, eps: Values
 ) -> Values:
-    """gap' (spread spread')⁻¹ gap, without forming the product."""
+    """gap' (spread spread')⁻¹ gap, without forming the product. Its trace, for a matrix."""
     xp = namespace(gap)
     # A row that is not tested gets a direction of its own, in which its gap is 0.
     spread = xp.concatenate([spread, xp.diag(~tested).astype(gap.dtype)], axis=1)
@@ -191,15 +208,22 @@ def _squared_distance(
     triangle = one_at_a_time(partial(xp.linalg.qr, mode="r"), (spread / size[:, None]).T)
     regular = (abs(xp.diagonal(triangle)) > eps ** (2 / 3)).all()
     triangle = xp.where(regular, triangle, xp.eye(len(gap), dtype=gap.dtype))
-    white = one_at_a_time(xp.linalg.solve, triangle.T, gap / size)
+    white = one_at_a_time(xp.linalg.solve, triangle.T, (gap.T / size).T)
     return xp.where(regular, (white**2).sum(), xp.nan)
 
 
-def _spread(inference: Inference, contrasts: Float[Values, "... m q"]) -> Float[Values, "... r"]:
-    """A square root of the contrasts' covariance."""
+def _spread(
+    inference: Inference, contrasts: Float[Values, "... m q"], root: Values = None
+) -> Float[Values, "... r"]:
+    """A square root of the contrasts' covariance, or their product with another such `root`."""
     xp = namespace(contrasts)
     centred = contrasts - contrasts[..., :1] * xp.pad(inference.centre, (1, 0))
-    return xp.tensordot(centred, inference.root, axes=2)
+    return xp.tensordot(centred, inference.root if root is None else root, axes=2)
+
+
+def _bread(inference: Inference, contrasts: Float[Values, "... m q"]) -> Float[Values, "2 ... s"]:
+    parts: Values = inference.bread
+    return namespace(contrasts).stack([_spread(inference, contrasts, part) for part in parts])
 
 
 def _by_outcome(inference: Inference, name: str, flat: Values) -> Float[Values, "... m q"]:

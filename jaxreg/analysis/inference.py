@@ -13,9 +13,18 @@ from jaxreg.analysis.clusters import Clusters, read_clusters
 from jaxreg.analysis.distributions import t_isf, two_sided_log_p
 from jaxreg.analysis.host import Values, namespace, on_host
 from jaxreg.analysis.information import Information, Sample
-from jaxreg.analysis.result import Covariance, Inference, stacked, uncentred
+from jaxreg.analysis.result import (
+    UNCORRECTED,
+    Covariance,
+    Inference,
+    has_error,
+    norm,
+    stacked,
+    uncentred,
+)
 from jaxreg.analysis.sample import read, require_room, run
 from jaxreg.analysis.sandwich import robust_root, small_sample_factor
+from jaxreg.analysis.saturation import bread_of, missed_variance
 from jaxreg.errors import InputError
 from jaxreg.maths.losses import Params
 from jaxreg.models.arrays import cast
@@ -41,6 +50,7 @@ class Spread(NamedTuple):
     estimated: Bool[Values, "m q"]
     centre: Float[Values, " p"]
     root: Float[Values, "m q r"]
+    bread: Float[Values, "2 m q s"] | None
 
 
 class _Obstacles(NamedTuple):
@@ -82,6 +92,8 @@ def infer(
     cov
         ``"classical"`` trusts the model's variances. ``"HC0"`` to ``"HC3"`` allow any variances,
         and ``"cluster"`` also any dependence within clusters. A Firth fit takes only the first.
+        A row or cluster with a parameter to itself leaves no residual to judge it by. HC2 and HC3
+        then refuse, and the others give NaN for the errors and tests that rest on it.
     var_weights
         Each row's precision relative to the others'. These add no observations. The fit must have
         been made with ``weights * var_weights``.
@@ -156,7 +168,7 @@ def _refuse(obstacles: _Obstacles, n: int, cov: Covariance) -> None:
         raise InputError(
             f"Row {saturated} has a leverage of 1 or more, so {cov} is undefined: it alone "
             "determines a parameter, as the only row of a category does. Drop the row or merge "
-            "the category, or use HC1."
+            "the category, or use HC1, which gives the other parameters their errors."
         )
 
 
@@ -180,7 +192,9 @@ def _spread(
         unlabelled = jnp.where(counted & ~clusters.labelled, jnp.arange(n), n).min()
         applies &= (unlabelled == n) & (own_clusters.min() > 1)
 
-    root, variance = information.root, information.variance
+    root, variance, bread = information.root, information.variance, None
+    if cov in UNCORRECTED:
+        bread = bread_of(root, missed_variance(sample, information, spec, clusters), joint)
     if cov != "classical":
         root, saturated = robust_root(sample, information, spec, cov, clusters, joint)
         variance = small_sample_factor(information, spec, cov, own_clusters)
@@ -188,7 +202,7 @@ def _spread(
     frequencies = 1 if sample.frequencies is None else sample.frequencies
     nobs = jnp.where(counted, frequencies, 0).astype(dtype).sum()
     information = information._replace(root=root)
-    spread = summarise(sample.fit, information, variance, nobs, applies, spec)
+    spread = summarise(sample.fit, information, variance, bread, nobs, applies, spec)
     if clusters is not None:
         df_test = num_clusters - 1 if spec.family.quadratic else spread.df_test
         spread = spread._replace(num_clusters=num_clusters, df_test=df_test)
@@ -199,6 +213,7 @@ def summarise(
     fit: Fit,
     information: Information,
     variance: Float[Array, " g"],
+    bread: Float[Array, "2 g d k s"] | None,
     nobs: Float[Array, ""],
     applies: Bool[Array, ""] | bool,
     spec: Spec,
@@ -207,9 +222,7 @@ def summarise(
     p, dtype = len(fit.coef), spec.dtype
     scale = jnp.where(applies, jnp.sqrt(variance) * information.unit, jnp.nan)
     root = _by_outcome(information.root * scale[:, None, None, None], spec)
-
-    first = (1 - spec.intercept, 0)
-    estimated = jnp.pad(information.estimated, ((0, 0), first))
+    estimated = jnp.pad(information.estimated, ((0, 0), (1 - spec.intercept, 0)))
     own = slice(None) if spec.model == "baseline" else 0
     dispersion, df_test = jnp.ones((), dtype), jnp.asarray(jnp.inf, dtype)
     if spec.family.quadratic:
@@ -226,11 +239,13 @@ def summarise(
         num_clusters=jnp.zeros((), dtype),
         estimated=jnp.broadcast_to(estimated, (len(root), p + 1)),
         centre=jnp.zeros(p, dtype) if information.centre is None else information.centre[0],
-        root=jnp.pad(root, ((0, 0), first, (0, 0))),
+        root=root,
+        bread=None if bread is None else jnp.stack([_by_outcome(part, spec) for part in bread]),
     )
 
 
-def _by_outcome(root: Float[Array, "g d k r"], spec: Spec) -> Float[Array, "m d r"]:
+def _by_outcome(root: Float[Array, "g d k r"], spec: Spec) -> Float[Array, "m q r"]:
+    root = jnp.pad(root, ((0, 0), (1 - spec.intercept, 0), (0, 0), (0, 0)))
     if spec.model != "softmax":
         return root[:, :, 0]
     classes = jnp.moveaxis(spec.family.expand(root[0].mT), 2, 0)
@@ -251,23 +266,19 @@ def _critical_value(alpha: float, df: float) -> float:
 
 
 def tabulate(spread: Spread, level: Values) -> Inference:
-    parts = spread.estimate, spread.root, spread.centre, spread.estimated, spread.df_test, level
+    parts = spread, level
     table = _table(*(parts if holds_tracer(parts) else jax.tree.map(np.asarray, parts)))
     split = _compiled_split if isinstance(spread.root, jax.Array) else _split
     return Inference(**split(table, level), **spread._asdict(), cov="classical", joint=True)
 
 
 @on_host
-def _table(
-    params: Params, root: Values, centre: Values, estimated: Values, df: Values, level: Values
-) -> Float[Values, "6 q ..."]:
+def _table(spread: Spread, level: Values) -> Float[Values, "6 q ..."]:
     """The `_COLUMNS`, each with the intercept first."""
-    xp = namespace(level)
-    root = uncentred(root, centre)
-    # Scaled, so that an error whose square would overflow or underflow survives.
-    largest = xp.maximum(abs(root).max(-1), xp.finfo(root.dtype).tiny)
-    se = largest * xp.linalg.norm(root / largest[..., None], axis=-1)
-    se, estimate = xp.where(estimated, se, xp.nan), stacked(params)
+    xp, params, df = namespace(level), spread.estimate, spread.df_test
+    known = has_error(spread.estimated, spread.centre, spread.bread)
+    se = xp.where(known, norm(uncentred(spread.root, spread.centre)), xp.nan)
+    estimate = stacked(params)
     log_p = two_sided_log_p(estimate / se, df)
     alpha = xp.where((level > 0) & (level < 1), 1 - level, xp.nan)
     if xp is np and alpha.ndim == df.ndim == 0:

@@ -12,6 +12,11 @@ from jaxreg.maths.losses import Params
 
 Covariance = Literal["classical", "HC0", "HC1", "HC2", "HC3", "cluster"]
 
+UNCORRECTED = ("HC0", "HC1", "cluster")
+"""The robust covariances that do not allow for leverage."""
+# An error is unknown if more than this share of its variance lies in saturated directions.
+MAX_SATURATED_SHARE = 0.01
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -23,7 +28,8 @@ class Inference:
     K - 1 contrasts with class 0. Where parameters form one vector, the *flat order* is outcome by
     outcome with the intercept first, so coefficient ``j`` of outcome ``k`` is number
     ``k * (p + 1) + 1 + j``. An aliased coefficient, or an intercept that was not fitted, keeps its
-    place with an estimate of 0 and NaN for the rest.
+    place with an estimate of 0 and NaN for the rest. An estimate that rests on a single row under
+    HC0 or HC1, or on a single cluster, has NaN for the rest too.
 
     Attributes
     ----------
@@ -66,6 +72,9 @@ class Inference:
         The kind of covariance.
     joint
         Whether the covariance between outcomes is known.
+    bread
+        For HC0, HC1 and clusters: like ``root`` for the inverse Hessian, and then its part in the
+        directions that one row or cluster fits exactly. If there are none, it is zeros or None.
 
     Examples
     --------
@@ -95,11 +104,12 @@ class Inference:
     root: Float[Values, "*batch m q r"]
     cov: Covariance = field(metadata={"static": True})
     joint: bool = field(metadata={"static": True})
+    bread: Float[Values, "*batch 2 m q s"] | None = None
 
     @property
     def covariance(self) -> Float[Values, "*batch mq mq"]:
         """The covariance of all the parameters, in the flat order. NaN where it is unknown."""
-        return _covariance(self.root, self.centre, self.estimated, self.joint)
+        return _covariance(self.root, self.centre, self.estimated, self.joint, self.bread)
 
 
 def uncentred(
@@ -110,6 +120,24 @@ def uncentred(
     return namespace(root).concatenate([intercept, root[..., 1:, :]], axis=-2)
 
 
+def norm(x: Float[Values, "... r"]) -> Float[Values, "..."]:
+    """Scaled, so that a length whose square would overflow or underflow survives."""
+    xp = namespace(x)
+    largest = xp.maximum(abs(x).max(-1), xp.finfo(x.dtype).tiny)
+    return largest * xp.linalg.norm(x / largest[..., None], axis=-1)
+
+
+def is_saturated(bread: Float[Values, "2 ... s"]) -> Bool[Values, "..."]:
+    """Whether these combinations of the rows of `Inference.bread` rest on one row or cluster."""
+    return norm(bread[1]) > MAX_SATURATED_SHARE**0.5 * norm(bread[0])
+
+
+def has_error(estimated: Values, centre: Values, bread: Values) -> Bool[Values, "*batch m q"]:
+    if bread is None:
+        return estimated
+    return estimated & ~is_saturated(uncentred(namespace(bread).moveaxis(bread, -4, 0), centre))
+
+
 def stacked(params: Params) -> Float[Values, "m q"]:
     """One row for each outcome, with the intercept first."""
     rows = namespace(params.coef).concatenate([params.intercept[None], params.coef])
@@ -117,8 +145,10 @@ def stacked(params: Params) -> Float[Values, "m q"]:
 
 
 @on_host
-def _covariance(root: Values, centre: Values, estimated: Values, joint: Values) -> Values:
-    xp = namespace(root)
+def _covariance(
+    root: Values, centre: Values, estimated: Values, joint: Values, bread: Values
+) -> Values:
+    xp, estimated = namespace(root), has_error(estimated, centre, bread)
     *batch, m, q, r = root.shape
     root = xp.where(estimated[..., None], uncentred(root, centre), xp.nan)
     root = root.reshape(*batch, m * q, r)

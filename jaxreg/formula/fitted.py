@@ -46,6 +46,8 @@ def infer_rows(
 
         raise InputError(re.sub(r"^Row (\d+)", in_frame, str(error))) from None
     inference = jax.tree.map(np.asarray, inference)
+    if inference.bread is not None and not inference.bread.any():
+        inference = replace(inference, bread=None)
     return _recentred(inference, arrays.X[: len(rows)]) if fit.has_intercept else inference
 
 
@@ -57,9 +59,9 @@ def _recentred(inference: Inference, X: Float[np.ndarray, "n p"]) -> Inference:
     sample = X[:: max(1, len(X) // _CENTRE_ROWS)]
     mean = sample.mean(axis=0)
     centre = np.where(np.abs(mean) <= 2 * np.abs(sample).min(axis=0), mean, 0)
-    return replace(
-        inference, centre=centre, root=uncentred(inference.root, inference.centre - centre)
-    )
+    roots = {"root": inference.root, "bread": inference.bread}
+    roots = jax.tree.map(lambda root: uncentred(root, inference.centre - centre), roots)
+    return replace(inference, centre=centre, **roots)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.analysis.result import stacked
+from jaxreg.analysis.result import UNCORRECTED, stacked
 from jaxreg.formula import links
 from jaxreg.formula.encoding import subject
 from jaxreg.formula.fitted import NO_ERRORS, Fitted
+from jaxreg.formula.messages import listing
 from jaxreg.formula.scores import Scores
 from jaxreg.formula.tables import Report, Row, Table
 
@@ -175,6 +176,21 @@ def _score_notes(scores: Scores) -> Iterator[str]:
         yield "In-sample scores flatter a model. For a fair test, evaluate it on held-out rows."
 
 
+def _saturation_notes(model: Fitted) -> Iterator[str]:
+    inference = model.inference
+    if inference is None or inference.cov not in UNCORRECTED or np.any(inference.df_residual <= 0):
+        return
+    unknown = (np.isnan(stacked(inference.se)) & inference.estimated).any(axis=0)
+    if unknown.any():
+        names = np.array(["Intercept", *model.specification.encoding.names])[unknown].tolist()
+        unit = "cluster" if inference.cov == "cluster" else "row"
+        yield (
+            f"There is no robust error for {listing(names)}: each rests on a single {unit}, which "
+            "the model fits exactly, so no residual shows how much it varies. Tests, effects and "
+            f"intervals that rest on such a {unit} are missing too."
+        )
+
+
 def _notes(model: Fitted) -> Iterator[str]:
     specification, inference = model.specification, model.inference
     treated = [f for f in specification.encoding.factors if f.contrast == "treatment"]
@@ -189,6 +205,7 @@ def _notes(model: Fitted) -> Iterator[str]:
             yield "With fewer than 20 clusters, these errors tend to be too small."
     elif inference.cov != "classical":
         yield f"Standard errors are robust to unequal variances ({inference.cov})."
+    yield from _saturation_notes(model)
     if inference is not None and specification.classes:
         yield "Estimates are log-odds. The interval is the Wald interval of the odds ratio."
     if inference is not None and model.figures.get("r2", 0) > 1 - 1e-15:

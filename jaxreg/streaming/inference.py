@@ -12,9 +12,10 @@ from jaxtyping import ArrayLike
 
 from jaxreg.analysis.inference import Spread, check_options, summarise, tabulate
 from jaxreg.analysis.information import Information, Sample
-from jaxreg.analysis.result import Covariance, Inference
+from jaxreg.analysis.result import UNCORRECTED, Covariance, Inference
 from jaxreg.analysis.sample import read, refuse_data, refuse_fit, require_room
 from jaxreg.analysis.sandwich import small_sample_factor
+from jaxreg.analysis.saturation import bread_of
 from jaxreg.errors import InputError
 from jaxreg.models.inputs import read_scalar
 from jaxreg.models.program import Spec
@@ -85,7 +86,7 @@ def infer_batches(
     robust = None
     if cov != "classical":
         robust = _robust_root(source, given.sample, information, setting, spec, cov, joint)
-    spread = _wide(_spread, fit, information, robust, source.total_weight, spec, cov)
+    spread = _wide(_spread, fit, information, robust, source.total_weight, spec, cov, joint)
 
     def finish() -> Inference:
         narrow = jax.device_put(in_precision(dtype, jax.device_get(spread)))
@@ -129,14 +130,15 @@ def _robust_root(
     spec: Spec,
     cov: Covariance,
     joint: bool,
-) -> np.ndarray:
+) -> tuple[np.ndarray, np.ndarray]:
     """The blocks' sandwiches add up, so their roots stack, and QR keeps the stack square."""
     g, d, k, size = information.root.shape
     groups, width = (1, g * size) if joint else (g, size)
-    triangle = np.zeros((groups, 0, width))
+    triangle, missed = np.zeros((groups, 0, width)), np.zeros((g, size, size))
     for block in source.blocks():
         arguments = block, first, information, setting, spec, cov, joint
-        root, is_saturated = map(np.asarray, _wide(robust_root_of_block, *arguments))
+        root, own, is_saturated = map(np.asarray, _wide(robust_root_of_block, *arguments))
+        missed += own
         if is_saturated:
             raise InputError(
                 f"A row has a leverage of 1, so {cov} is undefined: it alone determines a "
@@ -144,15 +146,23 @@ def _robust_root(
             )
         stack = np.concatenate([triangle, root.reshape(groups, width, width).mT], axis=1)
         triangle = np.asarray(np.linalg.qr(stack, mode="r"))
-    return triangle.mT.reshape(g, d, k, width)
+    return triangle.mT.reshape(g, d, k, width), missed
 
 
-@partial(jax.jit, static_argnums=(4, 5))
+@partial(jax.jit, static_argnums=(4, 5, 6))
 def _spread(
-    fit: Fit, information: Information, robust: Any, nobs: Any, spec: Spec, cov: Covariance
+    fit: Fit,
+    information: Information,
+    robust: Any,
+    nobs: Any,
+    spec: Spec,
+    cov: Covariance,
+    joint: bool,
 ) -> Spread:
-    variance = information.variance
+    variance, bread = information.variance, None
+    if cov in UNCORRECTED:
+        bread = bread_of(information.root, robust[1], joint)
     if robust is not None:
         variance = small_sample_factor(information, spec, cov, 0)
-        information = information._replace(root=robust)
-    return summarise(fit, information, variance, nobs, True, spec)
+        information = information._replace(root=robust[0])
+    return summarise(fit, information, variance, bread, nobs, True, spec)

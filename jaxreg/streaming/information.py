@@ -15,8 +15,9 @@ from jaxreg.analysis.information import (
     keeps_digits,
     slack,
 )
-from jaxreg.analysis.result import Covariance
+from jaxreg.analysis.result import UNCORRECTED, Covariance
 from jaxreg.analysis.sandwich import robust_root
+from jaxreg.analysis.saturation import missed_variance
 from jaxreg.design.block import Block, add
 from jaxreg.design.dense import Dense, safe_centre
 from jaxreg.models.program import Spec, as_problem
@@ -171,8 +172,8 @@ def robust_root_of_block(
     spec: Spec,
     cov: Covariance,
     joint: bool,
-) -> tuple[Float[Array, "g d k r"], Bool[Array, ""]]:
-    """A root of this block's part of the sandwich, and whether a row has a leverage of 1."""
+) -> tuple[Float[Array, "g d k r"], Float[Array, "..."], Bool[Array, ""]]:
+    """This block's root of the sandwich, what that misses, and whether HC2 or HC3 is undefined."""
 
     def with_rows(one: Information, setting: Setting) -> Information:
         rows = _rows(block, setting, spec)
@@ -181,4 +182,5 @@ def robust_root_of_block(
     sample = Sample(first.fit, first.inputs._replace(X=block.X), block.weights)
     information = jax.vmap(with_rows)(information, settings)
     root, saturated = robust_root(sample, information, spec, cov, None, joint)
-    return root, saturated < len(block.X)
+    missed = missed_variance(sample, information, spec, None) if cov in UNCORRECTED else 0.0
+    return root, jnp.asarray(missed), saturated < len(block.X)

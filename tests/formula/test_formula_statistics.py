@@ -423,3 +423,28 @@ def test_profile_holds_the_others_at_typical_values(survey):
     close(model.profile("age", points=2, at={"region": "west"}).estimate, model.predict(held))
     with pytest.raises(InputError, match="Did you mean 'region'"):
         model.profile("age", at={"regoin": "west"})
+
+
+def test_a_level_of_one_row_has_no_robust_error_test_or_effect(survey):
+    survey["region"] = survey.region.replace("east", "north").mask(survey.index == 7, "alone")
+    model, r = (
+        formula.linear(LINEAR, survey, cov="HC1"),
+        smf.ols(LINEAR, survey).fit(cov_type="HC1"),
+    )
+    errors = [*r.bse[["age", "income"]], np.nan, np.nan]
+    close(model.coefficients().std_error, [np.nan, *errors])
+    close(model.marginal_effects().std_error, errors)
+    close(model.term_tests().statistic, [*r.tvalues[["age", "income"]] ** 2, np.nan])
+    assert np.flatnonzero(model.intervals().conf_low.isna()).tolist() == [7]
+    assert np.isnan(model.statistics()["f_p_value"])
+    note = "no robust error for 'Intercept', 'region[T.north]', 'region[T.west]': each rests on a"
+    assert note in " ".join(model.summary().notes)
+
+
+def test_fixed_effects_of_the_clusters_leave_the_slopes_their_errors(survey):
+    text, groups = "minutes ~ age + income + region", pd.factorize(survey.region)[0]
+    r = smf.ols(text, survey).fit(cov_type="cluster", cov_kwds={"groups": groups})
+    model = formula.linear(text, survey, clusters="region")
+    close(model.coefficients().std_error, [np.nan, *r.bse[["age", "income"]], np.nan, np.nan])
+    assert "rests on a single cluster" in " ".join(model.summary().notes)
+    assert "no robust error" not in str(formula.linear(text, survey, clusters="street"))
