@@ -265,7 +265,8 @@ class Model(Fitted):
 
         It resamples the clusters if the model has them, and otherwise the observations. Transforms
         such as splines keep their training basis. ``failed`` counts the replicates without an
-        estimate, which widen the intervals: see :func:`jaxreg.bootstrap_interval`.
+        estimate of that coefficient, which widen its interval: see
+        :func:`jaxreg.bootstrap_interval`. If over a fifth lack it, it has no ``std_error``.
         """
         return new_frame(resampling.bootstrap(self, key, replicates, level), self.backend)
 

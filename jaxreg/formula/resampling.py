@@ -17,6 +17,10 @@ from jaxreg.formula.messages import listing, suggestion, warn
 from jaxreg.formula.rows import Rows, account_for, select_rows
 from jaxreg.formula.specification import Arrays
 
+# A row or cluster is missing from at least a quarter of the resamples. If a term fails about as
+# often, it may rest on that one alone, whose own noise the other resamples do not show.
+_MOST_FAILED = 0.2
+
 
 def _sampling_options(model: Fitted, rows: Rows, arrays: Arrays) -> dict[str, Any]:
     """The specification's options, and those that say how the rows were sampled and fitted."""
@@ -43,12 +47,13 @@ def bootstrap(
     stacked = np.concatenate([fits.intercept[:, None], fits.coef], axis=1)
     by_outcome = links.by_outcome(fits, np.moveaxis(np.atleast_3d(stacked), 2, 0))
     values = np.moveaxis(by_outcome, 0, 1)[..., first:].reshape(len(stacked), -1)
-    *figures, failed = jaxreg.bootstrap_interval(values, level)
+    (se, *ends, _), failed = jaxreg.bootstrap_interval(values, level), np.isnan(values).sum(axis=0)
+    figures = np.where(failed > _MOST_FAILED * len(values), np.nan, se), *ends
     table, estimated = report.coefficient_columns(model), inference.estimated[:, first:].ravel()
     table = {name: table[name] for name in ("outcome", "term", "estimate") if name in table}
     for name, figure in zip(("std_error", "conf_low", "conf_high"), figures, strict=True):
         table[name] = np.where(estimated, figure, np.nan)
-    return table | {"failed": np.full(len(estimated), int(failed))}
+    return table | {"failed": failed}
 
 
 def permutation_test(

@@ -44,8 +44,17 @@ def test_a_level_that_resamples_lose_is_reported(survey):
     model = formula.linear(f"minutes ~ {TERMS}", survey)
     with pytest.warns(jaxreg.ReplicateWarning, match="constant or collinear"):
         table = model.bootstrap(KEY, 2000)
-    assert table.failed[0] == pytest.approx(2000 * (298 / 300) ** 300, abs=45)
-    assert np.isinf(table.conf_high).all()
+    assert table.failed.tolist() == [0, 0, 0, 0, pytest.approx(2000 * (298 / 300) ** 300, abs=45)]
+    assert np.isinf(table.conf_high).tolist() == [False, False, False, False, True]
+    robust = formula.linear(f"minutes ~ {TERMS}", survey, cov="HC1").coefficients().std_error
+    assert_allclose(table.std_error[:4], robust[:4], rtol=0.08)
+
+
+def test_a_level_of_one_row_has_no_bootstrap_error(survey):
+    survey["region"] = ["alone", "east"] + ["east", "north"] * 149
+    with pytest.warns(jaxreg.ReplicateWarning):
+        table = formula.linear(f"minutes ~ {TERMS}", survey).bootstrap(KEY, 2000)
+    assert table.std_error.isna().tolist() == [True, False, False, True, True]
 
 
 def test_a_term_is_tested_with_its_interactions(survey):

@@ -135,14 +135,71 @@ def test_failures_are_counted_by_cause_and_hold_nan():
     with pytest.warns(jaxreg.ReplicateWarning, match=counts):
         fits = jaxreg.bootstrap(KEY, X, y, "logistic", B)
     assert_array_equal(fits.status, Status.SEPARATED * separated + Status.INVALID_INPUT * lost)
-    assert np.isnan(stacked(fits)[~ok]).all()
+    assert np.isnan(fits.coef[~ok, 2]).all()
+    # With the rare column's coefficient at infinity, its rows say nothing of the others.
+    rest = [reference("logistic", X[2:, :2], y[2:], w[2:]) for w in weights[~ok]]
+    assert_allclose(stacked(fits)[~ok, :3], rest, atol=1e-6)
     expected = [reference("logistic", X, y, w) for w in weights[ok]]
     assert_allclose(stacked(fits)[ok], expected, atol=1e-6)
     interval = jaxreg.bootstrap_interval(fits)
     assert interval.failed == (~ok).sum()
-    assert_array_equal(interval.conf_high.coef, np.inf)
+    assert_array_equal(np.isinf(interval.conf_high.coef), [False, False, True])
     unchecked = jaxreg.bootstrap(KEY, X, y, "logistic", B, check=False)
     assert_array_equal(unchecked.coef, fits.coef)
+
+
+def with_rare_reference(model):
+    """Two dummies, which add up to 1 in all but the first few rows."""
+    X, y = simulate(model)
+    rare = 2 if model in ("linear", "logistic") else 3
+    X[:, 1:], y[:rare] = np.eye(2)[np.arange(N) % 2], np.arange(rare)
+    X[:rare, 1:] = 0
+    return X, y, rare
+
+
+@pytest.mark.parametrize(
+    ("model", "dtype", "l2"),
+    [
+        ("linear", np.float64, 0),
+        ("logistic", np.float32, 0),
+        ("logistic", np.float64, 0.1),
+        ("softmax", np.float64, 0),
+    ],
+)
+def test_losing_the_reference_level_spares_the_slope_alone(model, dtype, l2):
+    X, y, rare = with_rare_reference(model)
+    X, options = (X + np.array([2000, 0, 0])).astype(dtype), {"l2": [l2, 0, 0]} if l2 else {}
+    fits = jaxreg.bootstrap(KEY, X, y, model, B, check=False, **options)
+    present = resamples()[:, :rare] > 0
+    failed = ~present.any(1) if model == "linear" else ~present.all(1)
+    assert failed.any()
+    assert_array_equal(fits.status != Status.OK, failed)
+    assert np.isnan(stacked(fits)[failed][:, [0, 2, 3]]).all()
+    for w, slope in zip(resamples()[failed, rare:], fits.coef[failed, 0], strict=True):
+        penalty = np.array([l2 * N / w.sum(), 0])
+        wanted = reference(model, X[rare:, :2] - np.array([2000.0, 0]), y[rare:], w, None, penalty)
+        assert_allclose(slope, wanted[1], atol=1e-6 if dtype == np.float64 else 1e-3)
+
+
+def test_a_completely_separated_replicate_determines_nothing():
+    X, _ = simulate("logistic")
+    y = (X[:, 0] > np.median(X[:, 0])) ^ (np.arange(N) == X[:, 0].argmax())
+    fits = jaxreg.bootstrap(KEY, X, y * 1.0, "logistic", B, check=False)
+    separated = np.array([is_separated(X[w > 0], y[w > 0]) for w in resamples()])
+    assert separated.any()
+    assert_array_equal(np.isnan(stacked(fits)), np.tile(separated[:, None], P + 1))
+
+
+def test_a_separate_fit_fails_alone():
+    X, y = simulate("one_vs_rest")
+    y = np.where(np.arange(N) < 2, 2, y % 2)
+    X[:2] = np.median(X, axis=0)
+    fits = jaxreg.bootstrap(KEY, X, y, "one_vs_rest", B, check=False)
+    absent = resamples()[:, :2].sum(1) == 0
+    assert absent.any()
+    assert np.isnan(fits.coef[absent, :, 2]).all()
+    wanted = [reference("logistic", X, 1.0 * (y == 0), w) for w in resamples()]
+    assert_allclose(stacked(fits)[..., 0], wanted, atol=1e-6)
 
 
 def test_a_column_that_is_aliased_in_all_the_rows_fails_no_replicate():
@@ -173,6 +230,14 @@ def test_a_replicate_has_the_derivative_of_its_fit(x64):
     slope = jax.grad(lambda y: jaxreg.bootstrap(KEY, X, y, "linear", B).coef[3, 0])(y)
     Z = np.column_stack([np.ones(N), X])
     assert_allclose(slope, np.linalg.solve(Z.T * w @ Z, Z.T * w)[1], atol=1e-8)
+
+
+def test_a_replicate_that_lost_a_column_has_the_derivative_of_the_rest(x64):
+    X, y, rare = with_rare_reference("linear")
+    index = resamples()[:, :rare].sum(1).argmin()
+    slope = jax.grad(lambda y: jaxreg.bootstrap(KEY, X, y, "linear", B).coef[index, 0])(y)
+    Z = X.T * resamples()[index]
+    assert_allclose(slope, np.linalg.solve(Z @ X, Z)[0], atol=1e-8)
 
 
 @given(st.integers(2, 300), st.integers(0, 8), st.sampled_from([50, 80, 90, 95, 99]))

@@ -1,6 +1,7 @@
 """The bootstrap: one fit for each resample of the rows or clusters."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Unpack, cast
@@ -9,11 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from jaxreg.analysis.calls import unsharded, with_precisions, within_trace
 from jaxreg.analysis.many.chunks import amended, chunk_size, over_chunks, read_count
 from jaxreg.analysis.many.draws import Urn, draws_per_resample, fill_urn, read_key
+from jaxreg.analysis.many.estimable import solve_estimable
 from jaxreg.analysis.many.nearby import has_room
 from jaxreg.analysis.many.reweighted import Base, refit, survey_base
 from jaxreg.design.batching import retry
@@ -24,8 +26,7 @@ from jaxreg.models.inputs import Inputs
 from jaxreg.models.program import Spec, as_fit, as_problem, one_fit_per_output, run, spoil_if_failed
 from jaxreg.models.result import Fit, Model
 from jaxreg.precision import is_traced
-from jaxreg.solvers.implicit import solve_differentiably
-from jaxreg.solvers.solve import Solver, has_quick_route, solve_carefully, solve_quickly
+from jaxreg.solvers.solve import has_quick_route, solve_quickly
 
 _CAUSES = {
     Status.SEPARATED: "separated or lacking a class",
@@ -35,7 +36,7 @@ _CAUSES = {
 
 
 class ReplicateWarning(UserWarning):
-    """Some bootstrap replicates have no estimate. The message counts them by cause.
+    """Some bootstrap replicates lack an estimate. The message counts them by cause.
 
     Examples
     --------
@@ -58,6 +59,17 @@ class _Population(NamedTuple):
     full: Fit
 
 
+class _Resample(NamedTuple):
+    inputs: Inputs
+    # What the weights in `inputs` were multiplied by.
+    factors: Float[Array, " n"]
+    was_aliased: Bool[Array, " p"]
+    base: Base | None
+
+
+_Fitter = Callable[[Spec, _Resample], Fit]
+
+
 def bootstrap(
     key: PRNGKeyArray,
     X: ArrayLike,
@@ -74,9 +86,10 @@ def bootstrap(
     """Fit the model to resamples of the rows, drawn with replacement.
 
     The result is a :class:`Fit` with a leading axis, for :func:`bootstrap_interval` or
-    :func:`predict`. A replicate that fails holds NaN and its status. One in which a column becomes
-    constant or collinear fails too, as ``INVALID_INPUT`` with that column ``aliased``. A direct
-    call counts the failures in a :class:`ReplicateWarning`, unless ``check`` is False.
+    :func:`predict`. A replicate fails if it is separated, or as ``INVALID_INPUT`` if a column
+    becomes constant or collinear. It then holds its status, and NaN for each parameter that it does
+    not determine. The others keep their estimates. A direct call counts the failures in a
+    :class:`ReplicateWarning`, unless ``check`` is False.
 
     Parameters
     ----------
@@ -138,7 +151,8 @@ def describe_failures(fits: Fit) -> str:
         return ""
     return (
         f"{counts[1:].sum():,} of {counts.sum():,} replicates failed: {', '.join(causes)}. They "
-        "hold NaN, and widen the intervals. A penalty, firth=True or merging rare levels may help."
+        "hold NaN for the coefficients that they do not determine, which widens those intervals. "
+        "A penalty, firth=True or merging rare levels may help."
     )
 
 
@@ -147,16 +161,13 @@ def _directly(population: _Population, spec: Spec, replicates: int) -> Fit:
     inputs, full, everyone = population.inputs, population.full, np.arange(replicates)
     size, population = _chunk_size(population, spec, replicates), jax.device_put(population)
     is_regular = has_quick_route(spec.firth, spec.optimizer) and not np.any(full.aliased)
-    solver = solve_quickly if is_regular else solve_carefully
-    if is_regular and _can_refit(inputs, spec):
-        first = partial(_nearby_chunk, population, _survey(population.inputs, spec), spec)
-    else:
-        first = partial(_chunk, population, solver, spec)
+    base = _survey(population.inputs, spec) if is_regular and _can_refit(inputs, spec) else None
+    first = partial(_chunk, _quickly if is_regular else _carefully, spec, population, base)
     fits = over_chunks(first, everyone, size, "Bootstrap")
 
     failed = everyone[fits.status != Status.OK]
     if is_regular and len(failed) and full.status == Status.OK:
-        careful = partial(_chunk, population, solve_carefully, spec)
+        careful = partial(_chunk, _carefully, spec, population, None)
         fits = amended(fits, failed, over_chunks(careful, failed, 1, "Hard replicates"))
     result: Fit = jax.device_put(fits)
     return result
@@ -167,10 +178,9 @@ def _within_trace(population: _Population, spec: Spec, replicates: int) -> Fit:
     urn, full = lax.stop_gradient((population.urn, population.full))
     inputs = population.inputs._replace(init=full.params)
     population = _Population(population.key, urn, inputs, full)
-    compute = partial(_chunk, population, solve_differentiably, spec)
-    if has_quick_route(spec.firth, spec.optimizer) and _can_refit(inputs, spec):
-        base = _survey(lax.stop_gradient(inputs), spec)
-        compute = partial(_each, partial(_nearby_or_carefully, spec, base), population, spec)
+    has_base = has_quick_route(spec.firth, spec.optimizer) and _can_refit(inputs, spec)
+    base = _survey(lax.stop_gradient(inputs), spec) if has_base else None
+    compute = partial(_chunk, _either_way, spec, population, base)
     size = _chunk_size(population, spec, replicates)
     fits: Fit = over_chunks(compute, np.arange(replicates), size, None)
     return fits
@@ -199,53 +209,52 @@ def _survey(inputs: Inputs, spec: Spec) -> Any:
     return one_fit_per_output(survey_base, problem, spec) if spec.outputs else survey_base(problem)
 
 
-@partial(jax.jit, static_argnums=(1, 2))
-def _chunk(population: _Population, solver: Solver, spec: Spec, members: Array) -> Fit:
-    return _each(lambda inputs, _: run(inputs, False, solver, spec)[0], population, spec, members)
-
-
-@partial(jax.jit, static_argnums=2)
-def _nearby_chunk(population: _Population, base: Base, spec: Spec, members: Array) -> Fit:
-    return _each(partial(_nearby, spec, base), population, spec, members)
-
-
-def _each(fitter: Any, population: _Population, spec: Spec, members: Int[Array, " size"]) -> Fit:
-    """`fitter(inputs, factors)` for each member, whose resample depends on its number alone."""
+@partial(jax.jit, static_argnums=(0, 1))
+def _chunk(
+    fitter: _Fitter, spec: Spec, population: _Population, base: Base | None, members: Array
+) -> Fit:
+    """A fit for each member, whose resample depends on its number alone."""
     key, urn, inputs, full = population
 
     def replicate(number: Array) -> Fit:
         factors = urn.draw(jax.random.fold_in(key, number), len(inputs.y), spec.dtype)
         weights = factors if inputs.weights is None else factors * inputs.weights.astype(spec.dtype)
-        fit = fitter(inputs._replace(weights=weights), factors)
-        # The 0 of a newly aliased column is no estimate, and changes what the others mean.
-        vanished = ((fit.coef == 0) & (full.coef != 0)).any(tuple(range(1, fit.coef.ndim)))
-        is_lost = (fit.status == Status.OK) & (fit.aliased & (~full.aliased | vanished)).any()
-        status = jnp.where(full.status == Status.OK, fit.status, full.status)
-        status = jnp.where(is_lost | ~urn.is_valid, jnp.int32(Status.INVALID_INPUT), status)
-        return spoil_if_failed(replace(fit, status=status), jnp.array(False))
+        fit = fitter(spec, _Resample(inputs._replace(weights=weights), factors, full.aliased, base))
+        shared = jnp.where(urn.is_valid, full.status, jnp.int32(Status.INVALID_INPUT))
+        spoilt = spoil_if_failed(replace(fit, status=shared), jnp.array(False))
+        return replace(spoilt, status=jnp.where(shared == Status.OK, fit.status, shared))
 
     return jax.vmap(replicate)(members)
 
 
-def _nearby(spec: Spec, base: Base, inputs: Inputs, factors: Array) -> Fit:
+def _quickly(spec: Spec, resample: _Resample) -> Fit:
+    """Only the status `OK` means anything."""
+    inputs, factors, _, base = resample
+    if base is None:
+        return run(inputs, False, solve_quickly, spec)[0]
     solve = partial(refit, factors=factors, family=spec.family, intercept=spec.intercept)
     solution = jax.vmap(solve)(base) if spec.outputs else solve(base)
     return as_fit(solution, as_problem(inputs, spec), spec)[0]
 
 
+def _carefully(spec: Spec, resample: _Resample, differentiably: bool = False) -> Fit:
+    problem = as_problem(resample.inputs, spec)
+    solve = partial(solve_estimable, resample.was_aliased, differentiably)
+    separate = spec.has_separate_fits
+    solution = one_fit_per_output(solve, problem, spec) if separate else solve(problem)
+    return as_fit(solution, problem, spec)[0]
+
+
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _nearby_or_carefully(spec: Spec, base: Base, inputs: Inputs, factors: Array) -> Fit:
-    def carefully(inputs: Inputs) -> Any:
-        return run(inputs, False, solve_carefully, spec)[0]
+def _either_way(spec: Spec, resample: _Resample) -> Fit:
+    if not has_quick_route(spec.firth, spec.optimizer):
+        return _carefully(spec, resample)
+    fit = _quickly(spec, resample)
+    carefully: Callable[[_Resample], Fit] = partial(_carefully, spec)
+    return retry(carefully, resample, fit.status != Status.OK, fit)
 
-    fit = _nearby(spec, base, inputs, factors)
-    return retry(carefully, inputs, fit.status != Status.OK, fit)
 
-
-@_nearby_or_carefully.defjvp
+@_either_way.defjvp
 def _(spec: Spec, primals: Any, tangents: Any) -> Any:
-    def differentiably(inputs: Inputs) -> Any:
-        return run(inputs, False, solve_differentiably, spec)[0]
-
-    tangent = jax.jvp(differentiably, primals[1:2], tangents[1:2])[1]
-    return _nearby_or_carefully(spec, *primals), tangent
+    tangent = jax.jvp(partial(_carefully, spec, differentiably=True), primals, tangents)[1]
+    return _either_way(spec, *primals), tangent

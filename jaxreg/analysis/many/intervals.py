@@ -20,13 +20,13 @@ class BootstrapInterval(NamedTuple):
     Attributes
     ----------
     se
-        The standard deviation of the replicates that did not fail.
+        The standard deviation of the replicates that hold a value.
     conf_low
         The lower end of the percentile interval.
     conf_high
         Its upper end.
     failed
-        How many replicates failed.
+        How many replicates lack any of their values.
 
     Examples
     --------
@@ -49,7 +49,8 @@ def bootstrap_interval(replicates: Fit | ArrayLike, level: ArrayLike = 0.95) -> 
 
     The ends are the k-th smallest and the k-th largest of B replicates, where k is
     ``(B + 1) * (1 - level) / 2`` rounded down. A failed replicate might have fallen anywhere, so
-    it counts as beyond both ends. With k failures or more, or k = 0, the interval is unbounded.
+    it counts as beyond both ends, for each value that it lacks. With k such failures or more, or
+    k = 0, that value's interval is unbounded.
 
     Parameters
     ----------
@@ -91,7 +92,8 @@ def _of_params(params: Params, aliased: Values, level: Any) -> BootstrapInterval
     is_aliased = aliased.any(0).reshape(-1, *[1] * (params.coef.ndim - 2))
     is_aliased = is_aliased & ~(abs(params.coef) > 0).any(0)
     coef = jax.tree.map(lambda figure: xp.where(is_aliased, xp.nan, figure), coef[:3])
-    return BootstrapInterval(*map(Params, coef, intercept), intercept.failed)  # type: ignore[call-arg]
+    lacks = [xp.isnan(values).any(tuple(range(1, values.ndim))) for values in params]
+    return BootstrapInterval(*map(Params, coef, intercept), (lacks[0] | lacks[1]).sum())  # type: ignore[call-arg]
 
 
 @on_host
