@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxreg.labels import check_columns, check_rows
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -100,6 +102,9 @@ def keeps_precision(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        named = dict(zip(names, args, strict=False), **kwargs)
+        check_rows(**named)
+        check_columns(named.get("params"), named.get("X"))
         positional = [
             _as_array(name, value) for name, value in zip_longest(names[: len(args)], args)
         ]

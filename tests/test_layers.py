@@ -7,7 +7,7 @@ import jaxreg
 
 PACKAGE = Path(jaxreg.__file__).parent
 LAYERS = [
-    {"errors", "extras", "precision", "progress"},
+    {"errors", "extras", "labels", "precision", "progress"},
     {"maths"},
     {"design"},
     {"solvers"},

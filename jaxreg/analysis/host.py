@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.errors import InputError
+from jaxreg.labels import check_columns, check_rows
 from jaxreg.models.arrays import as_numbers
 from jaxreg.precision import is_traced
 
@@ -42,6 +43,8 @@ def on_host(function: Callable[P, T]) -> Callable[P, T]:
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
+        check_rows(**bound.arguments)
+        check_columns(bound.arguments.get("inference"), bound.arguments.get("X"))
         given = {k: _read(k, v) for k, v in bound.arguments.items() if k not in _STATIC}
         leaves = jax.tree.leaves(given)
 

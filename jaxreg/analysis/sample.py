@@ -16,8 +16,9 @@ from jaxreg.design.batching import across_devices, in_chunks
 from jaxreg.design.mesh import gathered, is_sharded, partitioned
 from jaxreg.design.platform import for_platform
 from jaxreg.errors import InputError, Status
+from jaxreg.labels import check_columns, check_offset, check_rows
 from jaxreg.models.arrays import Numbers, cast, working_dtype
-from jaxreg.models.inputs import read_features, read_options, read_per_row
+from jaxreg.models.inputs import read_features, read_offset, read_options, read_per_row
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
 from jaxreg.models.values import check_values, require
@@ -46,12 +47,14 @@ def read(
         raise InputError(f"fit must be a Fit, and come before X, but is a {type(fit).__name__}.")
     if np.ndim(fit.status):
         raise InputError("fit is a batch of fits: map over it with jax.vmap.")
+    check_rows(X=X, y=y, weights=weights, offset=offset, var_weights=var_weights)
+    check_columns(fit, X)
     X, (p, *rest) = read_features(X), fit.coef.shape
     n, outputs = len(X), tuple(rest)
     if X.shape[1] != p:
         raise InputError(f"X has {X.shape[1]} columns, but the fit was made with {p}.")
     y = read_per_row("y", y, (n, *outputs) if fit.model == "linear" else (n,))
-    offset = None if offset is None else read_per_row("offset", offset, (n, *outputs))
+    offset = read_offset(offset, (n, *outputs))
     kinds = {"weights": weights, "var_weights": var_weights}
     kinds = {name: read_per_row(name, w, (n,)) for name, w in kinds.items() if w is not None}
 
@@ -102,6 +105,7 @@ def run(
     """
     require_room(given)
     sample, spec = given.sample, given.spec
+    check_offset(sample.fit, sample.inputs.offset)
     compiled = partial(_run, sample, extra, program, spec, tuple(options.items()), per_row)
     if given.traced:
         result: T = compiled(thorough=True)[0]
@@ -136,7 +140,7 @@ def _run(
     def one(arguments: tuple[Sample, Any]) -> tuple[Any, Checks]:
         sample, extra = arguments
         information = measure(sample, spec, thorough)
-        applies = _applies(sample.fit, information)
+        applies = _applies(sample.fit, information) & check_offset(sample.fit, sample.inputs.offset)
         checks = jax.tree.map(jnp.all, information.checks)
         return program(sample, information, applies, extra, spec, **dict(options)), checks
 

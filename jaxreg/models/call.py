@@ -11,14 +11,15 @@ from jaxtyping import ArrayLike
 
 from jaxreg.design.mesh import gathered, is_sharded
 from jaxreg.errors import InputError
+from jaxreg.labels import check_per_column, check_rows
 from jaxreg.maths.losses import Params
 from jaxreg.models.arrays import Numbers, as_numbers, exact_responses, working_dtype
-from jaxreg.models.inputs import Inputs, read_options, read_per_row
+from jaxreg.models.inputs import Inputs, read_offset, read_options, read_per_row
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit, Model, Scheme
 from jaxreg.models.sharded import largest_label
 from jaxreg.models.sparse import read_any_features
-from jaxreg.precision import is_traced, run_in
+from jaxreg.precision import holds_tracer, is_traced, run_in
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 from jaxreg.solvers.optimizers import check_optimizer
 
@@ -36,7 +37,7 @@ class Options(TypedDict, total=False):
     weights
         Frequencies of shape ``(n,)``: 3 equals three copies of the row, and 0 equals deleting it.
     offset
-        Added to the linear predictor, and of its shape: ``(n,)``, or ``(n, K)``.
+        Added to the linear predictor, and of its shape: ``(n,)``, or ``(n, K)``. Or one number.
     l1
         The lasso penalty ``l1 * abs(coef)``, which gives exact zeros. Otherwise it is like ``l2``.
     l2
@@ -96,7 +97,7 @@ class Call(NamedTuple):
 
 
 def read_call(
-    model: Model,
+    model: Model | None,
     X: Any,
     y: Any,
     given: Options,
@@ -105,14 +106,21 @@ def read_call(
     may_borrow: bool = False,
 ) -> Call:
     """Check everything about a call that does not depend on its values."""
+    check_rows(X=X, y=y, weights=given.get("weights"), offset=given.get("offset"))
+    check_per_column(X, l1=given.get("l1"), l2=given.get("l2"))
+    model = default_model(y, given.get("weights")) if model is None else model
     if not isinstance(model, str) or model not in get_args(Model):
         raise InputError(f"model must be one of {get_args(Model)}, but is {model!r}.")
     X, options = read_any_features(X), _DEFAULTS | given
     y, outputs = _read_responses(model, y, X.shape[0], num_classes, options["weights"])
     _check_structure(model, options, firth, X.shape)
     precise = [X, *([exact_responses(y)] if model == "linear" else [])]
-    if options["offset"] is not None:
-        precise.append(as_numbers("offset", options["offset"]))
+    offset, options["offset"] = (
+        options["offset"],
+        read_offset(options["offset"], (len(y), *outputs)),
+    )
+    if offset is not None and not isinstance(offset, int | float):
+        precise.append(options["offset"])
     dtype = working_dtype(not jax.enable_x64.value and is_traced(X, y, given), *precise)
     inputs = read_options(X, y, outputs, dtype, may_borrow, **options)
     if inputs.l1 is not None and (firth or options["optimizer"] is not None):
@@ -124,6 +132,24 @@ def read_call(
         model, outputs, dtype, bool(options["intercept"]), bool(firth), options["optimizer"]
     )
     return Call(inputs, spec, bool(options["check"]))
+
+
+def default_model(y: Any, weights: Any = None) -> Model:
+    """Linear, unless the responses look like labels. Of traced ones only the type is known."""
+    y = as_numbers("y", y)
+    is_binary = y.dtype == bool
+    if not (is_binary or holds_tracer(y)):
+        values = gathered(y)
+        if not (weights is None or holds_tracer(weights) or values.ndim == 0):
+            values = values[gathered(read_per_row("weights", weights, y.shape[:1])) != 0]
+        ones = np.count_nonzero(values == 1)
+        is_binary = 0 < ones == np.count_nonzero(values) < values.size
+    if is_binary:
+        raise InputError(
+            "y holds only 0 and 1, so say which model is meant: model='logistic', or "
+            "model='linear' for least squares."
+        )
+    return "linear"
 
 
 def _read_responses(

@@ -8,11 +8,12 @@ from jaxtyping import ArrayLike
 
 from jaxreg.design.borrowed import Borrowed, can_borrow
 from jaxreg.errors import InputError, Status
+from jaxreg.labels import column_names
 from jaxreg.models import diagnosis
 from jaxreg.models.arrays import cast_features
 from jaxreg.models.call import Call, Options, read_call
 from jaxreg.models.program import run, run_quickly
-from jaxreg.models.result import Fit, Scheme
+from jaxreg.models.result import Fit, Model, Scheme, labelled
 from jaxreg.models.sparse import Matrix
 from jaxreg.models.values import check_values
 from jaxreg.precision import holds_tracer, is_traced
@@ -39,7 +40,7 @@ def fit_linear(X: Matrix, y: ArrayLike, **options: Unpack[Options]) -> Fit:
     >>> fit.coef.round(6).tolist(), float(fit.intercept.round(6))
     ([2.0], 1.0)
     """
-    return fit_call(read_call("linear", X, y, options, may_borrow=True))
+    return _fit("linear", X, y, options)
 
 
 def fit_logistic(X: Matrix, y: ArrayLike, firth: bool = False, **options: Unpack[Options]) -> Fit:
@@ -64,7 +65,7 @@ def fit_logistic(X: Matrix, y: ArrayLike, firth: bool = False, **options: Unpack
     >>> fit.coef.round(4).tolist()
     [0.9082]
     """
-    return fit_call(read_call("logistic", X, y, options, firth=firth, may_borrow=True))
+    return _fit("logistic", X, y, options, firth=firth)
 
 
 def fit_multiclass(
@@ -102,7 +103,12 @@ def fit_multiclass(
     """
     if scheme not in get_args(Scheme):
         raise InputError(f"scheme must be one of {get_args(Scheme)}, but is {scheme!r}.")
-    return fit_call(read_call(scheme, X, y, options, num_classes, may_borrow=True))
+    return _fit(scheme, X, y, options, num_classes=num_classes)
+
+
+def _fit(model: Model, X: Any, y: Any, options: Options, **structure: Any) -> Fit:
+    call = read_call(model, X, y, options, may_borrow=True, **structure)
+    return labelled(fit_call(call), column_names(X), call.inputs.offset)
 
 
 def fit_call(call: Call) -> Fit:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxreg.design.borrowed import can_borrow
@@ -52,6 +53,16 @@ def read_per_row(name: str, value: Any, shape: tuple[int, ...]) -> Numbers:
             f"{name} has shape {array.shape}, but needs shape {shape}, as X has {shape[0]} rows."
         )
     return array
+
+
+def read_offset(offset: Any, shape: tuple[int, ...]) -> Numbers | None:
+    """An offset of this shape. One number stands for every row's."""
+    if offset is None:
+        return None
+    array = as_numbers("offset", offset)
+    if array.ndim:
+        return read_per_row("offset", array, shape)
+    return (jnp if isinstance(array, jax.Array) else np).full(shape, array)  # type: ignore[no-any-return]
 
 
 def read_scalar(name: str, value: Any) -> Numbers:

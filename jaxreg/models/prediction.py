@@ -10,10 +10,11 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxreg.design.compressed import Compressed
 from jaxreg.errors import InputError
+from jaxreg.labels import check_columns, check_offset, check_rows
 from jaxreg.maths.links import log_sigmoid, sigmoid, softmax
 from jaxreg.maths.losses import Params, linear_predictor
 from jaxreg.models.arrays import LARGE_BYTES, Features, cast, cast_features, working_dtype
-from jaxreg.models.inputs import read_per_row, read_scalar
+from jaxreg.models.inputs import read_offset, read_scalar
 from jaxreg.models.result import Fit, Model
 from jaxreg.models.sparse import Matrix, read_any_features
 from jaxreg.models.values import require, require_finite
@@ -41,7 +42,8 @@ def predict(
         Features, of shape ``(n, p)``, dense or sparse. NaN or infinity raises :class:`InputError`.
         Under a trace, or from a failed fit, such a row gets the response NaN or the class -1.
     offset
-        Added to the linear predictor, and of its shape.
+        Added to the linear predictor, and of its shape, or one number. A fit that was made with
+        an offset needs one: 0 says that none is meant.
     threshold
         For a binary fit: predict 1 where its probability is above this. The default is 0.5.
 
@@ -96,17 +98,21 @@ def _check_fit(fit: object) -> None:
 
 
 def _apply(fit: Fit, X: Any, offset: Any, threshold: Any) -> Array:
+    check_rows(X=X, offset=offset)
+    applies = check_columns(fit, X) & check_offset(fit, offset)
     X, batch = read_any_features(X), np.ndim(fit.status)
     p, *outputs = fit.coef.shape[batch:]
     if X.shape[1] != p:
         raise InputError(f"X has {X.shape[1]} columns, but the fit was made with {p}.")
-    if offset is not None:
-        offset = read_per_row("offset", offset, (len(X), *outputs))
+    offset = read_offset(offset, (len(X), *outputs))
     traced = is_traced(fit, X, offset, threshold)
     dtype = working_dtype(traced, X, fit.coef)
     params, shift, cut = jax.tree.map(
         lambda x: cast("offset", x, dtype), (fit.params, offset, threshold)
     )
+    if applies is not True:
+        applies = applies.reshape(applies.shape + (1,) * len(outputs))
+        params = params._replace(intercept=jnp.where(applies, params.intercept, jnp.nan))
     features: _Logits | Features
     is_on_host = isinstance(X, np.ndarray) and not (traced or batch)
     if is_on_host and (fit.model == "linear" or X.nbytes > LARGE_BYTES):

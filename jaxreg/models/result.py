@@ -1,15 +1,19 @@
 """The result of a fit."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeVar
 
 import jax
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxreg.design.mesh import gathered
+from jaxreg.labels import hash_names
 from jaxreg.maths.losses import Params
 
 Scheme = Literal["softmax", "one_vs_rest", "baseline"]
 Model = Literal["linear", "logistic", Scheme]
+F = TypeVar("F", bound="Fit")
 
 
 @jax.tree_util.register_dataclass
@@ -42,6 +46,10 @@ class Fit:
         Whether an intercept was fitted. If not, ``intercept`` is 0.
     firth
         Whether Firth's bias reduction was applied.
+    has_offset
+        Whether it was made with an offset other than 0, which its predictions then need too.
+    column_hashes
+        A hash of each column's name, to check later frames against. 0 if ``X`` had no names.
 
     Examples
     --------
@@ -60,6 +68,9 @@ class Fit:
     model: Model = field(metadata={"static": True})
     has_intercept: bool = field(metadata={"static": True})
     firth: bool = field(metadata={"static": True})
+    # Leaves, so that fits with other labels have one structure. None until `labelled` sets them.
+    has_offset: Bool[Array, "*batch"] | None = field(default=None, kw_only=True)
+    column_hashes: Int[Array, "*batch p"] | None = field(default=None, kw_only=True)
 
     @property
     def coef(self) -> Array:
@@ -70,3 +81,19 @@ class Fit:
     def intercept(self) -> Array:
         """Shape ``()``, or ``(K,)`` for K classes or responses."""
         return self.params.intercept
+
+
+def labelled(fit: F, names: list[Any], offset: Any) -> F:
+    """The fit or batch, with what later data are checked against."""
+    hashes, has_offset = np.zeros(fit.aliased.shape, np.int32), np.zeros(fit.status.shape, bool)
+    if names:
+        hashes[...] = hash_names(names)
+    if isinstance(offset, jax.core.Tracer):
+        has_offset = jax.numpy.broadcast_to(offset.any(), has_offset.shape)  # type: ignore[assignment]
+    elif offset is not None:
+        has_offset[...] = gathered(offset).any()
+    labels: Any = has_offset[()], hashes
+    if isinstance(fit.status, jax.Array):
+        with jax.ensure_compile_time_eval():  # So that a mistake within a trace can still raise.
+            labels = jax.device_put(labels)
+    return replace(fit, has_offset=labels[0], column_hashes=labels[1])

@@ -20,6 +20,7 @@ _NUMBERS_BY_OUTCOME = ("rank", "df_residual", "dispersion")
 
 
 def write_fit(fit: Fit) -> Document:
+    labels = {"has_offset": fit.has_offset, "column_hashes": fit.column_hashes}
     return {
         "model": fit.model,
         "has_intercept": fit.has_intercept,
@@ -30,6 +31,7 @@ def write_fit(fit: Fit) -> Document:
         "steps": np.asarray(fit.steps),
         "loss": np.asarray(fit.loss),
         "penalised": np.asarray(fit.penalised),
+        **{name: np.asarray(x) for name, x in labels.items() if np.asarray(x).any()},
     }
 
 
@@ -43,6 +45,11 @@ def read_fit(record: Record) -> Fit:
     shapes = {"linear": [one_output, several], "logistic": [one_output]}.get(model, [several])
     outputs = record["intercept"].array("float", *shapes).shape[len(batch) :]
     aliased = record["aliased"].array("bool", (*batch, None))
+    has_offset, hashes = np.zeros(batch, bool), np.zeros(aliased.shape, np.int32)
+    if record.has("has_offset"):
+        has_offset = record["has_offset"].array("bool", batch)
+    if record.has("column_hashes"):
+        hashes = record["column_hashes"].array("int", aliased.shape)
     return Fit(
         params=_read_params(record, aliased.shape[-1], outputs, batch),
         status=status,
@@ -53,6 +60,8 @@ def read_fit(record: Record) -> Fit:
         model=model,
         has_intercept=record["has_intercept"].flag(),
         firth=record["firth"].flag(),
+        has_offset=has_offset,
+        column_hashes=hashes,
     )
 
 

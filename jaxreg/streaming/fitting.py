@@ -11,11 +11,11 @@ from jaxreg.design.dense import safe_centre
 from jaxreg.errors import InputError, Status
 from jaxreg.maths.losses import Params
 from jaxreg.models import diagnosis
-from jaxreg.models.call import Call, Options, read_call
+from jaxreg.models.call import Call, Options, default_model, read_call
 from jaxreg.models.fitters import fit_call
 from jaxreg.models.inputs import DEFAULT_TOL, Inputs
 from jaxreg.models.program import run_quickly
-from jaxreg.models.result import Fit, Model, Scheme
+from jaxreg.models.result import Fit, Model, Scheme, labelled
 from jaxreg.models.values import check_values
 from jaxreg.precision import in_precision, is_traced
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
@@ -31,7 +31,7 @@ _WARM_TOL = 1e-2
 
 def fit_batches(
     batches: Batches,
-    model: Model = "linear",
+    model: Model | None = None,
     num_classes: int | None = None,
     firth: bool = False,
     **options: Unpack[Options],
@@ -49,7 +49,8 @@ def fit_batches(
         list of them, an object that can be iterated many times, or a function that returns a fresh
         iterable. Every pass must give the same rows, in any order.
     model
-        ``"linear"``, ``"logistic"``, ``"softmax"``, ``"one_vs_rest"`` or ``"baseline"``.
+        ``"linear"``, ``"logistic"``, ``"softmax"``, ``"one_vs_rest"`` or ``"baseline"``. The
+        default is as in :func:`fit_path`.
     num_classes
         As for :func:`fit_multiclass`. By default the first pass counts the classes.
     firth
@@ -71,10 +72,14 @@ def fit_batches(
     >>> fit.coef.round(6).tolist(), float(fit.intercept.round(6))
     ([2.0], 1.0)
     """
+    is_default, model = model is None, "linear" if model is None else model
 
     def read(rows: Batch, classes: int | None = num_classes, **changes: Any) -> Call:
         given: Any = options | {"weights": rows.weights, "offset": rows.offset} | changes
         return read_call(model, rows.X, rows.y, given, classes, firth)
+
+    def finish(fit: Fit) -> Fit:
+        return labelled(fit, source.names.get("X", []), source.has_offset)
 
     read_call(model, np.zeros((1, 1)), np.zeros(1), {}, num_classes, firth)
     _refuse_misuse(batches, model, options)
@@ -92,12 +97,14 @@ def fit_batches(
     except InputError:
         if source.bad_rows is None or options.get("check", True):
             raise
-        return fit_call(read(source.bad_rows))
+        return finish(fit_call(read(source.bad_rows)))
     assert census is not None
+    if is_default:
+        default_model(source.responses)
     if model in get_args(Scheme) and num_classes is None:
         num_classes = max(int(np.flatnonzero(census.class_weights)[-1]) + 1, 2)
     call = read(census.sample, num_classes)
-    return fit_call(call) if census.is_complete else _Fitter(source, census, call).fit()
+    return finish(fit_call(call) if census.is_complete else _Fitter(source, census, call).fit())
 
 
 def _refuse_misuse(batches: Any, model: Model, options: Options) -> None:

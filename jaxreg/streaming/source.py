@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxreg.errors import InputError
+from jaxreg.labels import check_columns, check_offset, check_rows, column_names
 from jaxreg.models.arrays import (
     aligned_zeros,
     as_numbers,
@@ -21,7 +22,7 @@ from jaxreg.models.arrays import (
 from jaxreg.models.call import MAX_CLASSES
 from jaxreg.models.inputs import Inputs, read_features, read_per_row
 from jaxreg.models.program import Spec
-from jaxreg.models.result import Model, Scheme
+from jaxreg.models.result import Fit, Model, Scheme
 from jaxreg.models.values import check_values
 from jaxreg.progress import track
 
@@ -89,18 +90,26 @@ def fit_numbers(spec: Spec) -> jax.Array:
 
 
 class Source:
-    """Batches that must hold the same rows on every pass, in any order and any grouping."""
+    """Batches that must hold the same rows on every pass, in any order and any grouping.
 
-    def __init__(self, batches: Batches, model: Model, num_classes: int | None) -> None:
+    If they are for a `fit` that is already made, they must have its columns and offset.
+    """
+
+    def __init__(
+        self, batches: Batches, model: Model, num_classes: int | None, fit: Fit | None = None
+    ) -> None:
         if not (isinstance(batches, Iterable) or callable(batches)):
             raise InputError(f"batches is a {type(batches).__name__}. {HOW_TO_REREAD}")
-        self.batches, self.model, self.num_classes = batches, model, num_classes
+        self.batches, self.model, self.num_classes, self._fit = batches, model, num_classes, fit
         self.passes = self.num_rows = self._num_batches = self._digest = 0
         self.total_weight = np.float64(0)
         # The rows among which a bad value was found, if one was.
         self.bad_rows: Batch | None = None
         self._empty: Batch | None = None
-        self._names: dict[str, list[Any]] = {}
+        self.names: dict[str, list[Any]] = {}
+        self.has_offset = False
+        # Some of the distinct responses: enough to tell whether all are 0 or 1.
+        self.responses = np.zeros(0)
 
     def blocks(self) -> Generator[Batch, None, None]:
         """One pass over the rows that have weight. A linear model's y comes less its offset."""
@@ -115,6 +124,9 @@ class Source:
                 break
             if self.passes == 1:
                 self.total_weight += block.weights.sum(dtype=np.float64)
+                self.has_offset |= block.offset is not None and bool(block.offset.any())
+                if self.model == "linear" and len(self.responses) <= 2:
+                    self.responses = np.union1d(self.responses, block.unpadded().y)
             if self.model == "linear" and block.offset is not None:
                 block = block._replace(y=block.y - block.offset, offset=None)
             yield block
@@ -152,6 +164,9 @@ class Source:
                 if len(batch.X):
                     empty = self._match(batch)
                     self._match_names(given)
+                    if self._fit is not None:
+                        check_columns(self._fit, given[0])
+                        check_offset(self._fit, batch.offset)
                     yield from ((piece, empty) for piece in self._cut(batch, empty))
             except InputError as error:
                 raise InputError(f"In batch {number}: {error}") from None
@@ -191,8 +206,8 @@ class Source:
     def _match_names(self, given: Sequence[Any]) -> None:
         """Frames are read by position, so they must all have the same columns in the same order."""
         for name, part in zip(Batch._fields, given, strict=False):
-            if own := _column_names(part):
-                first = self._names.setdefault(name, own)
+            if own := column_names(part):
+                first = self.names.setdefault(name, own)
                 for place, (found, wanted) in enumerate(zip(own, first, strict=False)):
                     if found != wanted:
                         raise InputError(
@@ -223,6 +238,7 @@ def _read(given: Any, model: Model) -> Batch:
             f"{type(given).__name__}{size}."
         )
     X, y, weights, offset = [*given, None, None][:4]
+    check_rows(X=X, y=y, weights=weights, offset=offset)
     if is_sparse(X):
         raise InputError("X is sparse, but batches must be dense. Yield X.toarray().")
     X, y = np.asarray(read_features(X)), as_numbers("y", y)
@@ -236,13 +252,6 @@ def _read(given: Any, model: Model) -> Batch:
         outputs = offset.shape[1:2] if model in get_args(Scheme) else outputs
         offset = read_per_row("offset", offset, (n, *outputs))
     return Batch(X, y, weights, offset).map(np.asarray)
-
-
-def _column_names(part: Any) -> list[Any]:
-    """Those of a pandas, polars or Arrow table. An array has none."""
-    if hasattr(type(part), "column_names"):
-        return list(part.column_names)
-    return list(part.columns) if hasattr(type(part), "columns") else []
 
 
 def _describe(part: np.ndarray | None) -> str:

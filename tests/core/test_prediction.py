@@ -71,7 +71,7 @@ def test_misuse():
         (lambda: jaxreg.predict(binary, X[:, :2]), "X has 2 columns, but the fit was made with 3"),
         (lambda: jaxreg.predict(binary, X, threshold=50), "threshold is 50"),
         (lambda: jaxreg.predict(linear, X, threshold=0.5), "binary fits"),
-        (lambda: jaxreg.predict(linear, X, offset=1.0), "offset has shape"),
+        (lambda: jaxreg.predict(linear, X, offset=[1.0]), "offset has shape"),
         (lambda: jaxreg.predict_proba(linear, X), "no probabilities"),
         (lambda: jaxreg.predict(X, linear), "fit must be a Fit"),
     ]:

@@ -15,6 +15,7 @@ from jaxreg.analysis.many.chunks import chunk_size, over_chunks, read_count
 from jaxreg.analysis.many.draws import are_counts, list_rows, listed_length, read_key
 from jaxreg.analysis.many.scores import Null, score_statistic, survey_null
 from jaxreg.errors import InputError, SeparationError
+from jaxreg.labels import check_per_column, check_rows
 from jaxreg.models.call import Call, Options, read_call
 from jaxreg.models.diagnosis import listed
 from jaxreg.models.inputs import read_features
@@ -60,7 +61,7 @@ def permutation_test(
     key: PRNGKeyArray,
     X: ArrayLike,
     y: ArrayLike,
-    model: Model = "linear",
+    model: Model | None = None,
     columns: Any = None,
     permutations: int = 9999,
     *,
@@ -83,7 +84,7 @@ def permutation_test(
         The data, with independent rows and one response.
     model
         ``"linear"``, ``"logistic"`` or a multiclass scheme. The schemes all ask the same question,
-        and get the softmax test.
+        and get the softmax test. The default is as in :func:`fit_path`.
     columns
         The number of the column to test, or several numbers, or a mask. The default is all.
     permutations
@@ -115,9 +116,12 @@ def permutation_test(
     key, permutations = read_key(key), read_count("permutations", permutations)
     model = "softmax" if isinstance(model, str) and model in get_args(Scheme) else model
     X, y, weights, offset = map(unsharded, (X, y, weights, offset))
+    check_rows(X=X, y=y, weights=weights, offset=offset)
+    if getattr(columns, "dtype", None) == np.bool_:
+        check_per_column(X, columns=columns)
     options = Options(weights=weights, offset=offset, intercept=intercept)
     call = read_call(model, read_features(X), y, options, num_classes)
-    if model == "linear" and call.spec.outputs:
+    if call.spec.model == "linear" and call.spec.outputs:
         raise InputError("y must be one response. To test each of several, use jax.vmap.")
     tested, traced = _read_columns(columns, call.inputs.X.shape[1]), is_traced(key, call.inputs)
     if not traced:

@@ -23,6 +23,7 @@ from jaxreg.analysis.result import Covariance
 from jaxreg.design.batching import retry
 from jaxreg.design.platform import for_platform, is_accelerator
 from jaxreg.errors import InputError, Status
+from jaxreg.labels import check_rows
 from jaxreg.models.arrays import Numbers, aligned_zeros, as_numbers, working_dtype
 from jaxreg.models.call import Options, read_call
 from jaxreg.models.inputs import Inputs, read_features
@@ -92,7 +93,7 @@ def screen(
     candidates: ArrayLike,
     X: ArrayLike | None,
     y: ArrayLike,
-    model: Model = "linear",
+    model: Model | None = None,
     *,
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
@@ -120,7 +121,7 @@ def screen(
     y
         The responses or labels.
     model
-        ``"linear"``, ``"logistic"`` or a multiclass scheme.
+        ``"linear"``, ``"logistic"`` or a multiclass scheme. The default is as in :func:`fit_path`.
     weights, offset, intercept, num_classes, firth
         As in the fitters.
     cov, var_weights, clusters
@@ -143,6 +144,8 @@ def screen(
     """
     given = tuple(map(unsharded, (candidates, X, y, weights, offset, var_weights, clusters)))
     candidates, X, y, weights, offset, var_weights, clusters = given
+    others = {"offset": offset, "var_weights": var_weights, "clusters": clusters}
+    check_rows(candidates=candidates, X=X, y=y, weights=weights, **others)
     traced = is_traced([x for x in given if isinstance(x, jax.Array)])
     candidates, X = _read_columns(candidates, X, intercept, traced)
     options = Options(weights=weights, offset=offset, intercept=intercept)

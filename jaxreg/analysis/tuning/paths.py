@@ -11,8 +11,9 @@ from jaxreg.analysis.calls import within_trace
 from jaxreg.analysis.host import namespace
 from jaxreg.analysis.tuning.grid import Grid, read_grid
 from jaxreg.analysis.tuning.sweep import Sweep
+from jaxreg.labels import check_per_column, column_names
 from jaxreg.models.call import Options, read_call
-from jaxreg.models.result import Fit, Model
+from jaxreg.models.result import Fit, Model, labelled
 from jaxreg.models.sparse import Matrix
 from jaxreg.precision import is_traced
 
@@ -85,7 +86,7 @@ def _fields_of_fit(fit: Fit) -> dict[str, Any]:
 def fit_path(
     X: Matrix,
     y: ArrayLike,
-    model: Model = "linear",
+    model: Model | None = None,
     l1: ArrayLike | None = None,
     l2: ArrayLike | None = None,
     *,
@@ -103,7 +104,8 @@ def fit_path(
     X, y
         As for the model's fitter.
     model
-        ``"linear"``, ``"logistic"`` or a multiclass scheme.
+        ``"linear"``, ``"logistic"`` or a multiclass scheme. The default is linear, unless ``y`` is
+        all 0 and 1, which is refused.
     l1, l2
         A list is a grid, and a number stays fixed. If neither is a list, the one left out gets an
         automatic grid: the default is a lasso path, ``l2=0.1`` an elastic net, and ``l1=0`` a ridge
@@ -127,7 +129,8 @@ def fit_path(
     >>> path.l1.round(6).tolist(), path.coef.round(6).tolist()
     ([2.0, 1.0, 0.5], [[0.0], [1.0], [1.5]])
     """
+    check_per_column(X, factors=factors)
     call = read_call(model, X, y, cast(Options, options), num_classes)
     call = within_trace(call) if is_traced(l1, l2, factors, ratio) else call
     sweep = Sweep.of(call, read_grid(call, l1, l2, factors, length, ratio), standardise)
-    return Path.of(sweep.fit(), sweep.grid)
+    return labelled(Path.of(sweep.fit(), sweep.grid), column_names(X), call.inputs.offset)

@@ -17,8 +17,9 @@ from jaxreg.analysis.tuning.paths import Path, PathOptions, fits_at
 from jaxreg.analysis.tuning.scores import Score, held_out_scores
 from jaxreg.analysis.tuning.sweep import NO_FOLD, Holdout, Sweep
 from jaxreg.errors import ConvergenceError, InputError, Status
+from jaxreg.labels import check_per_column, check_rows, column_names
 from jaxreg.models.call import Options, read_call
-from jaxreg.models.result import Fit, Model
+from jaxreg.models.result import Fit, Model, labelled
 from jaxreg.models.sparse import Matrix
 from jaxreg.models.values import require
 from jaxreg.precision import holds_tracer, is_traced
@@ -96,7 +97,7 @@ def cross_validate(
     key: PRNGKeyArray | None,
     X: Matrix,
     y: ArrayLike,
-    model: Model = "linear",
+    model: Model | None = None,
     l1: ArrayLike | None = None,
     l2: ArrayLike | None = None,
     *,
@@ -140,16 +141,24 @@ def cross_validate(
     """
     X, y, folds, groups = map(unsharded, (X, y, folds, groups))
     given = {name: unsharded(value) for name, value in options.items()}
+    weights, offset = given.get("weights"), given.get("offset")
+    check_rows(X=X, y=y, weights=weights, offset=offset, folds=folds, groups=groups)
+    check_per_column(X, factors=factors)
     call = read_call(model, X, y, cast(Options, given), num_classes)
     call = within_trace(call) if is_traced(key, l1, l2, factors, ratio, groups) else call
-    if not isinstance(score, str) or score not in get_args(Score)[: 1 + (model != "linear")]:
+    if (
+        not isinstance(score, str)
+        or score not in get_args(Score)[: 2 - (call.spec.model == "linear")]
+    ):
         raise InputError(f"score must be 'loss', or 'error' for a classifier, but is {score!r}.")
     request = read_grid(call, l1, l2, factors, length, ratio)
     if isinstance(folds, str) and folds == "loo":
         _check_leave_one_out(Sweep(call, request.grid, standardise), groups)
-        return _by_leaving_one_out(Sweep.of(call, request, standardise))
-    assigned, count = read_folds(key, call, folds, groups)
-    return _by_folds(Sweep.of(call, request, standardise), assigned, count, score)
+        result = _by_leaving_one_out(Sweep.of(call, request, standardise))
+    else:
+        assigned, count = read_folds(key, call, folds, groups)
+        result = _by_folds(Sweep.of(call, request, standardise), assigned, count, score)
+    return replace(result, path=labelled(result.path, column_names(X), call.inputs.offset))
 
 
 def _by_folds(sweep: Sweep, assigned: Array, count: int, score: Score) -> CrossValidation:
