@@ -5,11 +5,8 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-import formulaic
 import numpy as np
-import pandas as pd
 from formulaic.transforms import ContrastsRegistry
 from jaxtyping import Float, Inexact
 
@@ -155,23 +152,19 @@ def learn_encoding(
     formula: Formula, columns: Columns, counts: Numbers, reference: Mapping[str, Level]
 ) -> Encoding:
     factors = {f.name: _learn_factor(f, columns, counts, reference) for f in formula.factors}
-    position = {name: index for index, name in enumerate(factors)}
-    structure = _full_rank_structure(
-        tuple(tuple(position[factor.name] for factor in term) for term in formula.terms),
-        tuple(_spans_intercept(factor) for factor in factors.values()),
-        formula.intercept,
-    )
-    learnt = tuple(factors.values())
-    part = functools.cache(lambda index, reduced: _part(learnt[index], reduced, columns))
-    terms = tuple(
-        Term(
-            tuple(factor.name for factor in term),
-            tuple(tuple(part(*choice) for choice in product) for product in products),
-        )
-        for term, products in zip(formula.terms, structure, strict=True)
-    )
-    _require_few_columns(terms)
-    return Encoding(learnt, terms, formula.intercept)
+    part = functools.cache(lambda name, reduced: _part(factors[name], reduced, columns))
+    widths = {name: len(f.levels or part(name, False).names) for name, f in factors.items()}
+    spanning = {name for name, factor in factors.items() if _spans_intercept(factor)}
+    spanned: set[frozenset[str]] = {frozenset()} if formula.intercept else set()
+    terms, width = [], 0
+    for names in (tuple(factor.name for factor in term) for term in formula.terms):
+        # The design spans each cell of a term, so this bound needs no expansion.
+        _require_few_columns(math.prod(widths[name] for name in names) - formula.intercept, names)
+        products = _full_rank_products(names, spanning, spanned)
+        terms.append(Term(names, tuple(tuple(itertools.starmap(part, p)) for p in products)))
+        width += sum(math.prod(len(p.names) for p in parts) for parts in terms[-1].products)
+        _require_few_columns(width, names)
+    return Encoding(tuple(factors.values()), tuple(terms), formula.intercept)
 
 
 def _learn_factor(
@@ -209,40 +202,35 @@ def _part(factor: Factor, reduced: bool, columns: Columns) -> Part:
     return Part(factor, tuple(f"{factor.name}[{k + 1}]" for k in range(reduced, shape[1])), None)
 
 
-@functools.lru_cache(maxsize=256)
-def _full_rank_structure(
-    terms: tuple[tuple[int, ...], ...], spans_intercept: tuple[bool, ...], intercept: bool
-) -> list[list[list[tuple[int, bool]]]]:
-    """For each term's products, which factors they hold and whether each gives up a column.
+def _full_rank_products(
+    term: Sequence[str], spanning: set[str], spanned: set[frozenset[str]]
+) -> list[list[tuple[str, bool]]]:
+    """A term's products: which factors they hold, and whether each gives up a column.
 
-    That depends only on which factors span the intercept, so formulaic is asked about two
-    stand-in rows.
+    A factor that spans the intercept is the intercept plus its reduced columns, so a term is a sum
+    of pieces, one for each subset of such factors. Those not yet ``spanned`` are added to it, and
+    merged again where they can be. This gives formulaic's columns, without its cubic cost.
     """
-    if not any(spans_intercept):
-        return [[[(index, False) for index in term]] for term in terms]
-    stand_in = pd.DataFrame(
-        {
-            f"f{index}": pd.Categorical([0, 1]) if spans else [0.0, 1.0]
-            for index, spans in enumerate(spans_intercept)
-        }
-    )
-    codes = ["1"] * intercept + [":".join(f"f{index}" for index in term) for term in terms]
-    matrix: Any = formulaic.model_matrix(codes, stand_in, context={}, output="numpy")
-    return [
-        [[(int(f.factor.expr[1:]), f.reduced) for f in product.factors] for product in products]
-        for _, products, _ in matrix.model_spec.structure[intercept:]
-    ]
+    choices = [[(name,), ()] if name in spanning else [(name,)] for name in term]
+    pieces = [frozenset(itertools.chain(*choice)) for choice in itertools.product(*choices)]
+    # Each product is its factors and the reduced among them, with its place in the order.
+    products: dict[tuple[frozenset[str], frozenset[str]], int] = {}
+    for place, piece in enumerate(sorted((p for p in pieces if p not in spanned), key=len)):
+        reduced = piece & spanning
+        while partners := [
+            key for name in reduced if (key := (piece - {name}, reduced - {name})) in products
+        ]:
+            first = min(partners, key=products.__getitem__)
+            del products[first]
+            reduced = first[1]
+        products[piece, reduced] = place
+    spanned.update(pieces)
+    return [[(n, n in reduced) for n in term if n in piece] for piece, reduced in products]
 
 
-def _require_few_columns(terms: Sequence[Term]) -> None:
-    widths = {
-        term.name: sum(math.prod(len(part.names) for part in parts) for parts in term.products)
-        for term in terms
-    }
-    if sum(widths.values()) > MAX_COLUMNS:
-        widest = max(widths, key=widths.__getitem__)
+def _require_few_columns(width: int, term: Sequence[str]) -> None:
+    if width > MAX_COLUMNS:
         raise InputError(
-            f"The formula makes {sum(widths.values()):,} columns, over the limit of "
-            f"{MAX_COLUMNS:,}; {widest!r} alone makes {widths[widest]:,}. Drop terms or "
-            "group levels."
+            f"With {listing([':'.join(term)])}, the formula makes at least {width:,} columns, over "
+            f"the limit of {MAX_COLUMNS:,}. Drop terms or group levels."
         )

@@ -1,6 +1,7 @@
 """Reading columns from the caller's data frame, and answering in the same kind of frame."""
 
 import itertools
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from jaxreg.errors import InputError
 from jaxreg.formula.columns import Categories, Level, Values, as_level, is_missing
-from jaxreg.formula.messages import suggestion
+from jaxreg.formula.messages import listing, suggestion
 
 DataFrame: TypeAlias = Any
 """A pandas or polars data frame. As input, a dictionary of columns counts as pandas."""
@@ -26,6 +27,12 @@ _NUMERIC_OBJECTS = ("integer", "floating", "mixed-integer-float", "decimal", "em
 def _key(name: object) -> str:
     """Spreadsheets leave spaces around headers, and macOS stores accents apart."""
     return unicodedata.normalize("NFC", str(name)).strip("\ufeff").strip()
+
+
+def is_nameless(name: str) -> bool:
+    """Whether this is what pandas, polars, Arrow or R calls a column with a blank header."""
+    pattern = r"Unnamed: [\d.]+|_duplicated_\d+|__UNNAMED__\d+|__index_level_\d+__|\.\.\.\d+|"
+    return bool(re.fullmatch(pattern, name))
 
 
 class Frame:
@@ -63,17 +70,42 @@ class Frame:
         return _key(name)
 
     def _advice(self, name: str) -> str:
-        if any(name in header and set(header) & set(",;\t|") for header in self.names):
-            return f"Its header is {self.names[0]!r}: was the file read with the right separator?"
-        if (
-            sum(header.startswith(("Unnamed: ", "_duplicated_")) for header in self.names)
-            > len(self.names) / 2
-        ):
-            return "Most of its columns have no name: is there a title above the file's header?"
-        advice = suggestion(name, self.names)
+        advice = f"{self._misreading(name)} {suggestion(name, self.names)}".lstrip()
         if any(name in header and not header.isidentifier() for header in self.names):
             advice += " In a formula, put a name with spaces or symbols in `backticks`."
         return advice
+
+    def _misreading(self, name: str) -> str:
+        """How a file that had this column may have been misread, if there is a sign of it."""
+
+        def holds(text: str) -> bool:
+            fields = re.split(r"[,;|\t\r]" if len(self.names) > 1 else r"[,;|\s]", text)
+            return name in (_key(field.strip("\"' ")) for field in fields)
+
+        if getattr(self._data.columns, "nlevels", 1) > 1:
+            return "Its header has several rows. Read the file with one, or join their names."
+        if headers := listing([header for header in self.names if holds(header)], 1):
+            return f"Its header has {headers}: was the file read with the right separator?"
+        first = self.texts(range(min(len(self), 20)))
+        rows = [row for row, texts in enumerate(first) if any(map(holds, texts))]
+        if len(rows) == 1:
+            return (
+                f"That name is in row {rows[0]} (counting from 0): was the file's header read as "
+                "data, perhaps below a title?"
+            )
+        odd = [is_nameless(n) or bool(re.fullmatch(r"-?[\d.,]+", n)) for n in self.names]
+        if 2 * sum(odd) >= len(odd) > 0:
+            return "Many of its names are numbers or blank: was it read with the right header?"
+        return ""
+
+    def texts(self, rows: Sequence[int]) -> list[list[str]]:
+        """The text in each of these rows, and in its label."""
+        numeric, chosen = set(self.numeric_names()), np.array(rows, dtype=np.intp)
+        columns = [self._series(k, chosen) for k, n in enumerate(self.names) if n not in numeric]
+        if self.index is not None:
+            columns += map(self.index[chosen].get_level_values, range(self.index.nlevels))
+        cells = [column.tolist() for column in columns]
+        return [[c[i] for c in cells if isinstance(c[i], str)] for i in range(len(rows))]
 
     def read(self, name: str) -> Values:
         """A copy of a column. Blank text counts as missing."""
@@ -82,7 +114,7 @@ class Frame:
     def numeric_names(self) -> list[str]:
         """The columns whose type is a number or a Boolean."""
         if isinstance(self._data, pd.DataFrame):
-            flags = [dtype.kind in "biuf" for dtype in self._data.dtypes]
+            flags = [t.kind in "biuf" or t.name.startswith("decimal") for t in self._data.dtypes]
         else:
             dtypes = self._data.schema.values()
             flags = [dtype.is_numeric() or dtype == nw.Boolean for dtype in dtypes]
@@ -103,32 +135,64 @@ class Frame:
         once, again = np.unique(chosen, return_inverse=True)
         return np.asarray(self._data[:, once.tolist()].to_numpy(), float)[:, again]
 
-    def is_empty(self, rows: NDArray[np.intp]) -> NDArray[np.bool_]:
-        """Which of these rows hold nothing in any column."""
+    def is_empty(self, rows: NDArray[np.intp], start: int = 0) -> NDArray[np.bool_]:
+        """Which of these rows hold nothing in any column from ``start`` on."""
         empty = np.ones(len(rows), dtype=bool)
-        for position in range(len(self.names)):
+        for position in range(start, len(self.names)):
             if not empty.any():
                 break
-            cells = self._series(position).iloc[rows[empty]]
+            cells = self._series(position, rows[empty])
             blank = [isinstance(cell, str) and not cell.strip() for cell in cells]
             empty[empty] = cells.isna().to_numpy() | blank
         return empty
 
-    def _series(self, position: int) -> pd.Series:
+    def _series(self, position: int, rows: NDArray[np.intp] | None = None) -> pd.Series:
         if isinstance(self._data, pd.DataFrame):
-            return self._data.iloc[:, position]
+            series = self._data.iloc[:, position]
+            if isinstance(series.dtype, pd.ArrowDtype):
+                return _from_arrow(series.array.__arrow_array__(), rows)
+            if isinstance(series.dtype, np.dtype) and not series.dtype.isnative:
+                series = series.astype(series.dtype.newbyteorder())
+            return series if rows is None else series.iloc[rows]
         column = self._data.get_column(self._data.columns[position])
-        if column.dtype.is_integer() and (column.null_count() or column.dtype == nw.Int128):
+        if self.backend == "pyarrow":
+            return _from_arrow(column.to_native(), rows)
+        column = column if rows is None else column[rows]
+        if column.dtype.is_integer() and (column.null_count() or "128" in str(column.dtype)):
             floats = column.cast(nw.Float64).to_numpy()
             return (
                 pd.Series(column.to_list(), dtype=object) if _is_long(floats) else pd.Series(floats)
             )
+        if column.dtype.is_nested():
+            return pd.Series(column.to_list(), dtype=object)
         cells = column.to_numpy()
         if isinstance(column.dtype, nw.Enum):
             return pd.Series(pd.Categorical(cells, categories=column.dtype.categories))
         if column.dtype == nw.Categorical:
             return pd.Series(pd.Categorical(cells))
         return pd.Series(cells, dtype=object if cells.dtype == object else None, copy=False)
+
+
+def _from_arrow(column: Any, rows: NDArray[np.intp] | None) -> pd.Series:
+    """Decode an Arrow column, as pandas can compute on only some of Arrow's layouts."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if pa.types.is_dictionary(column.type):
+        column = (column if rows is None else column.take(rows)).combine_chunks()
+        codes, levels = pd.factorize(
+            _from_arrow(column.dictionary, None), sort=not column.type.ordered
+        )
+        indices = column.indices.cast(pa.int64()).fill_null(-1).to_numpy()
+        return pd.Series(pd.Categorical.from_codes(np.append(codes, -1)[indices], levels))
+    if pa.types.is_run_end_encoded(column.type):
+        column = pc.run_end_decode(column)
+    plain = {"string_view": pa.large_string(), "binary_view": pa.large_binary()}
+    column = column.cast(plain.get(str(column.type), column.type))
+    column = column if rows is None else column.take(rows)
+    if pa.types.is_nested(column.type) or isinstance(column.type, pa.BaseExtensionType):
+        return pd.Series(column.to_pylist(), dtype=object)
+    return pd.Series(pd.arrays.ArrowExtensionArray(column))
 
 
 def _is_long(integers: NDArray[np.float64]) -> bool:

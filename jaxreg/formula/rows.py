@@ -10,8 +10,9 @@ from jaxtyping import Float, Int
 from jaxreg.errors import InputError
 from jaxreg.formula.columns import Categories, Columns, Level, is_missing, recode, take
 from jaxreg.formula.frames import Frame
+from jaxreg.formula.layout import refuse_shifted_columns, refuse_totals
 from jaxreg.formula.messages import IncompleteRowsWarning, warn
-from jaxreg.formula.vetting import as_numbers, refuse_total_row, require_finite
+from jaxreg.formula.vetting import as_numbers, require_finite
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,11 @@ def select_rows(
     """Read the named columns and the weights, and keep the complete rows of positive weight.
 
     ``levels`` gives what a fitted model expects of a column: its levels, or None for numbers.
-    Rows that are ``pooled`` into one answer must not end with their totals.
+    Rows that are ``pooled`` into one answer must not include their totals.
     """
     columns: Columns = {name: frame.read(name) for name in dict.fromkeys(names)}
+    if columns:
+        refuse_shifted_columns(frame)
     counted = np.ones(len(frame), dtype=bool)
     for name in weights:
         columns[name] = _read_weights(frame, name)
@@ -77,7 +80,7 @@ def select_rows(
         complete &= ~missing
     positions, dropped = np.flatnonzero(complete), Dropped()
     if pooled and len(positions):
-        refuse_total_row(columns, positions[-1])
+        refuse_totals(frame, columns, positions)
     if len(positions) < len(frame):
         dropped = _count_dropped(frame, gaps, counted, len(positions))
         columns = take(columns, positions)

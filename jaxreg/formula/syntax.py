@@ -1,10 +1,11 @@
 """From the text of a formula to plain data. No part of the text is run as Python.
 
-formulaic expands the operators. It sees only placeholders for column names, which may hold
+formulaic parses the operators. It sees only placeholders for column names, which may hold
 anything, and each factor that it finds is read into an expression from a fixed grammar.
 """
 
 import ast
+import functools
 import inspect
 import math
 import re
@@ -13,25 +14,23 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from formulaic.errors import FormulaicError
-from formulaic.parser import DefaultFormulaParser
-from formulaic.parser.types import ASTNode, Token
 
 from jaxreg.errors import InputError
-from jaxreg.formula.columns import Level
+from jaxreg.formula.columns import Categories, Level
 from jaxreg.formula.expressions import Call, Column, Expression, columns_of
 from jaxreg.formula.frames import Frame
+from jaxreg.formula.layout import is_filler, refuse_saved_index
 from jaxreg.formula.messages import suggestion
+from jaxreg.formula.operators import Expansion
 from jaxreg.formula.transforms import SMOOTH, STEPS, TRANSFORMS
 
-MAX_EXPANSION = 100_000
-"""The most products that expanding a formula's operators may take."""
 CONTRASTS = ("treatment", "sum", "helmert", "diff", "poly")
 
 _STRING = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
 _WORD = r"""[^\s~+\-*/:^()\[\]{},=<>!&|%'"`]"""
 _CONTRAST = "|".join(name.title() for name in CONTRASTS)
 _PIECE = re.compile(
-    rf"""`(?P<quoted>[^`]+)`|Q\((?P<q>'[^']+'|"[^"]+")\)|(?P<caret>\^)|{_STRING}|%in%"""
+    rf"""`(?P<quoted>[^`]*)`|Q\((?P<q>'[^']+'|"[^"]+")\)|(?P<caret>\^)|{_STRING}|%in%"""
     rf"|(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|\.|True|False|None|np\.pi|contr\.\w+)(?!{_WORD})"
     rf"|(?<=,)\s*(?:{_CONTRAST})(?=\s*[,)])|{_WORD}++(?=\(|\s*=(?!=))|(?P<bare>{_WORD}+)"
 )
@@ -45,7 +44,6 @@ _R_NAMES = {
     "relevel": "Choose a reference level with the reference option.",
     "ns": "A natural spline is cr().",
 }
-_PARSER = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.TWOSIDED)
 
 
 @dataclass(frozen=True)
@@ -84,20 +82,23 @@ class Formula:
 def parse_formula(text: str, frame: Frame, reserved: Collection[str] = ()) -> Formula:
     """Read a formula. Its ``.`` stands for every column but the response and the reserved."""
     reader = _Reader(text, frame)
-    response, terms = reader.expand(reserved)
-    intercept = ["1"] in terms
-    terms = [term for term in terms if term != ["1"]]
+    written = set(reader.names.values())
+    response, terms, intercept = reader.expand(reserved)
+    read = functools.cache(reader.factor)
     offsets = [term for term in terms if any(code.startswith("offset(") for code in term)]
     if any(len(term) > 1 for term in offsets):
         raise InputError("An offset has no coefficient, so it cannot be part of an interaction.")
     formula = Formula(
         reader.factor(response),
-        tuple(tuple(map(reader.factor, term)) for term in terms if term not in offsets),
+        tuple(tuple(map(read, term)) for term in terms if term not in offsets),
         intercept,
         tuple(reader.factor(code.removeprefix("offset(")[:-1]) for (code,) in offsets),
     )
     if formula.response.expression in [factor.expression for factor in formula.factors]:
         raise InputError(f"The response {formula.response.name!r} is also a predictor.")
+    for name in columns_in(formula.factors):
+        if name not in written:
+            refuse_saved_index(frame, name)
     if not formula.terms and not intercept:
         raise InputError(f"The formula {text!r} leaves nothing to estimate.")
     return formula
@@ -118,7 +119,8 @@ class _Reader:
         self.code = _PIECE.sub(self._substitute, text)
 
     def _substitute(self, piece: re.Match[str]) -> str:
-        if name := piece["quoted"] or piece["bare"] or (piece["q"] or "")[1:-1]:
+        name = piece["bare"] or (piece["q"] or "")[1:-1] or piece["quoted"]
+        if name is not None:
             if piece["bare"] and "\uff5e" in name:
                 raise InputError("The formula has a full-width tilde. Type its operators in ASCII.")
             return f" {self._placeholder(self.frame.resolve(name))} "
@@ -134,52 +136,29 @@ class _Reader:
             name = self.names.get(piece[0])
             return piece[0] if name is None else name if name.isidentifier() else f"`{name}`"
 
-        return self.names.get(code) or re.sub(rf"{_STRING}|\w+", spell, code)
+        return self.names[code] if code in self.names else re.sub(rf"{_STRING}|\w+", spell, code)
 
-    def expand(self, reserved: Collection[str]) -> tuple[str, list[list[str]]]:
-        """The response's code, and the codes of each term's factors."""
+    def expand(self, reserved: Collection[str]) -> tuple[str, list[tuple[str, ...]], bool]:
+        """The response's code, the codes of each term's factors, and if there is an intercept."""
         left, tilde, _ = self.code.partition("~")
         if not tilde or not left.strip():
             raise InputError(f"The formula {self.text!r} needs a response, as in 'y ~ x'.")
         taken = {*reserved, *(self.names[word] for word in re.findall(r"\bv\d+_\b", left))}
+        taken.update(name for name in self.frame.names if is_filler(self.frame, name))
         others = [self._placeholder(name) for name in self.frame.names if name not in taken]
-        context = {"__formulaic_variables_available__": others}
+        left_out = set(map(self._placeholder, taken))
         try:
-            tokens = _PARSER.get_tokens_from_formula(self.code, context=context)
-            tree = _PARSER.get_ast_from_tokens(tokens, context=context)
-            if self._size(tree, len(others)) > MAX_EXPANSION:
-                raise InputError(f"The formula expands to over {MAX_EXPANSION:,} products.")
-            parsed = _PARSER.get_terms_from_ast(tree, context=context)
+            return Expansion(others, left_out, self._is_categorical, self._restore).read(self.code)
         except (FormulaicError, RecursionError, SyntaxError, TypeError) as error:
             reason = self._restore(str(error).splitlines()[0])
-            raise InputError(f"Cannot read the formula {self.text!r}. {reason}") from None
-        responses = [factor.expr for term in parsed.lhs for factor in term.factors]
-        if len(responses) != 1:
-            raise InputError("A formula has one response. For arithmetic on it, write I(a - b).")
-        terms = [[factor.expr for factor in term.factors] for term in parsed.rhs]
-        return responses[0], sorted(terms, key=len)
-
-    def _size(self, node: Any, others: int) -> float:
-        """A bound on the products in an expansion, which would otherwise run for hours."""
-        size = 0.0
-        while isinstance(node, ASTNode) and node.operator.symbol in "~+-":
-            node, *rest = node.args  # A loop, as a sum of a thousand columns is as deep.
-            size += sum(self._size(argument, others) for argument in rest)
-        if not isinstance(node, ASTNode):
-            return size + 1
-        sizes = [self._size(argument, others) for argument in node.args]
-        if node.operator.symbol != "**":
-            return size + (math.prod(sizes) + sum(sizes) if sizes else others)
-        base, exponent = node.args
-        if isinstance(base, Token):
-            name = self._restore(base.token)
             raise InputError(
-                f"In a formula, ** and ^ cross terms, so a power of {name!r} is only itself. "
-                f"Write I({name}**2) or poly({name}, 2)."
-            )
-        if not isinstance(exponent, Token) or not re.fullmatch("[1-9]", exponent.token):
-            raise InputError("In a formula, ** and ^ must be followed by a digit from 1 to 9.")
-        return size + math.pow(min(sizes[0], MAX_EXPANSION + 1), int(exponent.token))
+                f"Cannot read the formula {self.text!r}. {reason} Arithmetic goes inside I()."
+            ) from None
+
+    def _is_categorical(self, code: str) -> bool:
+        if code in self.names:
+            return isinstance(self.frame.read(self.names[code]), Categories)
+        return code.startswith("C(")
 
     def factor(self, code: str) -> Factor:
         name = self._restore(code)

@@ -171,6 +171,17 @@ def _learn_bs(
         if knots is not None:
             raise ValueError("give either df or knots")
         knots = _quantiles(x, counts, _whole_number(df, "df", least=degree) - degree)
+        lower, upper = _knots(x, (), lower_bound, upper_bound)
+        # As in R, a knot on a boundary moves an eighth of the way to the next.
+        if inner := [knot for knot in knots if lower < knot < upper]:
+            moved = {lower: lower + (inner[0] - lower) / 8, upper: upper - (upper - inner[-1]) / 8}
+            knots = [moved.get(knot, knot) for knot in knots]
+        # Knots that still tie would cost the spline columns or smoothness.
+        if np.any(np.diff([lower, *knots, upper]) <= 0):
+            distinct = np.unique(x[(lower <= x) & (x <= upper)])
+            if len(distinct) <= df:
+                raise ValueError(f"there are only {len(distinct)} different values; lower df")
+            knots = _quantiles(distinct, np.ones_like(distinct), len(knots))
     return {"knots": _knots(x, knots or (), lower_bound, upper_bound), "degree": degree}
 
 

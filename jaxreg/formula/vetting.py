@@ -1,7 +1,6 @@
 """Refusing columns that would fit without complaint, but not mean what their owner intends."""
 
 import itertools
-import math
 import re
 import unicodedata
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxreg.errors import InputError
-from jaxreg.formula.columns import Categories, Columns, Values, as_categories
+from jaxreg.formula.columns import Categories, Values, as_categories
 from jaxreg.formula.messages import listing
 
 MAX_LEVELS = 100
@@ -80,26 +79,6 @@ def require_finite(values: NDArray[Any], name: str, rows: NDArray[np.intp]) -> N
             f"from 0), and is infinite in {infinite.size} of {len(values)} rows. Correct these "
             "values, or make them missing to leave their rows out."
         )
-
-
-def refuse_total_row(columns: Columns, last: int) -> None:
-    """Refuse a spreadsheet's row of totals, which would swamp the fit, as the last row in use.
-
-    The columns are whole, as a total includes the rows that are left out for a gap elsewhere.
-    """
-    numbers = {name: v for name, v in columns.items() if not isinstance(v, Categories)}
-    labels = (v.codes for v in columns.values() if isinstance(v, Categories))
-    # Totals belong to none of the groups above them.
-    if last < 5 or any(codes[last] in codes[:last] for codes in labels):
-        return
-    for name, values in numbers.items():
-        others, total = values[:last], float(values[last])
-        size = max(abs(float(extreme.reduce(others))) for extreme in (np.fmin, np.fmax))
-        if abs(total) > 3 * size and math.isclose(total, np.nansum(others), rel_tol=1e-4):
-            raise InputError(
-                f"In column {name!r}, row {last} (counting from 0) holds {total:g}, the sum of the "
-                "rows above it. Leave out a row of totals. If it is an observation, move it up."
-            )
 
 
 def vet_factor(column: Categories, name: str) -> None:

@@ -60,7 +60,9 @@ def test_random_formulas(survey, factors, operators, start):
     "terms",
     [
         "(age + gender + region)**2 - gender:region",
-        "region %in% gender",
+        "(age + gender + region + mode)**3",
+        "0 + gender:region:mode + age:gender:region + gender:C(household)",
+        "(age + gender) / (region + income) + gender*gender",
         "C(region, contr.treatment('west')) + C(mode, Treatment(reference='car'))",
         "C(region, contr.helmert) + C(mode, contr.poly) + C(household, contr.diff)",
         "C(gender, Sum)",
@@ -74,6 +76,87 @@ def test_random_formulas(survey, factors, operators, start):
 )
 def test_listed_formulas(survey, terms):
     assert_as_formulaic(f"minutes ~ {terms}", survey)
+
+
+@settings(
+    max_examples=60,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+@given(
+    terms=st.lists(
+        st.lists(st.sampled_from([*FACTORS[:4], "mode"]), min_size=1, unique=True), min_size=1
+    ),
+    start=st.sampled_from(["", "0 + "]),
+)
+def test_terms_without_their_margins(survey, terms, start):
+    assert_as_formulaic(f"minutes ~ {start}{' + '.join(map(':'.join, terms))}", survey)
+
+
+@pytest.mark.parametrize(
+    ("terms", "meaning"),
+    [
+        ("age %in% gender", "age:gender"),
+        ("(age + income) %in% (gender + region)", "age:gender:region + income:gender:region"),
+        ("age * income %in% gender", "age + income:gender + age:income:gender"),
+        ("age:gender - gender", "age:gender"),
+        ("(age + income)**12", "age * income"),
+        ("(age + income)**1", "age + income"),
+        ("gender * (age + gender)", "gender * age"),
+        ("age * . - gender - region - age:(gender + region)", "age * income"),
+        (".**2 - (gender + region):.", "age * income"),
+        (". - minutes", "age + income + gender + region"),
+        ("-1 + gender + 0", "0 + gender"),
+        ("gender - 1 + 1", "gender"),
+    ],
+)
+def test_operators_mean_what_they_do_in_r(survey, terms, meaning):
+    frame = survey[["minutes", "age", "income", "gender", "region"]]
+    pd.testing.assert_frame_equal(*(design(f"minutes ~ {t}", frame) for t in (terms, meaning)))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("y ~ x + (x - 5)**2", "y ~ (x - 1)^2", "y ~ (1 + x)**2", "y ~ (x - u)**2", "y ~ x**0.5"),
+        *("y ~ x*x", "y ~ x:x", "y ~ x/x", "y ~ x*u*x", "y ~ x*(x + u)", "y ~ log(x)*log(x)"),
+        *("y ~ x*(1 - x)", "y ~ (x*u)**2", "y ~ (x:u)**2", "y ~ (x + x)**2", "y ~ u/x**2"),
+        *("y ~ x - u", "y ~ u + (x - u)", "y ~ -x + u", "y ~ u*-x", "y ~ x - offset(u)"),
+        *("y ~ x - 5", "y ~ 2*x", "y ~ 2:x", "y ~ x/2", "y ~ 1/x", "y ~ 2**x", "y ~ x**-1"),
+        *("y ~ . - log(x)", "y - u ~ x", "y*y ~ x", "y - 1 ~ x", "-y ~ x"),
+    ],
+)
+def test_arithmetic_that_would_vanish_is_refused(text):
+    with pytest.raises(InputError, match=r"I\("):
+        design(text, {"y": [1, 3, 2], "x": [1, 2, 4], "u": [3, 5, 9]})
+
+
+def test_many_factors_are_crossed_up_to_the_limit():
+    frame = pd.DataFrame(np.arange(1024)[:, None] >> np.arange(40) % 10 & 1).add_prefix("f")
+    frame = frame.map("ab".__getitem__).assign(y=1.0)
+    ten = frame.columns[:10]
+    for terms in (":".join(ten), "*".join(ten), f"({'+'.join(ten)})**10"):
+        # One row for each cell, so a full-rank coding is square with the intercept.
+        assert np.linalg.matrix_rank(design(f"y ~ {terms}", frame).assign(one=1)) == 1024
+    for operator, count in [(":", 11), ("*", 11), (":", 40), ("*", 40)]:
+        with pytest.raises(InputError, match=r"over the limit|expands to over"):
+            design(f"y ~ {operator.join(frame.columns[:count])}", frame)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_spline_knot_on_the_boundary_moves_in_as_in_r(survey, sign):
+    survey["x"] = sign * survey.income.where(survey.index >= 150, 0)
+    inner = sign * float(np.quantile(sign * survey.x, 2 / 3))
+    expected = design(f"minutes ~ bs(x, knots=[{inner / 8}, {inner}])", survey)
+    np.testing.assert_allclose(design("minutes ~ bs(x, df=5)", survey), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize(("heap", "df"), [(0, 4), (0, 5), (0, 9), (3, 6), (99, 5)])
+def test_spline_of_heaped_values_has_all_its_columns(survey, heap, df):
+    survey["x"] = survey.income.where(survey.index >= 240, heap)
+    basis = design(f"minutes ~ bs(x, df={df})", survey)
+    assert np.linalg.matrix_rank(basis.assign(one=1)) == df + 1
 
 
 def test_cubic_spline_gives_up_a_column_to_the_intercept(survey):
@@ -155,7 +238,7 @@ def test_nothing_is_run(survey, tmp_path, payload):
         ("minutes ~ age**2", r"Write I\(age\*\*2\)"),
         ("minutes ~ log(age)^2", r"Write I\(log\(age\)\*\*2\)"),
         ("minutes ~ age +", "Cannot read the formula"),
-        ("minutes ~ (age - age) / income", "Cannot read the formula"),
+        ("minutes ~ 0 + (age - age) / income", "nothing to estimate"),
         ("minutes ~ (age", "Cannot read the formula"),
         ("minutes ~ age | region", "Cannot read the formula"),
         ("minutes ~ age income", "Cannot read the formula"),
@@ -174,11 +257,11 @@ def test_nothing_is_run(survey, tmp_path, payload):
         ("minutes ~ I(age > 30 & income > 2)", "each comparison in parentheses"),
         ("minutes ~ offset(income) * age", "cannot be part of an interaction"),
         ("minutes ~ factor(household)", r"with C\(\)"),
-        ("minutes ~ 2:age", "uses no column"),
+        ("minutes ~ I(2):age", "uses no column"),
         ("minutes ~ minutes", "also a predictor"),
         ("minutes ~ 0", "nothing to estimate"),
         ("minutes \uff5e age", "full-width"),
-        ("minutes ~ .**9", "expands to over"),
+        ("minutes ~ .**9", "over the limit of 2,000"),
         ("minutes ~ C(age):C(income)", "over the limit of 2,000"),
     ],
 )

@@ -10,14 +10,32 @@ import jax
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 
 from jaxreg import CollinearityWarning, InputError, SeparationError, formula
+from jaxreg.formula.arguments import specify
 
 LINEAR, BINARY, MULTI = (f"{y} ~ age + income + region" for y in ("minutes", "drives", "mode"))
 both_kinds = pytest.mark.parametrize(
     "kind", [pd.DataFrame, pl.from_pandas], ids=["pandas", "polars"]
 )
+
+
+both_readers = pytest.mark.parametrize("read", [pd.read_csv, pl.read_csv], ids=["pandas", "polars"])
+arrow_frames = pytest.mark.parametrize(
+    "kind",
+    [pa.table, lambda c: pd.DataFrame({k: pd.arrays.ArrowExtensionArray(c[k]) for k in c})],
+    ids=["pyarrow", "pandas"],
+)
+
+
+def design(text, frame):
+    """The design matrix, without the cost of a fit."""
+    specification, rows = specify(text, frame, "linear", None, None)
+    encoding = specification.encoding
+    return pd.DataFrame(encoding.matrix(rows.columns, len(rows)), columns=encoding.names)
 
 
 def cycle(values, n=300):
@@ -76,7 +94,7 @@ def test_polars_nan_is_missing(survey):
         formula.linear(LINEAR, frame)
 
 
-@pytest.mark.parametrize("read", [pd.read_csv, pl.read_csv])
+@both_readers
 def test_empty_rows_change_nothing(survey, read):
     survey["drives"], survey["owner"] = survey.drives + 1, survey.age > 30
     lines, empty = survey.to_csv(index=False).splitlines(), "," * (survey.shape[1] - 1)
@@ -208,6 +226,138 @@ def test_totals_are_found_despite_gaps_and_in_held_out_rows(survey):
         with pytest.raises(InputError, match=r"row 300.*row of totals"):
             use(frame)
     assert len(model.predict(frame)) == 301
+
+
+@both_kinds
+@pytest.mark.parametrize("row", [0, 120, 300])
+@pytest.mark.parametrize(
+    ("summed", "label"),
+    [(["age", "income", "minutes"], None), (["income"], "Grand Total"), (["age"], "合计")],
+)
+def test_totals_are_found_in_any_row(survey, kind, row, summed, label):
+    frame = survey[["age", "income", "minutes"]].assign(name="someone")
+    total = {**frame.mean(numeric_only=True), **frame[summed].sum(), "name": label}
+    frame = pd.concat([frame[:row], pd.DataFrame([total]), frame[row:]]).astype({"name": "string"})
+    with pytest.raises(InputError, match=f"row {row} .*row of totals"):
+        design("minutes ~ age + income", kind(frame))
+
+
+@pytest.mark.parametrize("grand", [False, True])
+@pytest.mark.parametrize("above", [False, True])
+def test_subtotals_are_found(survey, grand, above):
+    frame, parts = survey[["minutes", "income"]], []
+    for region, rows in frame.groupby(survey.region):
+        parts += [rows, rows.sum().to_frame(f"{region} total").T][:: -1 if above else 1]
+    parts += [frame.sum().to_frame("All").T] * grand
+    with pytest.raises(InputError, match="row of totals"):
+        design("minutes ~ income", pd.concat(parts))
+
+
+def test_large_observations_are_not_totals(survey):
+    frame = survey[["minutes", "income"]].assign(claims=cycle([0, 0, 0, 1]), firm="other")
+    frame.loc[120, "claims"] = frame.claims.sum()
+    frame.loc[0, ["income", "firm"]] = 5000, "Total"
+    assert len(design("minutes ~ income + claims", frame)) == 300
+    assert len(design("y ~ x", {"y": [4, 1, 0, 1, 1, 1], "x": range(6)})) == 6
+    rng = np.random.default_rng(0)
+    for n in [3, 6, 12, 50] * 50:
+        counts = {name: rng.negative_binomial(1, 0.2, n) for name in "yxu"}
+        assert len(design("y ~ x + u", counts)) == n
+
+
+@both_readers
+@pytest.mark.parametrize("label", [None, "index", "level_0", "ID", "rownames", "X", "...1"])
+def test_dot_refuses_a_saved_index_until_it_is_named(survey, read, label):
+    frame = survey[["minutes", "age"]].set_axis(range(1, 301))
+    frame = read(io.StringIO(frame.to_csv(index_label=label)))
+    name = frame.columns[0]
+    with pytest.raises(InputError, match=f"{name!r}.*saved index"):
+        design("minutes ~ .", frame)
+    assert list(design(f"minutes ~ . - `{name}`", frame)) == ["age"]
+    assert list(design(f"minutes ~ . + `{name}`", frame)) == [name, "age"]
+    assert list(design("minutes ~ age", frame)) == ["age"]
+
+
+def test_dot_keeps_predictors_that_only_resemble_an_index(survey):
+    frame = {"year": range(300), "X": range(1, 301), "index": survey.income, "row": survey.street}
+    assert list(design("y ~ .", frame | {"y": survey.minutes})) == list(frame)
+
+
+@both_readers
+def test_separator_at_the_end_of_each_line_changes_nothing(survey, read):
+    text = survey[["minutes", "age"]].to_csv(index=False, lineterminator=",\n")
+    assert list(design("minutes ~ .", read(io.StringIO(text)))) == ["age"]
+
+
+@pytest.mark.parametrize("first", ["income", "region"])
+def test_columns_shifted_by_a_last_separator_are_refused(survey, first):
+    frame = survey[[first, "minutes", "age", "street"]]
+    text = frame.to_csv(index=False, lineterminator=",\n").replace(",\n", "\n", 1)
+    with pytest.raises(InputError, match="index_col=False"):
+        design("minutes ~ age", pd.read_csv(io.StringIO(text)))
+    for other in (frame.set_index(first), frame.sample(300, replace=True, random_state=0)):
+        assert len(design("minutes ~ age", other.assign(notes=np.nan))) == 300
+
+
+@both_readers
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        *((lambda f, s=s: f.to_csv(index=False, sep=s), "right separator") for s in ";\t| "),
+        (lambda f: "Survey,,\n,,\n" + f.to_csv(index=False), "row 1 .*header read as data"),
+        (lambda f: "Survey\n" + f.to_csv(index=False, sep=";"), "row 0 .*header read as data"),
+        (lambda f: f.to_csv(index=False, header=False), "right header"),
+    ],
+)
+def test_misread_file_is_explained(survey, read, write, message):
+    frame = read(io.StringIO(write(survey[["age", "minutes", "region"]])))
+    with pytest.raises(InputError, match=message):
+        design("minutes ~ .", frame)
+
+
+def test_header_option_that_does_not_suit_the_file_is_explained(survey):
+    for header, message in [(None, "header read as data"), ([0, 1], "several rows")]:
+        with pytest.raises(InputError, match=message):
+            design(LINEAR, pd.read_csv(io.StringIO(survey.to_csv(index=False)), header=header))
+    with pytest.raises(InputError, match=r"no column 'west'\. The choices"):
+        design("minutes ~ west", survey)
+
+
+@arrow_frames
+@pytest.mark.parametrize("storage", [pa.string(), pa.string_view()])
+@pytest.mark.parametrize(("ordered", "names"), [(True, ["mid", "high"]), (False, ["low", "mid"])])
+def test_arrow_dictionary_keeps_its_order_and_its_gaps(kind, storage, ordered, names):
+    levels = pa.array(["low", "mid", "high"], storage)
+    dose = pa.DictionaryArray.from_arrays(pa.array([2, None, 0, 1]), levels, ordered=ordered)
+    with pytest.warns(formula.IncompleteRowsWarning, match=r"dose \(1\)"):
+        got = design("y ~ dose", kind({"y": pa.array([1, 2, 4, 9]), "dose": dose}))
+    assert got.to_dict("list") == {
+        f"dose[T.{name}]": [dose == name for dose in ("high", "low", "mid")] for name in names
+    }
+
+
+@arrow_frames
+@pytest.mark.parametrize(
+    ("values", "convert"),
+    [
+        (["b", "a", None, "b"], lambda a: a.cast(pa.string_view())),
+        (["b", "a", None, "b"], pc.run_end_encode),
+        ([3, 1, None, 3], pc.run_end_encode),
+        ([3, 1, None, 3], lambda a: a.cast(pa.decimal128(21, 2))),
+        ([2**60 + 1, 2**60, None, 2**60 + 1], lambda a: a),
+    ],
+)
+def test_arrow_layout_changes_nothing(kind, values, convert):
+    frame = kind({"y": pa.array([1, 2, None, 9]), "v": convert(pa.array(values))})
+    assert design("y ~ C(v)", frame).to_dict("list") == {f"C(v)[T.{values[0]}]": [1, 0, 1]}
+
+
+def test_polars_wide_integers_are_numbers_and_its_records_are_named():
+    frame = pl.DataFrame({"y": [1, 2, 4], "x": pl.Series([3, 1, 2], dtype=pl.UInt128)})
+    frame = frame.with_columns(pair=pl.struct("y", "x"))
+    assert design("y ~ x", frame).x.tolist() == [3, 1, 2]
+    with pytest.raises(InputError, match="'pair' holds lists or records"):
+        design("y ~ pair", frame)
 
 
 def test_count_that_happens_to_be_a_sum_is_not_a_total():
