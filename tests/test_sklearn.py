@@ -11,8 +11,10 @@ from data import reference, simulate
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn import linear_model
+from sklearn.ensemble import BaggingClassifier
 from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.feature_selection import SelectFromModel
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -83,15 +85,62 @@ def test_the_regressor_is_unpenalised_unless_asked():
         assert ours.fit_.aliased.tolist() == [False] * 3
 
 
-def test_a_class_without_weight_is_deleted():
+def test_a_class_without_weight_keeps_its_column():
     X, y = simulate("softmax")
     labels, kept = NAMES[y.astype(int)], y > 0
-    expected = theirs(class_weight="balanced").fit(X[kept], labels[kept])
-    model = LogisticRegression(class_weight="balanced").fit(X, labels, kept)
-    assert model.classes_.tolist() == ["dog", "eel"]
-    assert_same_coefficients(model, expected)
-    model = LogisticRegression(class_weight={"cat": 0}).fit(X, labels)
-    assert_same_coefficients(model, theirs().fit(X[kept], labels[kept]))
+    expected = theirs().fit(X, labels, kept).predict_proba(X)
+    for model in (
+        LogisticRegression().fit(X, labels, kept),
+        LogisticRegression(class_weight={"cat": 0}).fit(X, labels),
+    ):
+        assert_array_equal(model.classes_, NAMES)
+        assert_allclose(model.predict_proba(X), expected, atol=1e-6)
+        assert np.isfinite(model.decision_function(X)).all()
+
+
+@pytest.mark.parametrize("scheme", ["softmax", "one_vs_rest", "baseline"])
+def test_a_class_without_weight_leaves_the_others_their_odds(scheme):
+    X, y = simulate("softmax")
+    model = LogisticRegression(alpha=0, scheme=scheme, class_weight="balanced")
+    chances = model.fit(X, y, y > 0).predict_proba(X)
+    assert chances[:, 0].max() < 1e-300
+    assert_allclose(chances[:, 1:], model.fit(X[y > 0], y[y > 0]).predict_proba(X), atol=1e-6)
+
+
+@pytest.mark.parametrize(("model", "label"), [("logistic", 0), ("logistic", 1), ("softmax", 2)])
+def test_the_only_class_with_weight_is_certain(model, label):
+    X, y = simulate(model)
+    fitted = LogisticRegression().fit(X, y, y == label)
+    assert_array_equal(fitted.predict(X), label)
+    assert_array_equal(fitted.predict_proba(X)[:, label], 1)
+
+
+@pytest.mark.parametrize("common", [1, 2])
+def test_bagging_a_rare_class(common):
+    X, y = simulate("logistic")
+    y = np.where(np.arange(len(y)) < 1, 2, y % common)
+    ours, expected = (
+        BaggingClassifier(model, n_estimators=6, random_state=1).fit(X, y)
+        for model in (LogisticRegression(), theirs())
+    )
+    assert any(0 not in rows for rows in ours.estimators_samples_)
+    assert_allclose(ours.predict_proba(X), expected.predict_proba(X), atol=1e-6)
+    assert ours.decision_function(X).shape == expected.decision_function(X).shape
+
+
+def test_selection_keeps_all_that_a_lasso_keeps():
+    X = np.random.default_rng(0).normal(size=(200, 6))
+    y = X @ [9, 6, 1, 1, 0, 0]
+    assert SelectFromModel(LinearRegression(l1=0.1)).fit(X, y).get_support().sum() == 4
+    assert SelectFromModel(LinearRegression(l2=0.1)).fit(X, y).get_support().sum() == 2
+    selector = SelectFromModel(LogisticRegression(l1_ratio=1)).fit(X, y > 0)
+    assert_array_equal(selector.get_support(), selector.estimator_.coef_[0] != 0)
+
+
+def test_alpha_is_the_reciprocal_of_c():
+    X, y = simulate("logistic")
+    for alpha, C in [(20, 0.05), (0, 1e30)]:
+        assert_same_coefficients(LogisticRegression(alpha=alpha).fit(X, y), theirs(C=C).fit(X, y))
 
 
 def test_a_search_over_a_pipeline_on_a_frame():
@@ -160,7 +209,9 @@ def test_failures_are_the_fitters_own():
         (LogisticRegression(l1_ratio=2), None, "l1_ratio must be"),
         (LogisticRegression(scheme="ovr"), None, "scheme must be"),
         (LogisticRegression(class_weight={0: -1}), None, r"class_weight\[0\] is -1"),
-        (LogisticRegression(class_weight={0: 0}), None, "two classes or more"),
+        (LogisticRegression(class_weight={0: 0, 1: 0}), None, "no row any weight"),
+        (LogisticRegression(alpha=-1), None, "alpha must be"),
+        (LogisticRegression(alpha=2, C=2), None, "not both"),
         (LinearRegression(l2=[1.0, 2.0]), None, "each of the 3 columns"),
         (LinearRegression(l1=-1), None, r"l1\[0\] is -1"),
         (LinearRegression(), -1, r"sample_weight\[0\] is -1"),

@@ -17,15 +17,17 @@ from jaxreg.errors import ConvergenceError, InputError, SeparationError
 from jaxreg.models.arrays import as_numbers
 from jaxreg.models.fitters import fit_linear, fit_logistic, fit_multiclass
 from jaxreg.models.inputs import read_per_row
-from jaxreg.models.result import Scheme
+from jaxreg.models.result import Fit, Scheme
 from jaxreg.models.values import require
 from jaxreg.sklearn.padding import fit_padded
 
 _FEATURES = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
 _WEIGHT_RULE = "weights must be finite and not negative."
+# A class with no weight has a logit of -inf. Ensembles average logits, so this one is finite.
+_ABSENT_LOGIT = np.log(np.finfo(float).tiny)
 _TRANSLATION = (
-    "In LogisticRegression, a larger l2 is a smaller C, max_steps is max_iter, and classes are "
-    "numbered in sorted order. Only jaxreg.fit_logistic has firth."
+    "In LogisticRegression, a larger l2 is a larger alpha or a smaller C, max_steps is max_iter, "
+    "and classes are numbered in sorted order. Only jaxreg.fit_logistic has firth."
 )
 
 
@@ -103,6 +105,11 @@ class LinearRegression(MultiOutputMixin, RegressorMixin, _LinearModel):  # type:
         self.tol = tol
         self.max_iter = max_iter
 
+    @property
+    def penalty(self) -> str | None:
+        """``"l1"`` for a lasso, of which ``SelectFromModel`` keeps every non-zero coefficient."""
+        return "l1" if np.any(self.l1) and not np.any(self.l2) else None
+
     def fit(self, X: Any, y: Any, sample_weight: ArrayLike | None = None) -> Self:
         """Fit to dense or sparse ``X``. A weight of 3 equals three copies of the row."""
         self._forget()
@@ -127,8 +134,8 @@ class LogisticRegression(ClassifierMixin, _LinearModel):  # type: ignore[misc]
 
     Parameters
     ----------
-    C
-        The reciprocal of the penalty on the *summed* loss. ``numpy.inf`` gives no penalty.
+    alpha, C
+        The penalty on the *summed* loss, or its reciprocal. Set only one. ``alpha=0`` gives none.
     l1_ratio
         The share of the penalty that is a lasso, from 0 to 1. The rest is a ridge.
     class_weight
@@ -141,13 +148,14 @@ class LogisticRegression(ClassifierMixin, _LinearModel):  # type: ignore[misc]
     Attributes
     ----------
     classes_
-        The sorted labels of the rows that have weight.
+        The sorted labels. One whose rows have no weight gets a probability below 1e-300.
     coef_, intercept_
         Of shapes ``(K, p)`` and ``(K,)``. For two classes K is 1, and they predict the second.
     n_iter_
         How many steps the solver tried, of shape ``(1,)``.
     fit_
-        The :class:`~jaxreg.Fit`, whose labels are positions in ``classes_``.
+        The :class:`~jaxreg.Fit`, whose labels number the classes that have weight, in order. It
+        is None if only one has.
 
     Examples
     --------
@@ -160,6 +168,7 @@ class LogisticRegression(ClassifierMixin, _LinearModel):  # type: ignore[misc]
     def __init__(
         self,
         *,
+        alpha: float = 1.0,
         C: float = 1.0,
         l1_ratio: float = 0.0,
         class_weight: dict[Any, float] | str | None = None,
@@ -168,6 +177,7 @@ class LogisticRegression(ClassifierMixin, _LinearModel):  # type: ignore[misc]
         tol: float | None = None,
         max_iter: int | None = None,
     ) -> None:
+        self.alpha = alpha
         self.C = C
         self.l1_ratio = l1_ratio
         self.class_weight = class_weight
@@ -176,25 +186,46 @@ class LogisticRegression(ClassifierMixin, _LinearModel):  # type: ignore[misc]
         self.tol = tol
         self.max_iter = max_iter
 
+    @property
+    def penalty(self) -> str | None:
+        """``"l1"`` for a lasso, of which ``SelectFromModel`` keeps every non-zero coefficient."""
+        return "l1" if self.l1_ratio == 1 else None
+
     def fit(self, X: Any, y: Any, sample_weight: ArrayLike | None = None) -> Self:
         """Fit to dense or sparse ``X``. A weight of 3 equals three copies of the row."""
         self._forget()
         self._check_parameters()
         X, y = validate_data(self, X, y, **_FEATURES)
         check_classification_targets(y)
-        classes, codes, weights = self._weigh_classes(y, _read_weights(sample_weight, len(y)))
-        fitter: Any = partial(fit_multiclass, num_classes=len(classes), scheme=self.scheme)
-        fitter = fit_logistic if len(classes) == 2 else fitter
-        l1, l2 = np.array([self.l1_ratio, 1 - self.l1_ratio]) / (self.C * weights.sum())
+        classes, codes = np.unique(y, return_inverse=True)
+        if len(classes) < 2:
+            raise InputError(f"A classifier needs two classes or more, but y has 1 class: {y[0]}.")
+        weights = self._weigh_classes(classes, codes, _read_weights(sample_weight, len(y)))
+        present = np.bincount(codes, weights) > 0
+        coef, intercept = np.zeros((len(classes), X.shape[1])), np.where(present, 0, _ABSENT_LOGIT)
+        fit = self._fit_present(X, codes, weights, present) if present.sum() > 1 else None
+        if fit is not None:
+            rows = np.flatnonzero(present) if len(classes) > 2 else 1
+            coef[rows], intercept[rows] = fit.coef.T, fit.intercept
+        if len(classes) == 2:
+            coef, intercept = coef[1:], np.diff(intercept)
+        self.fit_, self.coef_, self.intercept_ = fit, coef, intercept
+        self.classes_, self.n_iter_ = classes, np.array([0 if fit is None else fit.steps])
+        return self
+
+    def _fit_present(
+        self, X: Any, codes: np.ndarray, weights: np.ndarray, present: np.ndarray
+    ) -> Fit:
+        fitter: Any = partial(fit_multiclass, num_classes=int(present.sum()), scheme=self.scheme)
+        fitter = fit_logistic if len(present) == 2 else fitter
+        codes = (present.cumsum() - 1).clip(0)[codes]
+        strength = self.alpha / (self.C * weights.sum())
+        l1, l2 = strength * self.l1_ratio, strength * (1 - self.l1_ratio)
         try:
-            self.fit_ = fit_padded(fitter, X, codes, weights, l1, l2, **self._options())
+            return fit_padded(fitter, X, codes, weights, l1, l2, **self._options())
         except (SeparationError, ConvergenceError) as error:
             error.add_note(_TRANSLATION)
             raise
-        self.classes_, self.n_iter_ = classes, np.array([self.fit_.steps])
-        self.coef_ = np.array(self.fit_.coef.T, ndmin=2)
-        self.intercept_ = np.array(self.fit_.intercept, ndmin=1)
-        return self
 
     def decision_function(self, X: Any) -> np.ndarray:
         """The logits: of shape ``(n,)`` for two classes, and ``(n, K)`` for more."""
@@ -211,7 +242,7 @@ class LogisticRegression(ClassifierMixin, _LinearModel):  # type: ignore[misc]
         z = self.decision_function(X)
         if z.ndim == 1:
             return np.asarray(special.log_expit(np.column_stack([-z, z])))
-        z = special.log_expit(z) if self.fit_.model == "one_vs_rest" else z
+        z = special.log_expit(z) if self.fit_ and self.fit_.model == "one_vs_rest" else z
         return np.asarray(special.log_softmax(z, axis=1))
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -221,16 +252,19 @@ class LogisticRegression(ClassifierMixin, _LinearModel):  # type: ignore[misc]
     def _check_parameters(self) -> None:
         if not (isinstance(self.C, Real) and self.C > 0):
             raise InputError(f"C must be a positive number or numpy.inf, but is {self.C!r}.")
+        if not (isinstance(self.alpha, Real) and 0 <= self.alpha < np.inf):
+            raise InputError(f"alpha must be a finite number from 0 up, but is {self.alpha!r}.")
+        if self.alpha != 1 and self.C != 1:
+            raise InputError("Set either alpha or its reciprocal C, not both.")
         if not (isinstance(self.l1_ratio, Real) and 0 <= self.l1_ratio <= 1):
             raise InputError(f"l1_ratio must be a number from 0 to 1, but is {self.l1_ratio!r}.")
         if self.scheme not in get_args(Scheme):
             raise InputError(f"scheme must be one of {get_args(Scheme)}, but is {self.scheme!r}.")
 
     def _weigh_classes(
-        self, y: np.ndarray, weights: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The classes that have weight, each row's place among them, and its whole weight."""
-        labels, codes = np.unique(y, return_inverse=True)
+        self, labels: np.ndarray, codes: np.ndarray, weights: np.ndarray
+    ) -> np.ndarray:
+        """Each row's weight times its class's."""
         totals = np.bincount(codes, weights)
         factors, has_rows = np.ones(len(labels)), totals > 0
         if isinstance(self.class_weight, dict):
@@ -241,13 +275,9 @@ class LogisticRegression(ClassifierMixin, _LinearModel):  # type: ignore[misc]
                 self.class_weight, classes=present, y=present, sample_weight=totals[has_rows]
             )
         require("class_weight", factors, np.isfinite(factors) & (factors >= 0), _WEIGHT_RULE)
-        counts = has_rows & (factors > 0)
-        if counts.sum() < 2:
-            raise InputError(
-                f"A classifier needs two classes or more, but the rows with weight have "
-                f"{counts.sum()} class: {labels[counts].tolist()}."
-            )
-        return labels[counts], (counts.cumsum() - 1).clip(0)[codes], weights * factors[codes]
+        if not factors[has_rows].any():
+            raise InputError("class_weight leaves no row any weight, so there is nothing to fit.")
+        return np.asarray(weights * factors[codes])
 
 
 def _read_weights(sample_weight: Any, n: int) -> np.ndarray:
