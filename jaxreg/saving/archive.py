@@ -4,7 +4,6 @@ import hashlib
 import io
 import json
 import math
-import tokenize
 import zipfile
 from collections.abc import Mapping
 from itertools import repeat
@@ -20,8 +19,7 @@ VERSION = 1
 _MANIFEST, _CHECKSUMS = "jaxreg.json", "SHA256SUMS"
 # Where a ZIP archive holds the name of its first member.
 _FIRST_NAME = slice(30, 30 + len(_MANIFEST))
-_ZIP_ERRORS = (zipfile.BadZipFile, EOFError, OSError, RuntimeError, ValueError)
-_NPY_ERRORS = (KeyError, MemoryError, SyntaxError, TypeError, ValueError, tokenize.TokenError)
+_ZIP_ERRORS = (zipfile.BadZipFile, EOFError, OSError, OverflowError, RuntimeError, ValueError)
 
 
 def pack(document: Document) -> bytes:
@@ -130,6 +128,6 @@ def _read_array(name: str, members: dict[str, bytes]) -> np.ndarray:
     try:
         # Each member serves once, so that the arrays take no more memory than the file.
         array = np.lib.format.read_array(io.BytesIO(members.pop(name)), allow_pickle=False)
-    except _NPY_ERRORS:
+    except Exception:  # NumPy reads the header as a Python literal, and may raise anything.
         raise FormatError(f"{name!r} is missing, or is not an array of numbers") from None
     return np.asarray(array, array.dtype.newbyteorder("="))

@@ -65,6 +65,26 @@ def npy(array):
     return buffer.getvalue()
 
 
+def header_only(shape, descr="<f8"):
+    buffer = io.BytesIO()
+    header = {"descr": descr, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(buffer, header)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("descr", ["<f8", "|V0", ()])
+@pytest.mark.parametrize(
+    "shape", [(10**15,), (2**63,), (10**30,), (2**62, 4), (0, 2**62), (-1, 3), (True,), (1,) * 99]
+)
+def test_an_absurd_array_header_is_refused(shape, descr, path):
+    manifest, members = opened("fit")
+    for name in ("coef", "intercept", "status", "aliased"):
+        with pytest.raises(FormatError, match=r"fit[./]\w+"):
+            jaxreg.load(
+                rewrite(path, manifest, members | {f"fit/{name}.npy": header_only(shape, descr)})
+            )
+
+
 def test_a_file_written_from_the_guide_loads_in_either_byte_order(path):
     manifest, members = opened("fit")
     members["fit/coef.npy"] = npy(np.arange(6, dtype=">f8").reshape(2, 3))
@@ -143,10 +163,6 @@ class Marker:
     ("array", "complaint"),
     [
         (lambda folder: npy(np.array([Marker(folder)])), "not an array of numbers"),
-        (
-            lambda _: npy(np.zeros(1)).replace(b"(1,), }" + b" " * 14, b"(999999999999999,), }"),
-            "not an array",
-        ),
         (lambda _: npy(np.zeros((3, 3))), r"fit.coef has shape \(3, 3\), but needs shape \(2, 3\)"),
         (lambda _: npy(np.zeros((2, 3), complex)), "fit.coef has type complex128"),
     ],
