@@ -82,8 +82,8 @@ def refuse_totals(frame: Frame, columns: Columns, used: NDArray[np.intp]) -> Non
         # Unlabelled totals belong to none of the groups.
         if sums and all(np.count_nonzero(codes == codes[row]) == 1 for codes in labels):
             total = float(numbers[sums[0]][row])
-            # A small count is too easily the sum of a few ones.
-            at_end = row in (used[0], used[-1]) and (abs(total) > 20 or not total.is_integer())
+            # A count of n equals a sum by chance about once in n, and sorting puts it at an end.
+            at_end = row in (used[0], used[-1]) and (abs(total) > 1000 or not total.is_integer())
             others = (n for n in frame.numeric_names() if n != sums[0] and frame.names.count(n) < 2)
             if at_end or any(_dwarfs_as_sum(frame.read(name), row) for name in others):
                 raise _totals_error(sums[0], row, numbers)

@@ -258,7 +258,7 @@ def test_large_observations_are_not_totals(survey):
     frame.loc[120, "claims"] = frame.claims.sum()
     frame.loc[0, ["income", "firm"]] = 5000, "Total"
     assert len(design("minutes ~ income + claims", frame)) == 300
-    assert len(design("y ~ x", {"y": [4, 1, 0, 1, 1, 1], "x": range(6)})) == 6
+    assert len(design("y ~ x", {"y": [36, 9, 8, 7, 6, 6], "x": range(6)})) == 6
     rng = np.random.default_rng(0)
     for n in [3, 6, 12, 50] * 50:
         counts = {name: rng.negative_binomial(1, 0.2, n) for name in "yxu"}
