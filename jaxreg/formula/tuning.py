@@ -5,13 +5,15 @@ from typing import Any, get_args
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike, PRNGKeyArray
+from jaxtyping import ArrayLike, Int, PRNGKeyArray
 
 import jaxreg
+from jaxreg.analysis.calls import one_key
 from jaxreg.analysis.tuning.scores import Score
 from jaxreg.analysis.tuning.validation import CrossValidation
 from jaxreg.errors import InputError
 from jaxreg.formula.arguments import Offset, Reference, specify
+from jaxreg.formula.columns import take
 from jaxreg.formula.expressions import Call, Expression
 from jaxreg.formula.fitting import as_model
 from jaxreg.formula.frames import DataFrame, new_frame
@@ -20,6 +22,9 @@ from jaxreg.formula.model import Model
 from jaxreg.formula.specification import Specification
 from jaxreg.formula.transforms import TRANSFORMS
 from jaxreg.models.result import Model as Kind
+
+# NumPy draws without replacement from fewer observations than this.
+_MAX_DEALT = 10**9
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +38,8 @@ class Tuning:
     model_one_se
         The model at the strongest penalty within one standard error of the best.
     validation
-        The :class:`jaxreg.CrossValidation`, whose columns are ``terms``.
+        The :class:`jaxreg.CrossValidation`, whose columns are ``terms``. If frequencies were spread
+        over the folds, its ``folds`` counts each row's observations in each, with shape ``(n, F)``.
 
     Examples
     --------
@@ -89,6 +95,9 @@ def cross_validate(
     with more than two classes is softmax. Transforms that learn from the rows, such as ``scale``
     and splines, are refused, as they would have seen the held-out ones.
 
+    Whole ``freq_weights`` count observations, which are dealt into the folds one by one. A row
+    stays in one fold if its group or fold is given, or if any weight is a fraction.
+
     Examples
     --------
     >>> from jaxreg import formula
@@ -119,19 +128,32 @@ def cross_validate(
         # Folds, unlike groups, say nothing about how the rows were sampled.
         specification = replace(specification, clusters=None)
 
+    split, dealt, counts = arrays, None, arrays.weights[: len(rows)]
+    are_counts = counts.max() > 1 and np.allclose(counts, counts.round(), rtol=1e-6, atol=0)
+    if are_counts and column is None and not isinstance(folds, str):
+        strata = arrays.y[: len(rows)] if specification.classes else np.zeros(len(rows))
+        dealt = _deal(key, counts.round().astype(np.int64), strata, int(folds))
+        # Each row appears once for each fold that has some of its observations.
+        row, fold = np.nonzero(dealt)
+        parts = replace(rows, columns=take(rows.columns, row), positions=rows.positions[row])
+        split = specification.arrays(parts)
+        split.weights[: len(row)] = dealt[row, fold]
+        labels = np.pad(fold, (0, len(split.y) - len(row)))
+    is_given = is_named or dealt is not None
+
     validation = jaxreg.cross_validate(
         key,
-        arrays.X,
-        arrays.y,
+        split.X,
+        split.y,
         l1=l1,
         l2=l2,
-        folds=labels if is_named else folds,  # type: ignore[arg-type]
-        groups=None if is_named else labels,
+        folds=labels if is_given else folds,  # type: ignore[arg-type]
+        groups=None if is_given else labels,
         score=score,
         standardise=standardise,
         length=length,
         ratio=ratio,
-        **specification.options(arrays),
+        **specification.options(split),
     )
 
     def model_at(index: Any) -> Model:
@@ -144,8 +166,31 @@ def cross_validate(
         return as_model(specification, rows, arrays, fit, penalty, cov)
 
     if validation.folds is not None:
-        validation = replace(validation, folds=rows.spread(validation.folds[: len(rows)], -1))  # type: ignore[arg-type]
+        own: Any = (validation.folds[: len(rows)], -1) if dealt is None else (dealt, 0)
+        validation = replace(validation, folds=rows.spread(*own))  # type: ignore[arg-type]
     return Tuning(model_at(validation.best), model_at(validation.one_se), validation)
+
+
+def _deal(
+    key: PRNGKeyArray | None, counts: Int[np.ndarray, " n"], strata: np.ndarray, folds: int
+) -> Int[np.ndarray, "n F"]:
+    """Each row's observations in each fold, as if each stratum's were shuffled and dealt out."""
+    if not 2 <= folds <= counts.sum():
+        raise InputError(f"folds must be from 2 to the {counts.sum():,} observations, not {folds}.")
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(one_key(key))))
+    dealt, turn = np.zeros((len(counts), folds), np.int64), 0
+    for stratum in np.unique(strata):
+        own = strata == stratum
+        left, total = counts[own], counts[own].sum()
+        if total >= _MAX_DEALT:  # The folds' sizes then hardly vary if left to chance.
+            dealt[own] = rng.multinomial(left, np.full(folds, 1 / folds))
+            continue
+        for fold in range(folds):
+            size = total // folds + ((fold - turn) % folds < total % folds)
+            dealt[own, fold] = rng.multivariate_hypergeometric(left, size)
+            left -= dealt[own, fold]
+        turn += total
+    return dealt
 
 
 def _refuse_learning(specification: Specification) -> None:

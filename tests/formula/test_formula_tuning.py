@@ -81,3 +81,44 @@ def test_plots_show_the_path_and_the_scores(tuning):
     with pytest.raises(jaxreg.InputError, match="needs one path"):
         plot.path(jax.tree.map(lambda x: np.stack([x, x]), path))
     plt.close("all")
+
+
+def counted(scale=1):
+    yes = np.array([134, 177, 225, 275, 323, 366])
+    columns = {"dose": np.tile(np.arange(6), 2), "y": np.repeat([1, 0], 6)}
+    return pd.DataFrame(columns | {"n": scale * np.r_[yes, 500 - yes], "site": [0, 1, 2] * 4})
+
+
+def tune_counts(table, seed=0, **options):
+    key, options = jax.random.key(seed), {"l1": GRID, "freq_weights": "n", "folds": 3} | options
+    return formula.cross_validate(key, "y ~ dose", table, "logistic", **options)
+
+
+def test_frequencies_are_observations_that_spread_over_the_folds():
+    table = counted()
+    tuning = tune_counts(table)
+    dealt = tuning.validation.folds
+    np.testing.assert_array_equal(dealt.sum(1), table.n)
+    np.testing.assert_array_equal([dealt[:6].sum(0), dealt[6:].sum(0)], 500)
+    rows = table.loc[table.index.repeat(table.n)]
+    rows["fold"] = np.concatenate([np.repeat(range(3), counts) for counts in dealt])
+    expected = tune_counts(rows, freq_weights=None, folds="fold")
+    pd.testing.assert_frame_equal(tuning.scores(), expected.scores())
+    assert tuning.model.statistics() == pytest.approx(expected.model.statistics())
+    assert tuning.validation.best == 2
+
+
+@pytest.mark.parametrize("scale", [1, 10**7])
+def test_observations_are_dealt_at_random(scale):
+    """Equal shares of each row would make each fold a copy of the rows that were fitted."""
+    table = counted(scale)
+    dealt = np.array([tune_counts(table, seed).validation.folds[:, 0] for seed in range(20)])
+    z = (dealt - table.n.to_numpy() / 3) / np.sqrt(table.n.to_numpy() * 2 / 9)
+    assert 0.75 < z.std() < 1.2
+
+
+def test_groups_and_survey_weights_keep_a_row_in_one_fold():
+    assert tune_counts(counted(), groups="site").validation.folds.shape == (12,)
+    assert tune_counts(counted(0.01)).validation.folds.shape == (12,)
+    with pytest.raises(jaxreg.InputError, match="from 2 to the 3,000 observations"):
+        tune_counts(counted(), folds=1)
