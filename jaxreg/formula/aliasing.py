@@ -28,6 +28,16 @@ def dependences(
     return combinations
 
 
+def dependences_by_pair(
+    X: Float[np.ndarray, "n p"], y: np.ndarray, dropped: Bool[np.ndarray, "m p"], intercept: bool
+) -> Float[np.ndarray, "p1 a"]:
+    """For baseline fits: each column's dependence on the rows of a pair that `dropped` it."""
+    combinations = np.zeros((X.shape[1] + 1, X.shape[1]))
+    for k, own in enumerate(dropped, start=1):
+        combinations[:, own] = dependences(X[(y == 0) | (y == k)], own, intercept)
+    return combinations[:, dropped.any(axis=0)]
+
+
 def _net(X: np.ndarray, combinations: np.ndarray, tolerance: float) -> np.ndarray:
     """The products, with 0 wherever their terms cancel."""
     total = X @ combinations

@@ -1,6 +1,6 @@
 """What a model says in the units of the response: marginal effects and intervals."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from jaxreg import contrast_se, distributions, prediction_se
 from jaxreg.errors import InputError
 from jaxreg.formula import links
 from jaxreg.formula.aliasing import undetermined
-from jaxreg.formula.columns import Categories, Columns, Level, Values, recode, take
+from jaxreg.formula.columns import Categories, Columns, Level, Values, take
 from jaxreg.formula.expressions import Column
 from jaxreg.formula.fitted import Fitted, require_level
 from jaxreg.formula.messages import suggestion, warn
@@ -27,13 +27,14 @@ def require_variable(specification: Specification, name: str) -> None:
         raise InputError(f"The model has no variable {name!r}. {advice}")
 
 
-def levels_of(specification: Specification, name: str) -> tuple[Level, ...]:
+def levels_of(model: Fitted, name: str) -> tuple[Level, ...]:
     """A variable's levels, with the reference first. Empty if it is continuous."""
+    specification = model.specification
     require_variable(specification, name)
     for factor in specification.encoding.factors:
         if factor.expression == Column(name) and factor.levels:
             return factor.levels_from_reference
-    return specification.levels[name] or ()
+    return (0, 1) if name in model.indicators else specification.levels[name] or ()
 
 
 def _blocks(model: Fitted, rows: int) -> Iterator[slice]:
@@ -103,7 +104,7 @@ def _effects_of(
             shape = (len(model.specification.classes) or 1, 1 + links.estimates(model.fit).size)
             return np.full(shape, np.nan)
 
-    levels = levels_of(model.specification, name)
+    levels = levels_of(model, name)
     contrasts = {f"{level} vs {levels[0]}": level for level in levels[1:]}
     if not contrasts:
         return {"slope": effect("slope")}
@@ -129,8 +130,8 @@ def marginal_effects(model: Fitted, rows: Rows, variables: Sequence[str]) -> dic
     with np.errstate(all="ignore"):
         statistic = estimate / se
     margin = distributions.t_isf((1 - level) / 2, df) * se
-    outcomes = [label for label in specification.classes for _ in effects]
-    return ({"outcome": outcomes} if specification.is_multiclass else {}) | {
+    outcomes = [label for label in specification.classes[-len(shown) :] for _ in effects]
+    return ({"outcome": outcomes} if outcomes else {}) | {
         "term": [name for name, _ in effects] * len(shown),
         "contrast": [label for _, label in effects] * len(shown),
         "estimate": estimate,
@@ -169,32 +170,3 @@ def intervals(
     ends = {"estimate": centre, "conf_low": centre - margin, "conf_high": centre + margin}
     first = 0 if model.specification.is_multiclass else 1
     return {name: np.exp(links.log_sigmoid(end[:, first:])) for name, end in ends.items()}
-
-
-def typical_rows(
-    model: Fitted, varying: Mapping[str, Sequence[Any]], at: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Columns in which some variables vary, and the others are given or else typical."""
-    if not varying or any(np.ndim(values) != 1 for values in varying.values()):
-        raise InputError("varying must map variables to lists of values, as in {'age': [20, 40]}.")
-    specification, length = model.specification, len(next(iter(varying.values())))
-    for name in (*varying, *at):
-        require_variable(specification, name)
-
-    def typical(name: str) -> Any:
-        rows = model.training_rows(f"a typical value of {name!r}")
-        counts, values = rows.weights(specification.freq_weights), rows.columns[name]
-        if levels := levels_of(specification, name):
-            return levels[np.bincount(recode(values, levels, name).codes, counts).argmax()]
-        return np.average(np.asarray(values), weights=counts)
-
-    fixed = (name for name in specification.levels if name not in varying)
-    return {**varying, **{n: [at[n] if n in at else typical(n)] * length for n in fixed}}
-
-
-def grid_of(model: Fitted, name: str, points: int) -> Sequence[Any]:
-    """A variable's levels, or evenly spaced values across its training range."""
-    if levels := levels_of(model.specification, name):
-        return list(levels)
-    values = np.asarray(model.training_rows(f"the range of {name!r}").columns[name])
-    return list(np.linspace(values.min(), values.max(), points))

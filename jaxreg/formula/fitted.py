@@ -79,6 +79,8 @@ class Fitted:
     dropped: Dropped
     backend: str
     training: Rows | None
+    indicators: tuple[str, ...] = ()
+    """The numeric variables that held just 0 and 1 in training, and so count as Booleans do."""
 
     def training_rows(self, purpose: str) -> Rows:
         if self.training is None:

@@ -13,7 +13,7 @@ import jaxreg
 from jaxreg.analysis.result import Covariance
 from jaxreg.errors import CollinearityWarning, InputError, SeparationError, Status
 from jaxreg.formula import links
-from jaxreg.formula.aliasing import dependences
+from jaxreg.formula.aliasing import dependences, dependences_by_pair
 from jaxreg.formula.arguments import Offset, Reference, specify
 from jaxreg.formula.encoding import subject
 from jaxreg.formula.figures import linear_statistics, logistic_statistics
@@ -21,6 +21,7 @@ from jaxreg.formula.fitted import infer_rows, require_level
 from jaxreg.formula.frames import DataFrame
 from jaxreg.formula.messages import listing, suggestion, warn
 from jaxreg.formula.model import Model
+from jaxreg.formula.report import collinearity
 from jaxreg.formula.rows import Rows
 from jaxreg.formula.scores import Outcomes, score
 from jaxreg.formula.specification import Arrays, Specification
@@ -136,8 +137,8 @@ def logistic(
     ...     "patients": [30, 10, 20, 20],
     ... }
     >>> formula.logistic("cured ~ arm", trial, freq_weights="patients").odds_ratios().round(3)
-              term  odds_ratio  conf_low  conf_high  p_value
-    0  arm[T.drug]         3.0     1.164      7.732    0.023
+       outcome         term  odds_ratio  conf_low  conf_high  p_value
+    0     True  arm[T.drug]         3.0     1.164      7.732    0.023
     """
     cov = _covariance(cov, clusters, level, solver)
     if scheme not in _SCHEMES:
@@ -195,14 +196,6 @@ def _fit(specification: Specification, arrays: Arrays, options: Any) -> Fit:
         except SeparationError as error:
             message = _separation(specification, error)
             raise SeparationError(message, error.columns, error.classes) from None
-    names = specification.encoding.names
-    if aliased := [names[column] for column in np.flatnonzero(fit.aliased)]:
-        warn(
-            f"These columns are constant or repeat earlier ones, so they get a coefficient of 0 "
-            f"and no standard error: {listing(aliased, 12)}. Drop a term, or merge levels whose "
-            "combinations never occur.",
-            CollinearityWarning,
-        )
     return fit
 
 
@@ -253,7 +246,11 @@ def _model(specification: Specification, rows: Rows, cov: str, level: float, opt
     fit = _fit(specification, arrays, options)
     given = {name: np.asarray(options.get(name, 0)) for name in ("l1", "l2")}
     penalty = ", ".join(f"{name} = {x.tolist()}" for name, x in given.items() if x.any())
-    return as_model(specification, rows, arrays, fit, penalty, cov, level)
+    model = as_model(specification, rows, arrays, fit, penalty, cov, level)
+    if message := collinearity(model):
+        remedy = "Drop a term, or merge levels whose combinations never occur."
+        warn(f"{message} {remedy}", CollinearityWarning)
+    return model
 
 
 def as_model(
@@ -285,15 +282,25 @@ def as_model(
         figures = logistic_statistics(specification, fit, inference, float(counts.sum()), *logliks)
         outcomes = Outcomes(y, np.exp(log_p).T, counts, specification.classes)
         scores = score(outcomes, threshold=None, in_sample=True, dropped=rows.dropped)
+    if fit.model == "baseline":
+        combinations = dependences_by_pair(X, y, links.dropped(fit), fit.has_intercept)
+    else:
+        combinations = dependences(X, np.asarray(fit.aliased), fit.has_intercept)
+    numeric = (name for name, levels in specification.levels.items() if levels is None)
     return Model(
         specification=specification,
         fit=fit,
         inference=inference,
         penalty=penalty if fit.penalised else "",
-        dependences=dependences(X, np.asarray(fit.aliased), fit.has_intercept),
+        dependences=combinations,
         figures=figures,
         scores=scores,
         dropped=rows.dropped,
         backend=rows.backend,
         training=rows,
+        indicators=tuple(name for name in numeric if _is_indicator(rows.columns[name])),
     )
+
+
+def _is_indicator(x: Any) -> bool:
+    return bool(x[0] in (0, 1) and np.all((x == 0) | (x == 1)) and x.min() < x.max())

@@ -6,7 +6,7 @@ reference, or, for one-vs-rest, against all the others.
 """
 
 import numpy as np
-from jaxtyping import Float, Inexact
+from jaxtyping import Bool, Float, Inexact
 
 from jaxreg.analysis.result import stacked
 from jaxreg.models.result import Fit
@@ -20,6 +20,11 @@ def by_outcome(fit: Fit, by_class: np.ndarray) -> np.ndarray:
 def estimates(fit: Fit) -> Float[np.ndarray, "m p1"]:
     """A row for each outcome: its intercept, then its coefficients."""
     return by_outcome(fit, stacked(fit.params))
+
+
+def dropped(fit: Fit) -> Bool[np.ndarray, "m p"]:
+    """Each outcome's aliased columns. In baseline fits they may differ."""
+    return np.asarray((estimates(fit)[:, 1:] == 0) & np.asarray(fit.aliased))
 
 
 def logits(

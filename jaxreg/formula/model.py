@@ -9,7 +9,7 @@ from jaxtyping import PRNGKeyArray
 
 from jaxreg.analysis.many.permutation import PermutationTest
 from jaxreg.errors import InputError
-from jaxreg.formula import diagnostics, effects, report, resampling
+from jaxreg.formula import diagnostics, effects, report, resampling, typical
 from jaxreg.formula.columns import Categories, Level
 from jaxreg.formula.fitted import Fitted
 from jaxreg.formula.frames import DataFrame, Series, cells, new_frame
@@ -94,8 +94,11 @@ class Model(Fitted):
         return self.specification.classes
 
     def levels(self, variable: str) -> tuple[Level, ...]:
-        """A variable's levels, with the reference first. Empty if it is continuous."""
-        return effects.levels_of(self.specification, variable)
+        """A variable's levels, with the reference first. Empty if it is continuous.
+
+        A column of just 0 and 1 has those two.
+        """
+        return effects.levels_of(self, variable)
 
     def summary(self) -> Report:
         """The coefficients, the fit statistics, the in-sample classification and notes."""
@@ -105,20 +108,26 @@ class Model(Fitted):
         """A row for each coefficient.
 
         The columns are ``outcome`` (if multiclass), ``term``, ``estimate``, ``std_error``,
-        ``statistic``, ``p_value``, ``conf_low`` and ``conf_high``.
+        ``statistic``, ``p_value``, ``conf_low`` and ``conf_high``. With collinear terms, see
+        :meth:`summary` for the estimates that depend on which column was dropped.
         """
         columns = report.coefficient_columns(self)
         del columns["log_p_value"]
         return new_frame(columns, self.backend)
 
     def odds_ratios(self) -> DataFrame:
-        """Each coefficient but the intercept as an ``odds_ratio``, with its interval."""
+        """Each coefficient but the intercept as an ``odds_ratio``, with its interval.
+
+        The odds are those of the class in ``outcome`` against the reference class, or in
+        one-vs-rest against the rest.
+        """
         self._require_classifier("odds ratios")
         columns = report.coefficient_columns(self)
         per_outcome = np.arange(len(self.fit.aliased) + self.fit.has_intercept)
-        slopes = np.tile(per_outcome >= self.fit.has_intercept, len(self.specification.outcomes))
-        labels = [name for name in ("outcome", "term") if name in columns]
-        table: dict[str, Any] = {n: np.array(columns[n], object)[slopes].tolist() for n in labels}
+        terms, outcomes = self.specification.encoding.names, self.specification.outcomes
+        slopes = np.tile(per_outcome >= self.fit.has_intercept, len(outcomes))
+        table: dict[str, Any] = {"outcome": [label for label in outcomes for _ in terms]}
+        table["term"] = terms * len(outcomes)
         columns["odds_ratio"] = columns["estimate"]
         with np.errstate(over="ignore"):
             table |= {
@@ -178,9 +187,11 @@ class Model(Fitted):
     ) -> dict[str, Any]:
         """Columns to predict for: ``varying``, and each other variable held at one value.
 
-        That value is as ``at`` says, or else the mean or the commonest level in training.
+        That value is as ``at`` says, or else the mean or the commonest level in training. For a
+        number that enters through a threshold, a mean on the rarer side gives way to the median of
+        the commoner side.
         """
-        return effects.typical_rows(self, varying, at or {})
+        return typical.typical_rows(self, varying, at or {})
 
     def profile(
         self, variable: str, *, at: Mapping[str, Any] | None = None, points: int = 100
@@ -189,7 +200,7 @@ class Model(Fitted):
 
         The other variables are held as in :meth:`typical`.
         """
-        grid = effects.grid_of(self, variable, points)
+        grid = typical.grid_of(self, variable, points)
         rows = self.specification.read(self.typical({variable: grid}, at=at))
         rows = replace(rows, backend=self.backend, index=None)
         outcomes = self.classes if self.specification.is_multiclass else ()
@@ -220,9 +231,9 @@ class Model(Fitted):
     ) -> DataFrame:
         """The average effect of each variable on the response or on a probability.
 
-        A number has one slope, through all the terms that use it. A factor or a Boolean has the
-        change from its reference to each other level. The columns are those of
-        :meth:`coefficients`, with ``contrast`` to say which.
+        A number has one slope, through all the terms that use it. A factor, a Boolean or a column
+        of 0 and 1 has the change from its reference to each other level. The columns are those of
+        :meth:`coefficients`, with ``contrast`` to say which. Every classifier has an ``outcome``.
         """
         if variables is None:
             variables = columns_in(self.specification.encoding.factors)

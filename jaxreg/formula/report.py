@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from jaxtyping import Bool
 
 from jaxreg.analysis.result import UNCORRECTED, stacked
 from jaxreg.formula import links
@@ -14,6 +15,8 @@ from jaxreg.formula.messages import listing
 from jaxreg.formula.scores import Scores
 from jaxreg.formula.tables import Report, Row, Table
 
+ARBITRARY = "†"
+"""The mark of an estimate that depends on which collinear column was dropped."""
 _TITLES = {
     "linear": "Linear regression",
     "logistic": "Logistic regression",
@@ -90,6 +93,36 @@ def coefficient_columns(model: Fitted) -> dict[str, Any]:
     return {"outcome": outcomes, **columns} if specification.is_multiclass else columns
 
 
+def is_arbitrary(model: Fitted) -> Bool[np.ndarray, "m p1"]:
+    """Each outcome's estimates that would change if another collinear column were dropped."""
+    dropped = links.dropped(model.fit)
+    involved = dropped[:, np.asarray(model.fit.aliased)] @ (model.dependences != 0).T
+    return np.asarray(involved & ~np.pad(dropped, ((0, 0), (1, 0))))
+
+
+def collinearity(model: Fitted) -> str:
+    """Which columns were dropped, and which terms they tie together. Empty if none were."""
+    encoding, aliased = model.specification.encoding, np.asarray(model.fit.aliased)
+    if not aliased.any():
+        return ""
+    names, terms = np.array(encoding.names), np.array([term.name for term in encoding.terms])
+    message = (
+        "These columns are constant or repeat earlier ones, so they are aliased, with a "
+        f"coefficient of 0 and no standard error: {listing(names[aliased].tolist(), 12)}."
+    )
+    ties = {tuple(np.unique(encoding.term_of_column[own])) for own in model.dependences[1:].T != 0}
+    for tie in sorted(ties):
+        if len(tie) > 1 and not any(set(tie) < set(other) for other in ties):
+            tied = listing(terms[list(tie)].tolist(), len(tie))
+            message += f" The terms {tied} are collinear: the data cannot tell their effects apart."
+    if arbitrary := np.r_[["Intercept"], names][is_arbitrary(model).any(axis=0)].tolist():
+        message += (
+            f" The estimates and tests of {listing(arbitrary)} ({ARBITRARY} in the report) depend "
+            "on which columns were dropped, so they are not those terms' own effects."
+        )
+    return message
+
+
 def _coefficient_row(model: Fitted, row: Mapping[str, Any], is_intercept: bool) -> Row:
     estimate, se, ends = row["estimate"], row["std_error"], (row["conf_low"], row["conf_high"])
     has_errors = model.inference is not None
@@ -115,18 +148,20 @@ def _coefficients(model: Fitted) -> Table:
         header += [f"{tail:.6g}%", f"{100 - tail:.6g}%"]
     columns = coefficient_columns(model)
     records = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
-    aliased = [False] * model.fit.has_intercept + np.asarray(model.fit.aliased).tolist()
+    first, dropped = int(not model.fit.has_intercept), links.dropped(model.fit)
     rows: list[Row] = []
-    for outcome in specification.outcomes or [None]:
+    for outcome, aliased, marked in zip(
+        specification.outcomes or [None], dropped, is_arbitrary(model), strict=True
+    ):
         if not is_linear:
             other = "the rest" if model.fit.model == "one_vs_rest" else specification.classes[0]
             rows.append((f"{subject(specification.response)} = {outcome} against {other}",))
-        for index, (is_aliased, record) in enumerate(zip(aliased, records, strict=False)):
-            if is_aliased and record["estimate"] == 0:
+        for index, record in zip(range(first, len(marked)), records, strict=False):
+            if index and aliased[index - 1]:
                 rows.append((record["term"], "aliased", *[""] * (len(header) - 2)))
             else:
-                is_intercept = model.fit.has_intercept and index == 0
-                rows.append((record["term"], *_coefficient_row(model, record, is_intercept)))
+                term = record["term"] + f" {ARBITRARY}" * bool(marked[index])
+                rows.append((term, *_coefficient_row(model, record, is_intercept=index == 0)))
     return Table("Coefficients", tuple(header), tuple(rows))
 
 
@@ -216,8 +251,8 @@ def _notes(model: Fitted) -> Iterator[str]:
         yield "These separate fits maximise no joint likelihood, so there is no AIC, BIC or test."
     if not model.fit.has_intercept:
         yield "With no intercept, the fit is measured against a linear predictor of zero."
-    if np.any(model.fit.aliased):
-        yield "An aliased column repeats earlier ones, and its coefficient is fixed at 0."
+    if message := collinearity(model):
+        yield message
     roles = {
         "Frequency weights": specification.freq_weights,
         "Variance weights": specification.var_weights,

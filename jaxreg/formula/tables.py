@@ -16,7 +16,7 @@ _LATEX = {
     **{character: "{" + character + "}" for character in "[]*"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}"},
-    **{"²": r"\textsuperscript{2}", '"': r"\texttt{\char34}"},
+    **{"²": r"\textsuperscript{2}", "†": r"\dag{}", '"': r"\texttt{\char34}"},
 }
 _STYLE = """<style>
 .jaxreg { max-width: 100%; overflow-x: auto; }

@@ -1,6 +1,7 @@
 """Axes, colours and labels, as all the plots use them."""
 
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib as mpl
@@ -17,6 +18,8 @@ GUIDE: dict[str, Any] = {"color": "0.55", "linewidth": 0.8, "linestyle": "--", "
 """The style of a line that marks no effect, chance or perfect agreement."""
 BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
 """Where a legend goes if it would hide something anywhere inside the axes."""
+
+_MOST_HELD = 12
 
 # matplotlib's own font has no Chinese. These ship with Linux, macOS and Windows.
 _CHINESE_FONTS = (
@@ -39,6 +42,26 @@ def verbatim() -> dict[str, Any]:
 def name_axes(ax: Axes, x: str, y: str) -> None:
     ax.set_xlabel(x, **verbatim())
     ax.set_ylabel(y, **verbatim())
+
+
+def name_held(ax: Axes, model: Any, shown: Sequence[str], at: Mapping[str, Any] | None) -> None:
+    """Say above the axes where a formula's other variables were held."""
+    columns = model.typical(dict.fromkeys(shown, (0,)), at=at)
+    held = {name: values[0] for name, values in columns.items() if name not in shown}
+    # Spaces that do not break keep each name on the line of its value.
+    words = [f"{name}\xa0=\xa0{_rounded(value)}" for name, value in held.items()]
+    if len(words) > _MOST_HELD:
+        words[_MOST_HELD - 1 :] = [f"and {len(words) - _MOST_HELD + 1} more"]
+    if words:
+        width = max(24, int(12 * ax.bbox.width / ax.figure.dpi))
+        text = textwrap.fill(f"held at {', '.join(words)}", width).replace("\xa0", " ")
+        ax.set_title(text, loc="left", fontsize="small", fontweight="normal", **verbatim())
+
+
+def _rounded(value: Any) -> str:
+    if not isinstance(value, float | np.floating):
+        return str(value)
+    return f"{value:.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
 def name_ticks(axis: Axis, labels: Sequence[object]) -> None:

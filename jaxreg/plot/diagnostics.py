@@ -1,6 +1,6 @@
 """Plots that check a model's assumptions."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -29,7 +29,8 @@ def residuals(
         ``"fitted"``: residuals against fitted values, with their means in bins, which should stay
         near zero. Linear and binary models. ``"qq"``: standardised residuals against normal
         quantiles. Linear models. ``"leverage"``: standardised residuals against leverage, with the
-        three rows of largest Cook's distance numbered from 0. Any model.
+        three rows of largest Cook's distance labelled by the frame's index, or if it has none
+        numbered from 0. Any model.
 
     Examples
     --------
@@ -58,7 +59,8 @@ def residuals(
     elif kind == "qq":
         _against_normal(ax, values["standardised_residual"], counts[used])
     else:
-        _against_leverage(ax, values, positions[used])
+        labels = positions[used] if rows.index is None else rows.index[positions[used]]
+        _against_leverage(ax, values, labels)
     return ax
 
 
@@ -68,13 +70,14 @@ def _cumulative_shares(order: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 def _against_fitted(ax: Axes, fitted: np.ndarray, residual: np.ndarray, counts: np.ndarray) -> None:
-    ax.scatter(fitted, residual, **_DOTS)  # type: ignore[arg-type]
-    order, number = np.argsort(fitted), np.clip(len(fitted) // 30, 1, 12)
-    # Bins are cut at values, not at ranks, so that tied rows stay together.
-    edges = np.interp(
-        np.arange(1, number) / number, _cumulative_shares(order, counts), fitted[order]
-    )
-    bins = np.unique(np.searchsorted(edges, fitted), return_inverse=True)[1]
+    sizes = _DOTS["s"] * np.clip(counts / counts.mean(), 0.25, 16)
+    ax.scatter(fitted, residual, **(_DOTS | {"s": sizes}))  # type: ignore[arg-type]
+    number = np.clip(max(len(fitted), counts.sum()) // 30, 3, 12)
+    # Rows that tie but for rounding, such as a group's successes and failures, share a bin.
+    position = np.round((fitted - fitted.min()) / (np.ptp(fitted) or 1), 9)
+    values, tie = np.unique(position, return_inverse=True)
+    shares = _cumulative_shares(np.arange(len(values)), np.bincount(tie, counts))
+    bins = np.unique(np.floor(number * shares), return_inverse=True)[1][tie]
     means = (np.bincount(bins, counts * v) / np.bincount(bins, counts) for v in (fitted, residual))
     ax.plot(*means, "o-", color="C1", markersize=4, label="mean in bins")
     ax.axhline(0, **canvas.GUIDE)
@@ -90,18 +93,19 @@ def _against_normal(ax: Axes, residual: np.ndarray, counts: np.ndarray) -> None:
     canvas.name_axes(ax, "normal quantile", "standardised residual")
 
 
-def _against_leverage(ax: Axes, values: dict[str, np.ndarray], positions: np.ndarray) -> None:
+def _against_leverage(ax: Axes, values: dict[str, np.ndarray], labels: Any) -> None:
     x, y, distance = (values[n] for n in ("leverage", "standardised_residual", "cooks_distance"))
     sizes = 8 + 120 * distance / (distance.max(initial=0) or 1)
     ax.scatter(x, y, s=sizes, alpha=0.5, linewidths=0)
     for row in np.argsort(distance)[-3:]:
         ax.annotate(
-            str(positions[row]),
+            str(labels[row]),
             (x[row], y[row]),
             (6, 0),
             textcoords="offset points",
             va="center",
             size="small",
+            **canvas.verbatim(),
         )
     ax.axhline(0, **canvas.GUIDE)
     ax.margins(x=0.1)

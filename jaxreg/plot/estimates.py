@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 def coefficients(model: "Model", *, odds_ratios: bool = False, ax: Axes | None = None) -> Axes:
     """Each coefficient but the intercept, as a point with its interval.
 
-    With ``odds_ratios``, a classifier's odds ratios on a logarithmic axis.
+    With ``odds_ratios``, a classifier's odds ratios on a logarithmic axis. As in the report,
+    a dagger marks an estimate that depends on which collinear column was dropped.
 
     Examples
     --------
@@ -29,6 +30,9 @@ def coefficients(model: "Model", *, odds_ratios: bool = False, ax: Axes | None =
     ['species[T.Chinstrap]', 'species[T.Gentoo]', 'sex[T.male]']
     """
     canvas.require_model(model)
+    # Only now, as plots of arrays need none of the formula layer's packages.
+    from jaxreg.formula import links, report
+
     table = model.odds_ratios() if odds_ratios else model.coefficients()
     terms = model.specification.encoding.names
     if not terms:
@@ -37,13 +41,19 @@ def coefficients(model: "Model", *, odds_ratios: bool = False, ax: Axes | None =
     ax = canvas.axes(ax, (5.6, 1.3 + len(terms) * (0.2 + 0.1 * len(groups))))
     names = ("odds_ratio" if odds_ratios else "estimate", "conf_low", "conf_high")
     points: list[Artist] = []
-    for shift, (outcome, rows) in zip(_dodge(len(groups)), groups.items(), strict=True):
+    outcomes = zip(_dodge(len(groups)), groups.items(), links.dropped(model.fit), strict=True)
+    for shift, (outcome, rows), dropped in outcomes:
         estimate, low, high = (canvas.column(table, name)[rows[-len(terms) :]] for name in names)
-        height, colour = np.arange(len(terms)) + shift, canvas.colour(model.classes, outcome)
+        height = np.arange(len(terms)) + shift
+        colour = canvas.colour(model.classes, outcome if len(groups) > 1 else None)
         ax.hlines(height, low, high, color=colour)
-        points += ax.plot(np.where(model.fit.aliased, np.nan, estimate), height, "o", color=colour)
+        points += ax.plot(np.where(dropped, np.nan, estimate), height, "o", color=colour)
     ax.axvline(int(odds_ratios), **canvas.GUIDE)
-    canvas.name_ticks(ax.yaxis, terms)
+    marks = np.where(report.is_arbitrary(model)[:, 1:].any(axis=0), f" {report.ARBITRARY}", "")
+    canvas.name_ticks(ax.yaxis, [term + mark for term, mark in zip(terms, marks, strict=True)])
+    if any(marks):
+        note = f"{report.ARBITRARY} depends on which collinear column was dropped"
+        ax.set_title(note, loc="left", fontsize="small", fontweight="normal")
     ax.set_ylim(len(terms) - 0.5, -0.5)
     if odds_ratios:
         _ratio_axis(ax)
@@ -84,7 +94,8 @@ def prediction(
 ) -> Axes:
     """The predicted value or probabilities against one variable, with a confidence band.
 
-    The other variables are held as ``at`` says, or else at their mean or commonest level.
+    The other variables are held as ``at`` says, or else at
+    :meth:`~jaxreg.formula.Model.typical` values, and the title lists them.
     :meth:`~jaxreg.formula.Model.profile` gives the numbers.
 
     Examples
@@ -122,4 +133,5 @@ def prediction(
     if model.classes:
         ax.set_ylim(0, min(1.02, ax.get_ylim()[1]))
     canvas.name_axes(ax, variable, label)
+    canvas.name_held(ax, model, [variable], at)
     return ax

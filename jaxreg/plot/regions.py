@@ -41,7 +41,7 @@ def decision_regions(
         A formula model and the names of two numeric variables. Or a :class:`~jaxreg.Fit`, its
         two-column ``X`` and its labels.
     at
-        Values of a formula's other variables, in place of their mean or commonest level.
+        Values of a formula's other variables, in place of typical ones. The title lists them.
 
     Examples
     --------
@@ -67,6 +67,8 @@ def decision_regions(
         own, marker = plane.points[plane.labels == k], "o^sDv"[k % 5]
         dots.append(ax.scatter(own[:, 0], own[:, 1], size, f"C{k}", marker=marker, linewidths=0))
     canvas.name_axes(ax, *plane.names)
+    if not isinstance(model, jaxreg.Fit):
+        canvas.name_held(ax, model, plane.names, at)
     canvas.legend(ax, dots, plane.classes, markerscale=(30 / size) ** 0.5, **canvas.BESIDE)
     return ax
 

@@ -3,13 +3,14 @@
 import math
 import re
 
+import numpy as np
 import pytest
 import statsmodels.formula.api as smf
 from bs4 import BeautifulSoup
 from markdown_it import MarkdownIt
 from wcwidth import wcswidth
 
-from jaxreg import formula
+from jaxreg import CollinearityWarning, formula
 from jaxreg.formula.report import number, p_value
 
 AWKWARD = r"<b>a|b</b> & $x_1$ 5% #{c} \end *d* [e](f) `g` ~h~"
@@ -113,3 +114,36 @@ def test_rounding(arguments, text):
 )
 def test_p_values_print_below_the_smallest_float(log_p, text):
     assert p_value(log_p) == text
+
+
+def marked(model):
+    return [row[0] for row in model.summary().tables[0].rows if row[0].endswith("†")]
+
+
+@pytest.mark.parametrize("terms", ["age + rent + region", "age + region + rent"])
+def test_collinear_terms_are_named_and_their_estimates_marked(survey, terms):
+    survey["rent"] = survey.region.map({"east": 3, "north": 3, "west": 7})
+    tie = "The terms {!r}, {!r} are collinear".format(*terms.split(" + ")[1:])
+    with pytest.warns(CollinearityWarning, match=tie):
+        model = formula.linear(f"minutes ~ {terms}", survey)
+    assert tie in " ".join(model.summary().notes)
+    kept = "rent" if terms.endswith("region") else "region[T.west]"
+    assert marked(model) == ["Intercept †", f"{kept} †"]
+    assert r"Intercept \dag{}" in model.summary().to_latex()
+
+
+def test_a_column_of_zeros_marks_no_other(survey):
+    with pytest.warns(CollinearityWarning, match=r"'wave'\. Drop a term"):
+        model = formula.linear("minutes ~ age + wave + region", survey.assign(wave=0))
+    assert marked(model) == []
+
+
+def test_a_baseline_fit_is_marked_for_its_own_dependence(survey):
+    survey["gross"] = survey.income + np.where(survey["mode"] == "car", survey.precision - 1.2, 0)
+    with pytest.warns(CollinearityWarning, match="The terms 'income', 'gross' are"):
+        model = formula.logistic(
+            "mode ~ age + income + gross + household", survey, scheme="baseline"
+        )
+    labels = [row[0] for row in model.summary().tables[0].rows]
+    assert marked(model) == ["income †"]
+    assert labels.index("income †") < labels.index("mode = car against bicycle")

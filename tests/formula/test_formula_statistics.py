@@ -93,6 +93,7 @@ def test_binary(survey):
         [r.llf, -2 * r.llnull, r.prsquared, r.aic, r.bic, r.llr, r.llr_pvalue],
     )
     ratios = model.odds_ratios().set_index("term")
+    assert ratios.outcome.tolist() == model.marginal_effects().outcome.tolist() == [1] * 4
     close(ratios[["conf_low", "conf_high"]], np.exp(r.conf_int().loc[ratios.index]), 1e-5)
     glm = smf.glm(BINARY, survey, family=sm.families.Binomial()).fit(tol=1e-14)
     close(model.intervals(), glm.get_prediction().summary_frame().drop(columns="mean_se"), 1e-5)
@@ -448,3 +449,39 @@ def test_fixed_effects_of_the_clusters_leave_the_slopes_their_errors(survey):
     close(model.coefficients().std_error, [np.nan, *r.bse[["age", "income"]], np.nan, np.nan])
     assert "rests on a single cluster" in " ".join(model.summary().notes)
     assert "no robust error" not in str(formula.linear(text, survey, clusters="street"))
+
+
+@pytest.mark.parametrize(
+    "term", ["I(visits > 0)", "I(2 * (visits == 0))", "C(minimum(visits, 1))", "ceil(visits / 9)"]
+)
+def test_a_threshold_is_held_on_its_commoner_side(survey, term):
+    survey["visits"] = np.where(survey.index % 6, 0, survey.household)
+    text = f"minutes ~ {term} + age + region"
+    model, held = formula.linear(text, survey), {"visits": 0, "region": survey.region.mode()[0]}
+    close(model.profile("age", points=2).estimate, model.predict({"age": [18, 65], **held}))
+    survey["count"] = np.where(survey.visits, 10, 1)
+    assert (
+        formula.linear(text, survey, freq_weights="count").typical({"age": [30]})["visits"][0] > 0
+    )
+
+
+def test_a_mean_on_the_commoner_side_of_a_threshold_is_kept(survey):
+    model = formula.linear("minutes ~ age + I(age > 60) + region", survey)
+    close(model.typical({"region": ["east"]})["age"], [survey.age.mean()])
+    model = formula.linear("minutes ~ income + I((age < 35) | (age > 45)) + region", survey)
+    outside = np.sort(survey.age[(survey.age < 35) | (survey.age > 45)])
+    assert model.typical({"region": ["east"]})["age"] == [outside[(len(outside) - 1) // 2]]
+
+
+def test_a_column_of_zeros_and_ones_is_treated_as_a_boolean(survey):
+    survey["owner"] = survey.age > 50
+    text = "drives ~ owner * income + household"
+    boolean, numeric = (formula.logistic(text, f) for f in (survey, survey.astype({"owner": int})))
+    effects = numeric.without_data().marginal_effects(survey)
+    assert effects.contrast.tolist() == ["1 vs 0", "slope", "slope"]
+    close(effects.iloc[:, 3:], boolean.marginal_effects().iloc[:, 3:])
+    for variable in ("owner", "income"):
+        close(numeric.profile(variable), boolean.profile(variable))
+    # A count has a slope, even among rows where it happens to be 0 or 1.
+    few = survey.assign(household=survey.household % 2)
+    assert numeric.marginal_effects(few, variables="household").contrast[0] == "slope"

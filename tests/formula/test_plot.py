@@ -154,3 +154,35 @@ def test_labels_are_not_read_as_mathematics(survey):
 def test_bad_call_is_explained(survey, call, message):
     with pytest.raises(InputError, match=message):
         call(formula.linear(LINEAR, survey))
+
+
+def test_plots_say_what_was_held(survey):
+    model = formula.logistic(BINARY, survey)
+    curve = plot.prediction(model, "income", at={"region": "west"}, ax=Figure().subplots())
+    assert curve.get_title("left") == f"held at age = {survey.age.mean():.2f}, region = west"
+    regions = plot.decision_regions(model, "age", "income", ax=Figure().subplots())
+    assert regions.get_title("left") == f"held at region = {survey.region.mode()[0]}"
+
+
+def test_leverage_labels_are_those_of_the_influence_table(survey, ax):
+    survey.loc[3, "income"] = np.nan
+    with pytest.warns(formula.IncompleteRowsWarning):
+        model = formula.linear(LINEAR, survey.rename(index=r"$\row{}$".format))
+    plot.residuals(model, "leverage", ax=ax).figure.draw_without_rendering()
+    largest = model.influence().cooks_distance.nlargest(3).index[::-1]
+    assert [text.get_text() for text in ax.texts] == list(largest)
+
+
+def test_binned_residuals_of_grouped_data_have_a_point_for_each_group(ax):
+    yes = np.array([134, 177, 225, 275, 323, 466])
+    table = {"dose": [*range(6)] * 2, "y": [1] * 6 + [0] * 6, "n": [*yes, *(500 - yes)]}
+    model = formula.logistic("y ~ dose", table, freq_weights="n")
+    fitted = model.predict_proba()[1][:6]
+    assert_allclose(plot.residuals(model, ax=ax).lines[0].get_data(), [fitted, yes / 500 - fitted])
+
+
+def test_coefficients_that_depend_on_a_dropped_column_are_marked(survey, ax):
+    with pytest.warns(jaxreg.CollinearityWarning):
+        model = formula.linear("minutes ~ age + I(2 * age) + region", survey)
+    labels = [label.get_text() for label in plot.coefficients(model, ax=ax).get_yticklabels()]
+    assert labels == ["age †", "I(2 * age)", "region[T.north]", "region[T.west]"]
