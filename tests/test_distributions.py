@@ -137,10 +137,52 @@ def test_edges(run):
     assert np.isnan(distributions.t_isf([-0.1, 1.1], 3)).all()
 
 
-def test_slope_of_the_tail_is_minus_the_density():
-    x = np.float32([-3, 0.5, 2, 12])
-    slope = jax.jit(jax.vmap(jax.grad(lambda x: distributions.t_sf(x, 5.0))))(x)
-    assert_allclose(slope, -stats.t.pdf(x, 5), rtol=1e-4)
+def slopes(function, precision, *grids):
+    """The arguments at every point of a grid, and the function's gradient there."""
+    cases = np.array(list(itertools.product(*grids)), precision).T
+    with jax.enable_x64(precision == "float64"):
+        gradient = jax.jit(jax.vmap(jax.grad(function, range(len(grids)))))(*cases)
+    return cases.astype(float), np.array(gradient)
+
+
+BOTH_PRECISIONS = pytest.mark.parametrize(
+    ("precision", "rtol"), [("float64", 1e-10), ("float32", 1e-4)]
+)
+
+
+@BOTH_PRECISIONS
+def test_slopes_of_t_and_its_quantile(precision, rtol):
+    points = [-np.inf, -40, -3, -0.05, -1e-30, 0, 1e-6, 0.002, 0.003, 0.09, 0.5, 12, np.inf]
+    dfs = [0.5, 1, 5, 1e3, np.inf]
+    (x, df), (by_x, by_df) = slopes(distributions.t_sf, precision, points, dfs)
+    assert_allclose(by_x, -stats.t.pdf(x, df), rtol=rtol, atol=1e-35)
+    wanted = (stats.t.sf(x, df + 1e-5) - stats.t.sf(x, df - 1e-5)) / 2e-5
+    assert_allclose(by_df, wanted, rtol=1e-3, atol=1e-5)
+    (q, df), (by_q, _) = slopes(distributions.t_isf, precision, [0.1, 0.4995, 0.5, 0.51], dfs)
+    assert_allclose(by_q, -1 / stats.t.pdf(stats.t.isf(q, df), df), rtol=rtol)
+
+
+@BOTH_PRECISIONS
+def test_slopes_of_chi_squared_and_f(precision, rtol):
+    points = [-1, 0, 1e-9, 1, 30, np.inf]
+    (x, df), (by_x, by_df) = slopes(distributions.chi2_sf, precision, points, [1, 2, 5])
+    density = np.where(x < np.inf, stats.chi2.pdf(np.minimum(x, 99), df), 0)
+    assert_allclose(by_x, -density, rtol=rtol)
+    wanted = (stats.chi2.sf(x, df + 1e-5) - stats.chi2.sf(x, df - 1e-5)) / 2e-5
+    assert_allclose(by_df, wanted, rtol=1e-3, atol=1e-5)
+    (x, *dfs), (by_x, *_) = slopes(distributions.f_sf, precision, points[:-1], [2, 5], [1, 9])
+    assert_allclose(by_x, -stats.f.pdf(x, *dfs), rtol=rtol)
+    (q, *dfs), (by_q, *_) = slopes(distributions.f_isf, precision, [1e-3, 0.9999], [2, 5], [1, 9])
+    assert_allclose(by_q, -1 / stats.f.pdf(stats.f.isf(q, *dfs), *dfs), rtol=rtol)
+    _, (by_q, _) = slopes(distributions.chi2_isf, precision, [1], [1, 2, 5])
+    assert_allclose(by_q, [0, -2, -np.inf], rtol=rtol)
+
+
+def test_curvature_of_the_normal_tail_about_zero():
+    x = np.float32([-1, -1e-3, 0, 1e-20, 0.05, 0.2])
+    curvature = jax.jit(jax.vmap(jax.hessian(distributions.normal_logsf)))(x)
+    hazard = stats.norm.pdf(x) / stats.norm.sf(x)
+    assert_allclose(curvature, hazard * (x - hazard), rtol=1e-4)
 
 
 def test_long_arrays_broadcast():

@@ -7,11 +7,14 @@ gamma function and no loop whose length depends on the values.
 """
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Float
 
 from jaxreg.analysis.host import Values, namespace
@@ -49,6 +52,14 @@ def log_tail(u: Values, a: Values, b: Values) -> Float[Values, "..."]:
     return _in_chunks(evaluate, u, a, b)
 
 
+def lower_constant(a: Values, b: Values) -> Float[Values, "..."]:
+    """The c for which P(F < x) approaches c x^a as x falls to 0, where ln F is of no use."""
+    xp, density = namespace(a), _density(a, b)
+    # At u = -inf, ln density(u) - a u is (a + b) ln(1 + a / b).
+    b = xp.where(density.sign > 0, density.total - a, b)
+    return xp.exp(density.total * xp.log1p(a / b) - density.log_area) / a
+
+
 def inverse_tail(q: Values, a: Values, b: Values) -> Float[Values, "..."]:
     """The u at which P(ln F > u) = q."""
     xp = namespace(q)
@@ -81,7 +92,7 @@ def _solve(log_q: Values, a: Values, b: Values) -> Float[Values, "..."]:
         for count in range(_NEWTON_STEPS):
             u = step(count, u)
         return u
-    return jax.lax.fori_loop(0, _NEWTON_STEPS, step, u)
+    return lax.fori_loop(0, _NEWTON_STEPS, step, u)
 
 
 def _density(a: Values, b: Values) -> _Density:
@@ -97,8 +108,9 @@ def _kept_density(a: np.float64, b: np.float64) -> _Density:
 
 def _integrate(a: Values, b: Values) -> _Density:
     xp = namespace(a)
-    sign = xp.where(a <= b, 1, -1).astype(a.dtype)
-    a, b = xp.minimum(a, b), xp.maximum(a, b)
+    sign = xp.where(a > b, -1, 1).astype(a.dtype)
+    # At a tie, minimum and maximum would share out the slopes.
+    a, b = xp.where(a > b, b, a), xp.where(a > b, a, b)
     a = xp.where((a > 0) & (a < xp.inf), a, xp.nan)
     # As good as infinite, yet leaving a / b room above the underflow threshold.
     huge = float(xp.finfo(a.dtype).tiny / xp.finfo(a.dtype).eps ** 1.5) ** -1
@@ -109,6 +121,33 @@ def _integrate(a: Values, b: Values) -> _Density:
 
 
 def _log_tail_and_density(density: _Density, u: Values) -> tuple[Values, Values]:
+    return _evaluate(density, u)[:2] if namespace(u) is np else _differentiable(density, u)
+
+
+@jax.custom_jvp
+def _differentiable(density: _Density, u: Values) -> tuple[Values, Values]:
+    return _evaluate(density, u)[:2]
+
+
+@partial(_differentiable.defjvp, symbolic_zeros=True)
+def _(primals: tuple[_Density, Values], tangents: tuple[_Density, Values]) -> Any:
+    """The slope in u is minus the hazard. Autodiff of the quadrature would lose it to rounding."""
+    (density, u), (changes, step) = primals, tangents
+    results = value, log_density = _differentiable(density, u)
+    slopes = jax.tree.map(jnp.zeros_like, results)
+    if not isinstance(step, SymbolicZero):
+        (_, log_density, exact), (_, by_u, _) = jax.jvp(partial(_evaluate, density), [u], [step])
+        log_hazard = log_density - value
+        slopes = -jnp.exp(log_hazard + lax.stop_gradient(exact - log_hazard)) * step, by_u
+    if moved := {k: x for k, x in changes._asdict().items() if not isinstance(x, SymbolicZero)}:
+        at = {k: getattr(density, k) for k in moved}
+        by_shape = jax.jvp(lambda at: _evaluate(density._replace(**at), u)[:2], [at], [moved])[1]
+        slopes = jax.tree.map(jnp.add, slopes, by_shape)
+    return results, slopes
+
+
+def _evaluate(density: _Density, u: Values) -> tuple[Values, Values, Values]:
+    """The logarithms of the tail, the density and their ratio, which is the hazard."""
     xp = namespace(u)
     sign, a, total, b_is_infinite, log_area = density
     v, share = sign * u, a / total
@@ -121,7 +160,8 @@ def _log_tail_and_density(density: _Density, u: Values) -> tuple[Values, Values]
     upper = u >= 0
     area = _area(a, total, up / (up + down), xp.where(upper, sign, -sign))
     outer = log_density + xp.log(area)
-    return xp.where(upper, outer, xp.log1p(-xp.exp(outer))), log_density
+    value = xp.where(upper, outer, xp.log1p(-xp.exp(outer)))
+    return value, log_density, xp.where(upper, -xp.log(area), log_density - value)
 
 
 def _area(a: Values, total: Values, share: Values, direction: Values) -> Float[Values, "..."]:
