@@ -32,6 +32,11 @@ def is_traced(*values: Any) -> bool:
     return holds_tracer(values) or holds_tracer(_staged_under_jit())
 
 
+def captured_tracers(function: Callable[[], Any]) -> list[Any]:
+    """The tracers in a function's closure. An eager `vmap` or `grad` shows in no other way."""
+    return [x for x in jax.make_jaxpr(function)().consts if holds_tracer(x)]
+
+
 def epsilon(x: Array) -> float:
     """The relative spacing of numbers in the precision of `x`."""
     return float(np.finfo(x.dtype).eps)

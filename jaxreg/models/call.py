@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, TypedDict, TypeVar, get_args
 
 import jax
 import numpy as np
-import optax
 from jaxtyping import ArrayLike
 
 from jaxreg.design.mesh import gathered, is_sharded
@@ -21,7 +20,7 @@ from jaxreg.models.sharded import largest_label
 from jaxreg.models.sparse import read_any_features
 from jaxreg.precision import holds_tracer, is_traced, run_in
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
-from jaxreg.solvers.optimizers import check_optimizer
+from jaxreg.solvers.optimizers import Optimizer, read_optimizer, require_fixed_settings
 
 T = TypeVar("T")
 
@@ -71,7 +70,7 @@ class Options(TypedDict, total=False):
     l1: ArrayLike | None
     l2: ArrayLike | None
     intercept: bool
-    optimizer: optax.GradientTransformation | None
+    optimizer: Optimizer | None
     init: Params | Fit | None
     tol: ArrayLike | None
     max_steps: ArrayLike | None
@@ -210,7 +209,8 @@ def _check_structure(
     if firth and model != "logistic":
         raise InputError(f"firth applies to binary logistic models, but this one is {model}.")
     if options["optimizer"] is not None:
-        check_optimizer(options["optimizer"])
+        options["optimizer"] = read_optimizer(options["optimizer"])
+        require_fixed_settings(options["optimizer"])
     if shape[1] == 0 and not options["intercept"]:
         raise InputError("X has no columns and intercept is False, so there is nothing to fit.")
     if firth and shape[1] >= MAX_HESSIAN_SIZE:

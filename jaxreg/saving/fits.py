@@ -3,7 +3,7 @@
 Each key is spelt out, so that the classes can change while the format stays as it is.
 """
 
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 
@@ -45,7 +45,8 @@ def read_fit(record: Record) -> Fit:
     shapes = {"linear": [one_output, several], "logistic": [one_output]}.get(model, [several])
     outputs = record["intercept"].array("float", *shapes).shape[len(batch) :]
     aliased = record["aliased"].array("bool", (*batch, None))
-    has_offset, hashes = np.zeros(batch, bool), np.zeros(aliased.shape, np.int32)
+    has_offset: Any = np.zeros(batch, bool)
+    hashes: Any = np.zeros(aliased.shape, np.int32)
     if record.has("has_offset"):
         has_offset = record["has_offset"].array("bool", batch)
     if record.has("column_hashes"):

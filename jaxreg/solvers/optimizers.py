@@ -1,31 +1,38 @@
 """Running an optax optimizer: on any loss for a set number of steps, or as a fit's solver."""
 
+import contextlib
 import operator
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 from jaxtyping import Array, Float
 
 from jaxreg.errors import InputError
-from jaxreg.precision import as_float, keeps_precision
+from jaxreg.precision import as_float, captured_tracers, keeps_precision
 from jaxreg.solvers.metric import Geometry, Metric
 from jaxreg.solvers.objective import Objective, dot
 from jaxreg.solvers.steps import Advance, IsClose, Progress
 
 Tree = TypeVar("Tree")
+Optimizer: TypeAlias = optax.GradientTransformation | optax.MultiSteps
+
+# What optax raises for parameters or arguments that an optimizer cannot take.
+_MISFITS = (AttributeError, IndexError, KeyError, TypeError, ValueError)
 
 
-@keeps_precision
 def descend(
-    loss: Callable[[Tree], Array], params: Tree, optimizer: optax.GradientTransformation, steps: int
+    loss: Callable[[Tree], Array], params: Tree, optimizer: Optimizer, steps: int
 ) -> tuple[Tree, Float[Array, " steps"]]:
     """Take ``steps`` steps of an optax optimizer on any loss of any pytree.
 
-    Nothing is scaled and convergence is not checked: the fitters do both.
+    Nothing is scaled and convergence is not checked: the fitters do both. For the optimizers
+    that need care, see :doc:`/guides/transformations`.
 
     Returns
     -------
@@ -41,45 +48,124 @@ def descend(
     >>> float(x), history.tolist()
     (3.5, [16.0, 4.0, 1.0])
     """
-    check_optimizer(optimizer)
+    optimizer = read_optimizer(optimizer)
     if not hasattr(steps, "__index__") or isinstance(steps, jax.core.Tracer) or steps < 0:
         raise InputError(f"steps must be a fixed whole number, 0 or more, but is {steps!r}.")
+    if isinstance(params, optax.LookaheadParams):
+        raise InputError("Pass plain params, not LookaheadParams: descend keeps the slow copy.")
+    run = partial(_descend, loss, optimizer, operator.index(steps))
+    is_wide = any(getattr(x, "dtype", None) == np.float64 for x in jax.tree.leaves(params))
+    # A trace follows JAX's precision, even if only the loss or the learning rate is traced.
+    is_traced = is_wide and not jax.enable_x64.value and captured_tracers(partial(run, params))
+    return run(params) if is_traced else keeps_precision(run)(params)
 
+
+def _descend(
+    loss: Callable[[Tree], Array], optimizer: Optimizer, steps: int, params: Tree
+) -> tuple[Tree, Float[Array, " steps"]]:
     def step(state: tuple[Tree, Any], _: None) -> tuple[tuple[Tree, Any], Array]:
         value, gradient = jax.value_and_grad(loss)(state[0])
         return _update(optimizer, loss, *state, value, gradient), value
 
     params = jax.tree.map(as_float, params)
-    (params, _), history = lax.scan(
-        step, (params, optimizer.init(params)), length=operator.index(steps)
-    )
+    (params, _), history = lax.scan(step, (params, _start(optimizer, params)), length=steps)
     return params, history
 
 
-def check_optimizer(optimizer: object) -> None:
+def read_optimizer(optimizer: object) -> optax.GradientTransformation:
+    if isinstance(optimizer, optax.MultiSteps):
+        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
     if not isinstance(optimizer, optax.GradientTransformation):
         raise InputError(
             f"optimizer must be an optax optimizer, such as optax.adam(0.1), but is {optimizer!r}."
         )
+    return optimizer
+
+
+def require_fixed_settings(optimizer: optax.GradientTransformation) -> None:
+    """A fit's optimizer is static, so `vmap` and `grad` cannot reach its settings. `jit` can."""
+    if settings := _traced_settings(optimizer):
+        unbatched = jax.custom_batching.custom_vmap(lambda settings: settings)
+        unbatched.def_vmap(_refuse_settings)
+        fixed = jax.custom_jvp(unbatched)
+        fixed.defjvp(_refuse_settings)
+        fixed(settings)
+
+
+@lru_cache(maxsize=16)
+def _traced_settings(optimizer: optax.GradientTransformation) -> list[Array]:
+    try:
+        return captured_tracers(lambda: _descend(jnp.sum, optimizer, 1, np.zeros((2, 2), "f4")))
+    except InputError:  # It may yet suit the fit's own shape.
+        return []
+
+
+def _refuse_settings(*_: Any) -> NoReturn:
+    raise InputError(
+        "A fitter cannot be under vmap or grad of its optimizer's learning rate, or of any other "
+        "setting. Use jax.lax.map in place of jax.vmap, or use jaxreg.descend."
+    )
+
+
+def _start(optimizer: Optimizer, params: Any) -> tuple[Any, Any]:
+    """The optimizer's state, and the slow parameters, which `lookahead` leaves to its caller."""
+    pair, slow = optax.LookaheadParams(params, params), None
+    with contextlib.suppress(*_MISFITS):
+        slow = (
+            params if _holds(jax.eval_shape(optimizer.init, pair), optax.LookaheadState) else None
+        )
+    with _in_optax():
+        state = optimizer.init(params if slow is None else pair)
+    if _holds(state, optax.contrib.DifferentiallyPrivateAggregateState):
+        raise InputError(
+            "optax.contrib.dpsgd and differentially_private_aggregate need a gradient for each "
+            "row, but an optimizer is given that of the whole loss."
+        )
+    return state, slow
+
+
+def _holds(state: Any, kind: Any) -> bool:
+    parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, kind))
+    return any(isinstance(part, kind) for part in parts)
+
+
+@contextlib.contextmanager
+def _in_optax() -> Iterator[None]:
+    try:
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            yield
+    except _MISFITS as error:
+        raise InputError(f"This optimizer cannot step these parameters: {error}") from error
 
 
 def _update(
-    optimizer: optax.GradientTransformation,
+    optimizer: Optimizer,
     loss: Callable[[Tree], Array],
     params: Tree,
-    state: Any,
+    memory: tuple[Any, Any],
     value: Array,
     gradient: Tree,
 ) -> tuple[Tree, Any]:
-    """One step. Optimizers with a line search read the extra arguments, and others ignore them."""
-    with jax.numpy_dtype_promotion("standard"):  # optax mixes types.
-        updates, new_state = optax.with_extra_args_support(optimizer).update(
-            gradient, state, params, value=value, grad=gradient, value_fn=loss
-        )
-    new_state = jax.tree.map(
-        lambda new, old: jnp.asarray(new, jnp.result_type(old)), new_state, state
-    )
-    return optax.apply_updates(params, updates), new_state
+    """One step, with the extra arguments that line searches, Sophia and SAM read."""
+    state, slow = memory
+    # Some optimizers refuse the arguments of others.
+    extras: dict[str, Any] = {"value": value, "grad": gradient, "value_fn": loss}
+    if _holds(state, optax.contrib.SophiaState | optax.contrib.HutchinsonState):
+        extras["obj_fn"] = loss
+    if _holds(state, optax.contrib.SAMState):
+        extras = {"grad_fn": lambda params, _: jax.grad(loss)(params)}
+    whole = params if slow is None else optax.LookaheadParams(params, slow)
+    with _in_optax():
+        update = optax.with_extra_args_support(optimizer).update
+        updates, new_state = update(gradient, state, whole, **extras)
+        moved = optax.apply_updates(whole, updates)
+        whole, state = jax.tree.map(_like, (moved, new_state), (whole, state))
+    return (whole, (state, None)) if slow is None else (whole.fast, (state, whole.slow))
+
+
+def _like(new: Any, old: Any) -> Array:
+    """A loop carries one type and shape, which not every optimizer keeps."""
+    return jnp.asarray(new, jnp.result_type(old)).reshape(jnp.shape(old))
 
 
 def follow(
@@ -119,5 +205,5 @@ def follow(
         return lax.while_loop(unfinished, step, progress)
 
     white = jnp.zeros_like(origin)
-    memory = white, optimizer.init(white)
+    memory = white, _start(optimizer, white)
     return advance, Progress(objective.evaluate(origin), jnp.int32(0), jnp.array(False), memory)

@@ -1,5 +1,8 @@
 """Fits by the user's optax optimizer, and `descend`."""
 
+import inspect
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +10,7 @@ import optax
 import pytest
 from data import MODELS, N, fitter, reference, simulate, standardised_error
 from numpy.testing import assert_allclose
+from optax import contrib
 
 import jaxreg
 
@@ -115,3 +119,123 @@ def test_descend_with_a_line_search_in_float64():
 def test_descend_refuses_bad_options(optimizer, steps, name):
     with pytest.raises(jaxreg.InputError, match=name):
         jaxreg.descend(jnp.square, 1.0, optimizer, steps)
+
+
+def plain_optimizers():
+    """Every one in optax that needs no more than a learning rate and a key."""
+    for name, make in [*vars(optax).items(), *vars(contrib).items()]:
+        if inspect.isfunction(make) and not name.startswith(("_", "scale_by")):
+            parameters = inspect.signature(make).parameters
+            needed = {k for k, p in parameters.items() if p.default is p.empty}
+            given = {k: v for k, v in {"learning_rate": 0.05, "key": 0}.items() if k in parameters}
+            is_whole = "learning_rate" in parameters or name in ("polyak_sgd", "sign_sgd")
+            if is_whole and needed <= given.keys():
+                yield name, make(**given)
+
+
+SGD = optax.sgd(0.25)
+WRAPPED = {
+    "MultiSteps": optax.MultiSteps(SGD, 2),
+    "MultiSteps of a line search": optax.MultiSteps(optax.lbfgs(), 2),
+    "lookahead": optax.lookahead(SGD, 2, 0.5),
+    "lookahead in a chain": optax.chain(optax.clip(99.0), optax.lookahead(SGD, 2, 0.5)),
+    "sam": contrib.sam(SGD, optax.sgd(0.125)),
+    "opaque sam in a chain": optax.chain(
+        optax.clip(99.0), contrib.sam(SGD, optax.sgd(0.125), opaque_mode=True)
+    ),
+    "mechanize": contrib.mechanize(SGD),
+    "schedule_free": contrib.schedule_free(SGD, 0.25),
+    "reduce_on_plateau": optax.chain(SGD, contrib.reduce_on_plateau()),
+    "apply_if_finite": optax.apply_if_finite(SGD, 3),
+    "inject_hyperparams": optax.inject_hyperparams(optax.adam)(0.1),
+    "backtracking": optax.chain(SGD, optax.scale_by_backtracking_linesearch(5)),
+    "distance over gradients": optax.scale_by_distance_over_gradients(),
+}
+with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+    EVERY = dict(plain_optimizers()) | WRAPPED
+
+
+def bowl(x):
+    return jnp.sum((x - 4) ** 2)
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_every_optimizer_can_take_a_step(name):
+    start = jnp.ones((3, 1))  # A fit's parameters are a matrix too.
+    end, history = jax.eval_shape(lambda x: jaxreg.descend(bowl, x, EVERY[name], 2), start)
+    assert (end.shape, end.dtype, history.shape) == (start.shape, start.dtype, (2,))
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted"),
+    [
+        ("MultiSteps", 2),  # One step, halfway to 4.
+        ("lookahead", 1.5),  # Half of the way to 3, where two steps lead.
+        ("lookahead in a chain", 1.5),
+        ("sam", 2.5),  # One step from 0, with the gradient at -1.
+        ("opaque sam in a chain", 3.4375),  # Two such steps.
+    ],
+)
+def test_wrappers_take_their_own_steps(name, wanted):
+    assert_allclose(jaxreg.descend(bowl, 0.0, WRAPPED[name], 2)[0], wanted, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["MultiSteps", "lookahead", "sophia"])
+def test_optimizers_with_needs_of_their_own_reach_the_optimum(name):
+    X, y = simulate("logistic")
+    fit = jaxreg.fit_logistic(X, y, optimizer=EVERY[name])
+    assert standardised_error(fit, reference("logistic", X, y), X) <= 1e-6
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "message"),
+    [
+        (contrib.dpsgd(0.1, 1.0, 1.0, 0), "dpsgd"),
+        (optax.masked(SGD, {"layer": True}), "cannot step these parameters"),
+    ],
+)
+def test_optimizers_that_cannot_work_are_refused(optimizer, message):
+    with pytest.raises(jaxreg.InputError, match=message):
+        jaxreg.descend(bowl, jnp.zeros(2), optimizer, 1)
+    with pytest.raises(jaxreg.InputError, match=message):
+        jaxreg.fit_linear(*simulate("linear"), optimizer=optimizer)
+
+
+def test_descend_keeps_the_slow_parameters_itself():
+    both = optax.LookaheadParams.init_synced(0.0)
+    with pytest.raises(jaxreg.InputError, match="LookaheadParams"):
+        jaxreg.descend(lambda both: bowl(both.fast), both, WRAPPED["lookahead"], 2)
+
+
+def test_a_traced_learning_rate():
+    (X, y), rates = simulate("linear"), jnp.array([0.5, 0.25])
+
+    def coef(rate):
+        return jaxreg.fit_linear(X, y, optimizer=optax.sgd(rate), max_steps=1, check=False).coef
+
+    assert_allclose(jax.lax.map(coef, rates), np.outer(rates, reference("linear", X, y)[1:]), 1e-3)
+    for function in (coef, jax.jit(coef)):
+        with pytest.raises(jaxreg.InputError, match=r"learning rate.*lax\.map"):
+            jax.vmap(function)(rates)
+    with pytest.raises(jaxreg.InputError, match="learning rate"):
+        jax.jacrev(coef)(0.5)
+
+    def loss(l2, rate):
+        return jaxreg.fit_linear(X, y, l2=l2, optimizer=optax.sgd(rate)).loss
+
+    slopes = jax.jit(jax.vmap(jax.grad(loss), (0, None)))(jnp.zeros(2), 0.5)
+    assert_allclose(slopes, (reference("linear", X, y)[1:] ** 2).sum() / 2, rtol=1e-2)
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_descend_over_a_closure_with_float64_parameters(wide):
+    def end(target, rate):
+        loss = lambda x: jnp.sum((x - target) ** 2)  # noqa: E731
+        return jaxreg.descend(loss, np.zeros(1), optax.sgd(rate), 1)[0][0]  # 2 rate target
+
+    with jax.enable_x64(wide):
+        values = jnp.array([1.0, 3.0])
+        assert_allclose(jax.vmap(end, (0, None))(values, 0.5), [1, 3])
+        assert_allclose(jax.vmap(end, (None, 0))(0.5, values), [1, 3])
+        assert_allclose(jax.grad(end, (0, 1))(3.0, 0.25), [0.5, 6])
+        assert end(0.1, 0.5) == 0.1
