@@ -1,5 +1,6 @@
 """Working through many fits a chunk at a time, so that memory does not grow with their number."""
 
+import contextlib
 import operator
 import os
 from collections.abc import Callable, Iterator
@@ -22,6 +23,15 @@ CHUNK_ELEMENTS = 2**18
 """The numbers in one of a chunk's working arrays, which should stay in the cache."""
 MAX_COUNT = 10**8
 _MAX_THREADS = 8
+_SETTINGS: tuple[Any, ...] = (
+    jax.default_device,
+    jax.default_matmul_precision,
+    jax.default_prng_impl,
+    jax.enable_x64,
+    jax.numpy_dtype_promotion,
+    jax.numpy_rank_promotion,
+    jax.threefry_partitionable,
+)
 
 
 def read_count(name: str, count: Any) -> int:
@@ -66,10 +76,13 @@ def _side_by_side(compute: Callable[[Any], T], chunks: np.ndarray) -> Iterator[T
 
     With two for each core, one can compute while the other waits for Python.
     """
-    has_float64 = jax.enable_x64.value
+    # These settings belong to a thread. A worker without them would also compile again.
+    settings = [(setting, setting.value) for setting in _SETTINGS]
 
     def on_host(chunk: np.ndarray) -> T:
-        with jax.enable_x64(has_float64):  # The setting belongs to a thread.
+        with contextlib.ExitStack() as stack:
+            for setting, value in settings:
+                stack.enter_context(setting(value))
             return cast(T, jax.device_get(compute(chunk)))
 
     yield on_host(chunks[0])  # This one compiles.
