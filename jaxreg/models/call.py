@@ -20,7 +20,7 @@ from jaxreg.models.sharded import largest_label
 from jaxreg.models.sparse import read_any_features
 from jaxreg.precision import holds_tracer, is_traced, run_in
 from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
-from jaxreg.solvers.optimizers import Optimizer, read_optimizer, require_fixed_settings
+from jaxreg.solvers.optimizers import Optimizer, check_settings, read_optimizer
 
 T = TypeVar("T")
 
@@ -127,6 +127,8 @@ def read_call(
             "l1 needs a solver of its own to give exact zeros, so it cannot be combined with "
             f"{'firth' if firth else 'optimizer'}."
         )
+    if options["optimizer"] is not None:
+        check_settings(options["optimizer"], inputs)
     spec = Spec(
         model, outputs, dtype, bool(options["intercept"]), bool(firth), options["optimizer"]
     )
@@ -210,7 +212,6 @@ def _check_structure(
         raise InputError(f"firth applies to binary logistic models, but this one is {model}.")
     if options["optimizer"] is not None:
         options["optimizer"] = read_optimizer(options["optimizer"])
-        require_fixed_settings(options["optimizer"])
     if shape[1] == 0 and not options["intercept"]:
         raise InputError("X has no columns and intercept is False, so there is nothing to fit.")
     if firth and shape[1] >= MAX_HESSIAN_SIZE:

@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxreg.errors import InputError
-from jaxreg.precision import as_float, captured_tracers, keeps_precision
+from jaxreg.precision import as_float, captured_tracers, holds_tracer, keeps_precision
 from jaxreg.solvers.metric import Geometry, Metric
 from jaxreg.solvers.objective import Objective, dot
 from jaxreg.solvers.steps import Advance, IsClose, Progress
@@ -82,14 +82,14 @@ def read_optimizer(optimizer: object) -> optax.GradientTransformation:
     return optimizer
 
 
-def require_fixed_settings(optimizer: optax.GradientTransformation) -> None:
-    """A fit's optimizer is static, so `vmap` and `grad` cannot reach its settings. `jit` can."""
+def check_settings(optimizer: optax.GradientTransformation, inputs: Any) -> None:
+    """A fit's optimizer is static, so the solver's rules for `vmap` and `grad` miss its tracers."""
     if settings := _traced_settings(optimizer):
-        unbatched = jax.custom_batching.custom_vmap(lambda settings: settings)
+        unbatched = jax.custom_batching.custom_vmap(lambda *traced: traced)
         unbatched.def_vmap(_refuse_settings)
-        fixed = jax.custom_jvp(unbatched)
-        fixed.defjvp(_refuse_settings)
-        fixed(settings)
+        constant = jax.custom_jvp(unbatched)
+        constant.defjvp(_refuse_settings)
+        constant(settings, [x for x in jax.tree.leaves(inputs) if holds_tracer(x)])
 
 
 @lru_cache(maxsize=16)
@@ -102,8 +102,8 @@ def _traced_settings(optimizer: optax.GradientTransformation) -> list[Array]:
 
 def _refuse_settings(*_: Any) -> NoReturn:
     raise InputError(
-        "A fitter cannot be under vmap or grad of its optimizer's learning rate, or of any other "
-        "setting. Use jax.lax.map in place of jax.vmap, or use jaxreg.descend."
+        "The optimizer's learning rate or another of its settings is traced, so this fit cannot be "
+        "under vmap or grad. Use jax.lax.map for vmap, or fixed settings, or jaxreg.descend."
     )
 
 

@@ -217,14 +217,15 @@ def test_a_traced_learning_rate():
     for function in (coef, jax.jit(coef)):
         with pytest.raises(jaxreg.InputError, match=r"learning rate.*lax\.map"):
             jax.vmap(function)(rates)
-    with pytest.raises(jaxreg.InputError, match="learning rate"):
-        jax.jacrev(coef)(0.5)
 
     def loss(l2, rate):
         return jaxreg.fit_linear(X, y, l2=l2, optimizer=optax.sgd(rate)).loss
 
-    slopes = jax.jit(jax.vmap(jax.grad(loss), (0, None)))(jnp.zeros(2), 0.5)
-    assert_allclose(slopes, (reference("linear", X, y)[1:] ** 2).sum() / 2, rtol=1e-2)
+    for slope in (jax.grad(loss, 1), jax.grad(jax.jit(loss)), jax.jit(jax.grad(loss))):
+        with pytest.raises(jaxreg.InputError, match="learning rate"):
+            slope(0.1, 0.5)
+    with pytest.raises(jaxreg.InputError, match="learning rate"):
+        jax.jit(jax.vmap(loss, (0, None)))(jnp.zeros(2), 0.5)
 
 
 @pytest.mark.parametrize("wide", [False, True])
