@@ -13,7 +13,7 @@ from jaxreg.models import diagnosis
 from jaxreg.models.arrays import cast_features
 from jaxreg.models.call import Call, Options, read_call
 from jaxreg.models.program import run, run_quickly
-from jaxreg.models.result import Fit, Model, Scheme, labelled
+from jaxreg.models.result import Fit, Scheme, labelled
 from jaxreg.models.sparse import Matrix
 from jaxreg.models.values import check_values
 from jaxreg.precision import holds_tracer, is_traced
@@ -40,7 +40,8 @@ def fit_linear(X: Matrix, y: ArrayLike, **options: Unpack[Options]) -> Fit:
     >>> fit.coef.round(6).tolist(), float(fit.intercept.round(6))
     ([2.0], 1.0)
     """
-    return _fit("linear", X, y, options)
+    call = read_call("linear", X, y, options, may_borrow=True)
+    return labelled(fit_call(call), column_names(X), call.inputs.offset)
 
 
 def fit_logistic(X: Matrix, y: ArrayLike, firth: bool = False, **options: Unpack[Options]) -> Fit:
@@ -65,7 +66,8 @@ def fit_logistic(X: Matrix, y: ArrayLike, firth: bool = False, **options: Unpack
     >>> fit.coef.round(4).tolist()
     [0.9082]
     """
-    return _fit("logistic", X, y, options, firth=firth)
+    call = read_call("logistic", X, y, options, firth=firth, may_borrow=True)
+    return labelled(fit_call(call), column_names(X), call.inputs.offset)
 
 
 def fit_multiclass(
@@ -103,11 +105,7 @@ def fit_multiclass(
     """
     if scheme not in get_args(Scheme):
         raise InputError(f"scheme must be one of {get_args(Scheme)}, but is {scheme!r}.")
-    return _fit(scheme, X, y, options, num_classes=num_classes)
-
-
-def _fit(model: Model, X: Any, y: Any, options: Options, **structure: Any) -> Fit:
-    call = read_call(model, X, y, options, may_borrow=True, **structure)
+    call = read_call(scheme, X, y, options, num_classes, may_borrow=True)
     return labelled(fit_call(call), column_names(X), call.inputs.offset)
 
 
