@@ -231,7 +231,7 @@ def _quickly(spec: Spec, resample: _Resample) -> Fit:
     """Only the status `OK` means anything."""
     inputs, factors, _, base = resample
     if base is None:
-        return run(inputs, False, solve_quickly, spec)[0]
+        return cast(Fit, run(inputs, False, solve_quickly, spec)[0])
     solve = partial(refit, factors=factors, family=spec.family, intercept=spec.intercept)
     solution = jax.vmap(solve)(base) if spec.outputs else solve(base)
     return as_fit(solution, as_problem(inputs, spec), spec)[0]
@@ -250,8 +250,7 @@ def _either_way(spec: Spec, resample: _Resample) -> Fit:
     if not has_quick_route(spec.firth, spec.optimizer):
         return _carefully(spec, resample)
     fit = _quickly(spec, resample)
-    carefully: Callable[[_Resample], Fit] = partial(_carefully, spec)
-    return retry(carefully, resample, fit.status != Status.OK, fit)
+    return retry(partial(_carefully, spec), resample, fit.status != Status.OK, fit)
 
 
 @_either_way.defjvp
