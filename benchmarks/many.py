@@ -21,7 +21,7 @@ from benchmarks.data import DataOptions, Simulation
 from benchmarks.peers import MAX_STEPS
 from benchmarks.problem import Model, Problem
 from benchmarks.tuning import REQUIRED_GAP, loosest_tolerance
-from jaxreg.analysis.many.draws import Rows, read_key
+from jaxreg.resampling.draws import Rows, read_key
 
 RESAMPLES_TIMED, CANDIDATES_TIMED = 50, 300
 STATSMODELS_TOL = 1e-8

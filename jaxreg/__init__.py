@@ -1,16 +1,6 @@
 """Linear and logistic regression as pure JAX functions."""
 
 from jaxreg import distributions, metrics
-from jaxreg.analysis.contrasts import WaldTest, contrast_se, prediction_se, wald_test
-from jaxreg.analysis.inference import infer
-from jaxreg.analysis.influence import Influence, influence
-from jaxreg.analysis.many.bootstrap import ReplicateWarning, bootstrap
-from jaxreg.analysis.many.intervals import BootstrapInterval, bootstrap_interval
-from jaxreg.analysis.many.permutation import PermutationTest, permutation_test
-from jaxreg.analysis.many.screen import Screen, screen
-from jaxreg.analysis.result import Inference
-from jaxreg.analysis.tuning.paths import Path, fit_path
-from jaxreg.analysis.tuning.validation import CrossValidation, cross_validate
 from jaxreg.errors import (
     CollinearityWarning,
     ConvergenceError,
@@ -19,6 +9,10 @@ from jaxreg.errors import (
     SeparationError,
     Status,
 )
+from jaxreg.inference.contrasts import WaldTest, contrast_se, prediction_se, wald_test
+from jaxreg.inference.infer import infer
+from jaxreg.inference.influence import Influence, influence
+from jaxreg.inference.result import Inference
 from jaxreg.maths.line import fit_line
 from jaxreg.maths.links import log_sigmoid, log_softmax, logit, odds, sigmoid, softmax
 from jaxreg.maths.losses import (
@@ -37,10 +31,16 @@ from jaxreg.models.call import Options
 from jaxreg.models.fitters import fit_linear, fit_logistic, fit_multiclass
 from jaxreg.models.prediction import predict, predict_proba
 from jaxreg.models.result import Fit
+from jaxreg.resampling.bootstrap import ReplicateWarning, bootstrap
+from jaxreg.resampling.intervals import BootstrapInterval, bootstrap_interval
+from jaxreg.resampling.permutation import PermutationTest, permutation_test
+from jaxreg.resampling.screen import Screen, screen
 from jaxreg.saving.files import load, save
 from jaxreg.solvers.optimizers import descend
 from jaxreg.streaming.fitting import fit_batches
 from jaxreg.streaming.inference import infer_batches
+from jaxreg.tuning.paths import Path, fit_path
+from jaxreg.tuning.validation import CrossValidation, cross_validate
 
 __all__ = [
     "BootstrapInterval",

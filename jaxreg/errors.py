@@ -1,5 +1,6 @@
 """What can go wrong in a fit: a status code for traced calls, exceptions for concrete ones."""
 
+import inspect
 from enum import IntEnum
 
 
@@ -102,3 +103,11 @@ class CollinearityWarning(UserWarning):
     >>> fit.aliased.tolist()
     [False, True]
     """
+
+
+def stack_level() -> int:
+    """The `stacklevel` that lays a warning at the line that called jaxreg."""
+    frame, level = inspect.currentframe(), 0
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "jaxreg":
+        frame, level = frame.f_back, level + 1
+    return level

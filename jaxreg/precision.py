@@ -11,25 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxreg.backend.programs import holds_tracer, is_traced, run_at_once
+from jaxreg.backend.xp import astype, holds_jax
+from jaxreg.errors import InputError
 from jaxreg.labels import check_columns, check_rows
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# GPUs would otherwise round float32 operands to TF32's ten bits.
-matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
-einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
-
-_staged_under_jit = jax.jit(lambda: False)
-
-
-def holds_tracer(values: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
-
-
-def is_traced(*values: Any) -> bool:
-    """Whether a computation on these pytrees would be traced, and so cannot be inspected."""
-    return holds_tracer(values) or holds_tracer(_staged_under_jit())
+_EPSILON = {np.dtype(kind): float(np.finfo(kind).eps) for kind in (np.float32, np.float64)}
+# Rounding may move a measurement by this share of its column's range.
+_HARMLESS_ROUNDING = 1e-3
 
 
 def captured_tracers(function: Callable[[], Any]) -> list[Any]:
@@ -37,22 +29,40 @@ def captured_tracers(function: Callable[[], Any]) -> list[Any]:
     return [x for x in jax.make_jaxpr(function)().consts if holds_tracer(x)]
 
 
-def epsilon(x: Array) -> float:
+def epsilon(x: Array | np.ndarray | np.floating) -> float:
     """The relative spacing of numbers in the precision of `x`."""
-    return float(np.finfo(x.dtype).eps)
+    return _EPSILON[x.dtype]
 
 
 def as_float(x: ArrayLike) -> Float[Array, "..."]:
-    """Convert to a floating-point array of at least single precision."""
-    x = jnp.asarray(x)
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        return x.astype(float)
-    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
+    """Convert to a floating-point array of at least single precision. NumPy's stay NumPy's."""
+    array = cast(Array, x) if isinstance(x, np.ndarray | np.generic) else jnp.asarray(x)
+    if array.dtype.kind in "biu":
+        return array.astype(jax.dtypes.canonicalize_dtype(float))
+    return array.astype(np.float32) if array.dtype.itemsize < 4 else array
+
+
+def refuse_rounding(name: str, values: Any) -> None:
+    """Refuse host values whose differences float32 would lose, as it does those of timestamps."""
+    if values.dtype.itemsize < 4 or values.dtype == np.float32 or not values.ndim:
+        return
+    with np.errstate(all="ignore"):
+        columns = np.asarray(values, float).reshape(len(values), -1)
+        known = {"axis": 0, "where": np.abs(columns) < np.finfo(np.float32).max}
+        error = np.abs(columns - columns.astype(np.float32)).max(initial=0, **known)
+        spread = columns.max(initial=-np.inf, **known) - columns.min(initial=np.inf, **known)
+    # A spread far below even float32's rounding is the rounding of a constant.
+    if (is_lost := (error > _HARMLESS_ROUNDING * spread) & (spread > 1e-6 * error)).any():
+        part = f"Column {is_lost.argmax()} of {name}" if values.ndim > 1 else name
+        raise InputError(
+            f"{part} varies too little beside its size for float32, which this call works in. "
+            "Subtract an origin first, or turn on float64 with jax.enable_x64."
+        )
 
 
 def in_precision(dtype: Any, tree: T) -> T:
     """The same pytree, with its floating-point arrays in this type."""
-    return cast(T, jax.tree.map(lambda x: x.astype(dtype) if x.dtype.kind == "f" else x, tree))
+    return cast(T, jax.tree.map(lambda x: astype(x, dtype) if x.dtype.kind == "f" else x, tree))
 
 
 def in_float64(compute: Callable[[], T]) -> T:
@@ -71,10 +81,11 @@ def run_in(dtype: np.dtype[Any], compute: Callable[[], T]) -> T:
     return in_float64(compute) if dtype == np.float64 else compute()
 
 
-def as_result(values: np.ndarray) -> Array:
-    """Values from NumPy, as the kind of array that `run_in` would return."""
-    is_held = values.dtype != np.float64 or jax.enable_x64.value
-    return cast(Array, jax.device_put(values) if is_held else values)
+def as_result(values: T, dtype: Any) -> T:
+    """A pytree of NumPy arrays, as the kind of array that `run_in` would return."""
+    if dtype != np.float64 or jax.enable_x64.value:
+        return cast(T, jax.device_put(values))
+    return cast(T, jax.tree.map(lambda x: x[()], values))
 
 
 def _to_numpy(leaf: Any) -> Any:
@@ -83,6 +94,15 @@ def _to_numpy(leaf: Any) -> Any:
         leaf.is_fully_addressable or leaf.is_fully_replicated
     )
     return np.asarray(leaf)[()] if is_here else leaf
+
+
+def _to_numpy_as(dtype: np.dtype[Any], leaf: Any) -> Any:
+    return np.asarray(leaf, dtype) if type(leaf) is float else leaf
+
+
+def _to_jax(leaf: Any) -> Any:
+    is_numeric = isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind not in "OSUmM"
+    return jnp.asarray(leaf) if is_numeric else leaf
 
 
 def _needs_float64(name: str, leaf: Any) -> bool:
@@ -114,12 +134,27 @@ def keeps_precision(function: Callable[P, T]) -> Callable[P, T]:
             _as_array(name, value) for name, value in zip_longest(names[: len(args)], args)
         ]
         keywords = {name: _as_array(name, value) for name, value in kwargs.items()}
-        call = functools.partial(function, *positional, **keywords)
-        wide = any(
-            _needs_float64(name, leaf)
+        leaves = [
+            (name, leaf)
             for name, value in [*zip(names, positional, strict=False), *keywords.items()]
             for leaf in jax.tree.leaves(value)
-        )
-        return in_float64(call) if wide and not is_traced(positional, keywords) else call()
+        ]
+        arguments, traced = (positional, keywords), is_traced(positional, keywords)
+        wide = any(_needs_float64(name, leaf) for name, leaf in leaves)
+        on_host = [(name, x) for name, x in leaves if isinstance(x, np.ndarray | np.generic)]
+        if traced and not jax.enable_x64.value:
+            for name, values in on_host:
+                if name in ("X", "x", "y") and values.dtype.kind in "iuf":
+                    refuse_rounding(name, values)
+        dtype = np.dtype(np.float64 if wide and not traced else np.float32)
+
+        def call(convert: Callable[[Any], Any]) -> T:
+            positional, keywords = jax.tree.map(convert, arguments)
+            return function(*positional, **keywords)
+
+        if traced or not on_host or holds_jax(arguments):
+            return run_in(dtype, functools.partial(call, _to_jax))
+        at_once = functools.partial(run_at_once, call, functools.partial(_to_numpy_as, dtype))
+        return as_result(run_in(dtype, at_once), dtype)
 
     return wrapper

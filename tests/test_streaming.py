@@ -410,8 +410,7 @@ def test_inference_on_nearly_collinear_columns_takes_another_pass():
     X[:, 1] = X[:, 0] + 1e-7 * X[:, 1]
     loader, expected = Loader(X, y), sm.OLS(y, sm.add_constant(X)).fit()
     fit = replace(
-        fit_batches(Loader(X0, Y0), "linear"),
-        params=jaxreg.Params(expected.params[1:], expected.params[0]),
+        fit_batches(Loader(X0, Y0)), params=jaxreg.Params(expected.params[1:], expected.params[0])
     )
     assert_allclose(infer_batches(fit, loader).se.coef, expected.bse[1:], rtol=1e-6)
     assert 1 < loader.passes <= 3

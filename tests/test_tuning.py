@@ -11,7 +11,7 @@ from sklearn.linear_model import lasso_path
 
 import jaxreg
 from jaxreg import Status
-from jaxreg.analysis.tuning import sweep, validation
+from jaxreg.tuning import sweep, validation
 
 KEY = jax.random.key(0)
 GRID = np.array([0.03, 0.3, 0.0003, 0.003])  # in no order

@@ -1,6 +1,6 @@
 """Rules for `vmap` that keep a batch of fits as lean as one fit.
 
-Left to itself, `vmap` copies a shared X for each member and runs both sides of every branch.
+Left to itself, `vmap` copies a shared X for each member, and holds all of their work at once.
 """
 
 from collections.abc import Callable
@@ -10,48 +10,36 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float
 
+from jaxreg.backend.xp import holds_jax, is_jax
 from jaxreg.design.mesh import auto_axes, explicit_axes, mesh_of, on_each_device
 from jaxreg.design.shards import count_shards, joined, map_shards
 
 A = TypeVar("A")
 T = TypeVar("T")
-Flag = Bool[Array, ""]
-
-
-def select(condition: Flag, chosen: T, otherwise: T) -> T:
-    """`jnp.where` for pytrees."""
-    return cast(T, jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise))
 
 
 @custom_vmap
-def any_member(flags: Array) -> Array:
-    """The flag, or under `vmap` whether any member has it."""
-    return flags
-
-
-@any_member.def_vmap
-def _(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
-    return any_member(flags.any(0)), False
-
-
-def when(needed: Flag, compute: Callable[[], T], otherwise: T) -> T:
-    """`compute()` if needed. A batch skips it unless some member needs it."""
-    return select(needed, lax.cond(any_member(needed), compute, lambda: otherwise), otherwise)
-
-
-@custom_vmap
-def rows_in_use(X: Array, in_use: Bool[Array, " n"]) -> Bool[Array, " n"]:
-    """`in_use`, or for a batch that shares X, the rows that any of its members uses."""
+def _rows_in_use(X: Array, in_use: Bool[Array, " n"]) -> Bool[Array, " n"]:
     return in_use
 
 
-@rows_in_use.def_vmap
+@_rows_in_use.def_vmap
 def _(size: int, batched: list[bool], X: Array, in_use: Array) -> tuple[Array, bool]:
     if batched[0] or not batched[1]:
         return in_use, batched[1]
-    return rows_in_use(X, in_use.any(0)), False
+    return _rows_in_use(X, in_use.any(0)), False
+
+
+def rows_in_use(X: Array, weights: Float[Array, " n"] | None) -> Bool[Array, " n"] | None:
+    """The rows with weight, or None for all. A batch that shares X shares these, and so blocks."""
+    if weights is None:
+        return None
+    in_use = weights > 0
+    if is_jax(in_use):
+        return cast(Array, _rows_in_use(X, in_use))
+    return None if in_use.all() else in_use
 
 
 def in_chunks(function: Callable[[A], T], chunk_size: Callable[[A], int]) -> Callable[[A], T]:
@@ -59,10 +47,8 @@ def in_chunks(function: Callable[[A], T], chunk_size: Callable[[A], int]) -> Cal
 
     `chunk_size` receives a Boolean for each array of the argument: whether it is batched.
     """
-    chunked = custom_vmap(function)
 
-    @chunked.def_vmap
-    def _(size: int, batched: list[A], argument: A) -> tuple[T, Any]:
+    def rule(size: int, batched: list[A], argument: A) -> tuple[T, Any]:
         mapped = jax.vmap(function, jax.tree.map(lambda flag: 0 if flag else None, tuple(batched)))
         count = -(-size // max(chunk_size(batched[0]), 1))
         if count <= 1:
@@ -71,7 +57,7 @@ def in_chunks(function: Callable[[A], T], chunk_size: Callable[[A], int]) -> Cal
             result = _map_chunks_of_shards(mapped, argument, batched[0], size, count)
         return result, jax.tree.map(lambda _: True, result)
 
-    return chunked
+    return _with_rule(function, rule, holds_jax)
 
 
 def _map_chunks_of_shards(
@@ -125,10 +111,8 @@ def across_devices(function: Callable[[A], T], features: Callable[[A], Any]) -> 
     `features` picks X out of the argument. Auto axes do not say what they split. They are taken to
     split the batch, unless the members share an X that lies on the mesh, which must not be moved.
     """
-    spread = custom_vmap(function)
 
-    @spread.def_vmap
-    def _(size: int, batched: list[A], argument: A) -> tuple[T, Any]:
+    def rule(size: int, batched: list[A], argument: A) -> tuple[T, Any]:
         dimensions = jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
         mapped = jax.vmap(function, dimensions)
         members = _members(argument, batched[0])
@@ -141,34 +125,21 @@ def across_devices(function: Callable[[A], T], features: Callable[[A], Any]) -> 
             result = across_devices(mapped, features)(argument)  # An outer batch may be sharded.
         return result, jax.tree.map(lambda _: True, result)
 
-    def call(argument: A) -> T:
+    def is_on_a_mesh(argument: A) -> bool:
         mesh = mesh_of(argument)
-        return (spread if mesh.auto_axes or mesh.explicit_axes else function)(argument)
+        return bool(mesh.auto_axes or mesh.explicit_axes)
+
+    return _with_rule(function, rule, is_on_a_mesh)
+
+
+def _with_rule(
+    function: Callable[[A], T], rule: Callable[..., Any], applies: Callable[[A], bool]
+) -> Callable[[A], T]:
+    def call(argument: A) -> T:
+        if not applies(argument):
+            return function(argument)
+        ruled = custom_vmap(function)
+        ruled.def_vmap(rule)
+        return cast(T, ruled(argument))
 
     return call
-
-
-def retry(function: Callable[[A], T], argument: A, failed: Flag, result: T) -> T:
-    """`function(argument)` in place of a failed result. A batch retries its failures one by one."""
-
-    @custom_vmap
-    def retried(argument: A, failed: Flag, result: T) -> T:
-        return cast(T, lax.cond(failed, function, lambda _: result, argument))
-
-    @retried.def_vmap
-    def _(size: int, batched: list[Any], argument: A, failed: Array, result: T) -> tuple[T, Any]:
-        def retry_next(state: tuple[Array, T]) -> tuple[Array, T]:
-            failed, results = state
-            index = failed.argmax()
-            member = jax.tree.map(lambda x, flag: x[index] if flag else x, argument, batched[0])
-            results = jax.tree.map(lambda x, new: x.at[index].set(new), results, function(member))
-            return failed.at[index].set(False), results
-
-        def per_member(x: Array, flag: bool) -> Array:
-            return x if flag else lax.broadcast(x, (size,))
-
-        state = jax.tree.map(per_member, (failed, result), tuple(batched[1:]))
-        _, results = lax.while_loop(lambda state: state[0].any(), retry_next, state)
-        return results, jax.tree.map(lambda _: True, results)
-
-    return cast(T, retried(argument, failed, result))

@@ -1,29 +1,30 @@
 """A block of rows, and the products that the solvers take with it."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxreg.design.platform import for_platform, is_accelerator
-from jaxreg.design.sums import GRADIENT_RUN, HESSIAN_RUN, gram, sum_over_rows
-from jaxreg.precision import matmul
+from jaxreg.backend import xp
+from jaxreg.backend.platform import for_platform, is_accelerator
+from jaxreg.backend.xp import matmul, row_major
+from jaxreg.design.sums import GRADIENT_RUN, HESSIAN_RUN, exact_sum, gram, sum_over_rows
 
 T = TypeVar("T")
 
 _MAX_PAIRWISE_PRODUCTS = 2**24
 _PANEL_COLUMNS = 1024
-# A matrix product wakes other threads. Up to this much work, one column at a time is quicker.
+# A compiled matrix product wakes other threads. Up to this much work, single columns are quicker.
 _TINY_GRAM = 2**21
 
 
 def add(a: T, b: T) -> T:
-    return cast(T, jax.tree.map(jnp.add, a, b))
+    return cast(T, jax.tree.map(xp.add, a, b))
 
 
 class Rows(Protocol):
@@ -33,7 +34,7 @@ class Rows(Protocol):
     """
 
     def reduce(self, visit: Callable[["Block"], T], combine: Callable[[T, T], T] = add) -> T:
-        """Combine `visit(block)` over the blocks, starting from zeros."""
+        """Combine `visit(block)` over the blocks. Zeros must change nothing in `combine`."""
 
 
 class Block(NamedTuple):
@@ -48,16 +49,20 @@ class Block(NamedTuple):
         return visit(self)
 
     def times(self, coef: Float[Array, "d K"]) -> Float[Array, "m K"]:
-        return matmul(self.Z, coef.astype(self.Z.dtype))
+        return matmul(self.Z, xp.astype(coef, self.Z.dtype))
 
     def logits(self, coef: Float[Array, "d K"]) -> Float[Array, "m K"]:
         return self.times(coef) if self.offset is None else self.times(coef) + self.offset
 
+    def times_by_logit(self, coef: Float[Array, "d K"]) -> Float[Array, "K m"]:
+        """`times`, transposed and stored row by row."""
+        if xp.is_jax(self.Z) and coef.shape[1] > len(coef):  # Z is less to transpose.
+            return row_major(matmul(coef.T.astype(self.Z.dtype), row_major(self.Z.T)))
+        return row_major(row_major(self.times(coef)).T)
+
     def transposed_logits(self, coef: Float[Array, "d K"]) -> Float[Array, "K m"]:
-        if isinstance(self.Z, jax.Array) and coef.shape[1] > len(coef):  # Z is less to transpose.
-            z = row_major(matmul(coef.T.astype(self.Z.dtype), row_major(self.Z.T)))
-            return z if self.offset is None else z + self.offset.T
-        return row_major(row_major(self.logits(coef)).T)
+        z = self.times_by_logit(coef)
+        return z if self.offset is None else z + self.offset.T
 
     def transposed_times(
         self, values: Float[Array, "m K"], run: int = GRADIENT_RUN
@@ -79,28 +84,34 @@ class Block(NamedTuple):
     def columns(self, chosen: Int[Array, " c"]) -> "Block":
         return self._replace(Z=self.Z[:, chosen])
 
+    def written_out(self) -> "Block":
+        """The same rows, with Z as one array."""
+        return self
+
     def by_columns(self) -> "Columns":
         return Columns(row_major(self.Z.T))
 
     def absolute(self) -> "Block":
-        return self._replace(Z=jnp.abs(self.Z))
+        return self._replace(Z=abs(self.Z))
 
     def moments(self, weights: Float[Array, " m"]) -> Float[Array, "2 d"]:
         """The weighted sums of the columns, and of their squares."""
         m, d = self.Z.shape
-        if d <= m or is_accelerator():
-            return jnp.stack([matmul(weights, self.Z), matmul(weights, self.Z**2)])
+        if d <= m or not xp.is_jax(self.Z) or is_accelerator():
+            return xp.stack([matmul(weights, self.Z), matmul(weights, self.Z**2)])
 
         def add_row(sums: tuple[Array, Array], row: tuple[Array, Array]) -> tuple[Any, None]:
             values, weight = row
             return (sums[0] + weight * values, sums[1] + weight * values**2), None
 
         # Long rows go faster one at a time, and their squares are then never stored.
-        zeros = jnp.zeros_like(self.Z[0])
-        return jnp.stack(lax.scan(add_row, (zeros, zeros), (self.Z, weights))[0])
+        zeros = xp.zeros_like(self.Z[0])
+        return xp.stack(lax.scan(add_row, (zeros, zeros), (self.Z, weights))[0])
 
     def row_products(self) -> Float[Array, "m m"]:
-        """ZZ', a panel of columns at a time, and without the quarter that symmetry gives."""
+        """ZZ'. NumPy sees its symmetry, and the compiler is spared a quarter of it by hand."""
+        if not xp.is_jax(self.Z):
+            return matmul(self.Z, self.Z.T)
         m, d = self.Z.shape
         count = -(-d // for_platform(_PANEL_COLUMNS))
         width, half = d // count, m // 2
@@ -116,30 +127,73 @@ class Block(NamedTuple):
         upper, across, lower = lax.fori_loop(
             0, count, add_panel, of_panel(count * width, d % count)
         )
-        return jnp.block([[upper, across.T], [across, lower]])
+        return xp.block([[upper, across.T], [across, lower]])
 
     def extents(self) -> Float[Array, " d"]:
         """Each column's largest magnitude over the weighted rows; infinite if any is NaN."""
-        return self.extents_among(self.weights > 0)
-
-    def extents_among(self, counts: Bool[Array, " m"]) -> Float[Array, " d"]:
-        return magnitudes(self.Z, counts).max(0)
+        return magnitudes(self.Z, self.weights > 0).max(0)
 
 
-def row_major(matrix: Float[Array, "a b"]) -> Float[Array, "a b"]:
-    """The matrix, stored row by row.
+class Bordered(Block):
+    """A block that keeps the intercept's ones apart, so that its features need no copy.
 
-    The compiler would otherwise fold a transpose into the product beside it, which halves that
-    product's speed, or keep both orders in memory. Only a flat array pins the order.
+    Its `Z` is the block of the features alone.
     """
-    if 1 in matrix.shape:
-        return matrix
-    return cast(Array, lax.optimization_barrier(matrix.ravel())).reshape(matrix.shape)
+
+    __slots__ = ()
+
+    @staticmethod
+    def around(features: Block) -> "Bordered":
+        return Bordered(cast(Array, features), *features[1:])
+
+    @property
+    def features(self) -> Block:
+        return cast(Block, self.Z)
+
+    def times(self, coef: Float[Array, "d K"]) -> Float[Array, "m K"]:
+        return self.features.times(coef[1:]) + xp.astype(coef[:1], self.y.dtype)
+
+    def times_by_logit(self, coef: Float[Array, "d K"]) -> Float[Array, "K m"]:
+        return self.features.times_by_logit(coef[1:]) + xp.astype(coef[:1], self.y.dtype).T
+
+    def transposed_times(
+        self, values: Float[Array, "m K"], run: int = GRADIENT_RUN
+    ) -> Float[Array, "d K"]:
+        of_features = self.features.transposed_times(values, run)
+        return xp.concatenate([exact_sum(values)[None], of_features])
+
+    def total(self, values: Float[Array, " m"]) -> Float[Array, ""]:
+        return self.features.total(values)
+
+    def gram(self, weights: Float[Array, " m"]) -> Float[Array, "d d"]:
+        border = self.transposed_times(weights, HESSIAN_RUN)
+        below = xp.concatenate([border[1:, None], self.features.gram(weights)], axis=1)
+        return xp.concatenate([border[None], below])
+
+    def in_basis(self, basis: Float[Array, "d d"]) -> Block:
+        return Block(self.times(basis), *self[1:])
+
+    def columns(self, chosen: Int[Array, " c"]) -> Block:
+        block = self.features.columns(xp.maximum(chosen - 1, 0))
+        return block._replace(Z=xp.where(chosen[None] == 0, 1, block.Z))
+
+    def written_out(self) -> Block:
+        return Block(xp.prepend(1, self.features.Z, axis=1), *self[1:])
+
+    def absolute(self) -> Block:
+        return Bordered.around(self.features.absolute())
+
+    def moments(self, weights: Float[Array, " m"]) -> Float[Array, "2 d"]:
+        of_ones = xp.broadcast_to(exact_sum(weights), (2, 1))
+        return xp.concatenate([of_ones, self.features.moments(weights)], axis=1)
+
+    def extents(self) -> Float[Array, " d"]:
+        return xp.prepend(1, self.features.extents())
 
 
 def magnitudes(values: Float[Array, "m d"], counts: Bool[Array, " m"]) -> Float[Array, "m d"]:
     """Absolute values, with infinity for NaN, and 0 in the rows that do not count."""
-    return jnp.where(counts[:, None], jnp.where(jnp.isnan(values), jnp.inf, jnp.abs(values)), 0)
+    return xp.where(counts[:, None], xp.where(xp.isnan(values), xp.inf, abs(values)), 0)
 
 
 class Columns(NamedTuple):
@@ -151,7 +205,7 @@ class Columns(NamedTuple):
         return matmul(coef, self.transposed)
 
     def transposed_times(self, values: Float[Array, " m"]) -> Float[Array, " d"]:
-        if values.dtype == jnp.float64:
+        if values.dtype == np.float64:
             return matmul(self.transposed, values)
         return sum_over_rows(self.transposed, values[:, None], GRADIENT_RUN)[:, 0]
 
@@ -160,16 +214,19 @@ class Columns(NamedTuple):
 
 
 def _batched_gram(Z: Array, weights: Array, by_columns: bool = False) -> Float[Array, "d d"]:
-    """`gram`, with a rule for `vmap` that makes no copy of Z for each weighting."""
+    """`gram`, with a rule for `jax.vmap` that makes no copy of Z for each weighting."""
 
     def plain(Z: Array, weights: Array) -> Array:
         return (
             sum_over_rows(Z * weights[None], Z.T, HESSIAN_RUN) if by_columns else gram(Z, weights)
         )
 
+    if not xp.is_jax(weights):
+        return plain(Z, weights)
+
     @custom_vmap
     def product(Z: Array, weights: Array) -> Array:
-        is_one_run = Z.dtype == jnp.float64 or len(weights) <= HESSIAN_RUN
+        is_one_run = Z.dtype == np.float64 or len(weights) <= HESSIAN_RUN
         if by_columns and is_one_run and len(Z) * Z.size <= _TINY_GRAM and not is_accelerator():
             return cast(Array, lax.map(lambda column: matmul(Z, column * weights), Z))
         return plain(Z, weights)
@@ -189,9 +246,10 @@ def _batched_gram(Z: Array, weights: Array, by_columns: bool = False) -> Float[A
     return cast(Array, product(Z, weights))
 
 
+@lru_cache(8)
 def upper_triangle(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The indices of a symmetric matrix's distinct entries, and each entry's place among them."""
-    left, right = np.triu_indices(size)
+    left, right = np.array(np.triu_indices(size), np.int32)
     position = np.empty((size, size), np.int32)
     position[left, right] = position[right, left] = np.arange(len(left))
     return left, right, position

@@ -6,7 +6,8 @@ pieces of one width turns them into regular gathers and scatters, which are not.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +15,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxreg.backend import xp
 from jaxreg.design.block import magnitudes
-from jaxreg.design.borrowed import Borrowed
 
 # Positions are 32-bit numbers, and filling the pieces adds to them.
 MAX_SIZE = 10**9
@@ -39,6 +40,14 @@ class Compressed:
     starts: Int[Array, " n+1"]
     shape: tuple[int, int] = field(metadata={"static": True})
 
+    @staticmethod
+    def of(X: Any) -> "Compressed":
+        """The arrays of a canonical CSR matrix from SciPy. The products need at least one entry."""
+        values, columns = (
+            x[: X.nnz] if X.nnz else np.zeros(1, x.dtype) for x in (X.data, X.indices)
+        )
+        return Compressed(values, *(xp.astype(x, np.int32) for x in (columns, X.indptr)), X.shape)
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -52,10 +61,12 @@ class Compressed:
         return min(max(len(self.values) // (4 * max(len(self), 1)), 1), _MAX_WIDTH)
 
     def astype(self, dtype: Any) -> "Compressed":
-        return replace(self, values=self.values.astype(dtype))
+        return replace(self, values=xp.astype(self.values, dtype))
 
     def take(self, rows: Int[Array, " m"]) -> Float[Array, "m p"]:
         """Some rows, as a dense array."""
+        if not xp.is_jax(self.values):
+            return cast(Array, self.in_scipy[rows].toarray())
         first, end = self.starts[rows][:, None], self.starts[rows + 1][:, None]
         (_, p), size, width = self.shape, len(self.values), self.width
         numbers = jnp.arange(len(rows))[:, None]
@@ -70,8 +81,16 @@ class Compressed:
         table = lax.fori_loop(jnp.int32(0), -(-(end - first).max() // width), place, empty)
         return self.values.at[table].get(mode="fill", fill_value=0)
 
-    def in_pieces(self, reversible: bool = False) -> "Pieces":
-        """A copy for fast products. Reverse-mode autodiff needs it to be `reversible`."""
+    @cached_property
+    def in_scipy(self) -> Any:
+        from scipy.sparse import csr_array  # Slow to import, and whoever made X has done so.
+
+        return csr_array((self.values, self.columns, self.starts), self.shape)
+
+    def for_products(self, reversible: bool = False) -> "Pieces | Entries":
+        """The form with fast products. Reverse-mode autodiff needs it to be `reversible`."""
+        if not xp.is_jax(self.values):
+            return Entries(self.values, self)
         (n, p), width = self.shape, self.width
         most = (len(self.values) + n * (width - 1)) // width
         size = _CHUNK_ENTRIES
@@ -108,7 +127,7 @@ class Compressed:
 
 def stored(X: Any) -> Any:
     """The array of X's values, in whichever form it is held."""
-    return X.values if isinstance(X, Compressed | Borrowed) else X
+    return X.values if isinstance(X, Compressed) else X
 
 
 @jax.tree_util.register_dataclass
@@ -173,6 +192,48 @@ class Pieces:
             jnp.int32(0), self.used, lambda i, total: update(total, *(x[i] for x in arrays)), start
         )
         return total
+
+
+@dataclass(frozen=True)
+class Entries:
+    """What `Pieces` does, by SciPy. Its products are in float64, as they are running sums."""
+
+    values: Float[Array, " entries"]
+    pattern: Compressed
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.pattern.shape
+
+    @cached_property
+    def _matrix(self) -> Any:
+        return replace(self.pattern, values=xp.astype(self.values, np.float64)).in_scipy
+
+    @cached_property
+    def _squares(self) -> Any:
+        return replace(self.pattern, values=xp.square(self.values, dtype=np.float64)).in_scipy
+
+    def of_columns(self, per_column: Array) -> Array:
+        return per_column[self.pattern.columns]
+
+    def of_rows(self, per_row: Array) -> Array:
+        ends = np.append(self.pattern.starts[1:-1], len(self.values))
+        return xp.repeat(per_row, ends - self.pattern.starts[:-1])
+
+    def columns(self, chosen: Int[Array, " c"]) -> Float[Array, "n c"]:
+        return xp.astype(self._matrix[:, chosen].toarray(), self.values.dtype)
+
+    def times(self, coef: Float[Array, "p ..."]) -> Float[Array, "n ..."]:
+        return xp.astype(self._matrix @ coef, coef.dtype)
+
+    def transposed_times(self, per_row: Float[Array, "n ..."], power: int = 1) -> Array:
+        return xp.astype((self._matrix if power == 1 else self._squares).T @ per_row, per_row.dtype)
+
+    def extents(self, counts: Bool[Array, " n"]) -> Float[Array, " p"]:
+        largest = xp.zeros(self.shape[1], self.values)
+        sizes = magnitudes(self.values[:, None], self.of_rows(counts))[:, 0]
+        np.maximum.at(cast(np.ndarray, largest), self.pattern.columns, sizes)
+        return largest
 
 
 def _get(array: Array, indices: Array) -> Array:

@@ -1,8 +1,10 @@
 """A dense X in memory, read in blocks that are centred and scaled on the way into the cache."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
@@ -11,16 +13,21 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxreg.design.batching import rows_in_use
-from jaxreg.design.block import Block, Rows, add
-from jaxreg.design.platform import for_platform
+from jaxreg.backend import xp
+from jaxreg.backend.platform import for_platform
+from jaxreg.design.block import Block, Bordered, Rows, add
 from jaxreg.design.shards import ShardedBlock, combined, count_shards, joined, map_shards
 from jaxreg.design.sums import GRADIENT_RUN, HESSIAN_RUN
 
 T = TypeVar("T")
 
+CENTRE_ROWS = 16
 _BLOCK_ELEMENTS = 2**19
-_CENTRE_ROWS = 16
+# NumPy stores each step of a row's arithmetic, so its blocks are limited in rows. Their features are
+# seldom copied, so they can have more of those.
+_NUMPY_BLOCK_ROWS, _NUMPY_BLOCK_ELEMENTS = 2**13, 2**20
+# Up to this many entries, copying NumPy's rows once costs less than keeping the ones apart.
+_COPIED_ENTRIES = 2**16
 
 
 @jax.tree_util.register_dataclass
@@ -52,15 +59,18 @@ class Dense:
         if self.num_shards > 1:
             return combined(self.each_shard(lambda rows: rows.reduce(visit, combine)), combine)
         if self.num_blocks == 1:
-            return visit(self.whole())
+            return visit(self._take(lambda x: x))
         n, length = len(self.X), self._block_length()
+        if not xp.is_jax(self.X):
+            runs = (itemgetter(slice(first, first + length)) for first in range(0, n, length))
+            return functools.reduce(combine, (visit(self._take(run)) for run in runs))
         count = -(-n // length)
 
         @jax.jit
         def visit_from(first: Array) -> T:
             # The last block slides back to fit. The rows that it repeats get no weight.
             start = jnp.minimum(first, n - length)
-            block = self.run_of_rows(start, length)
+            block = self._take(lambda x: lax.dynamic_slice_in_dim(x, start, length))
             is_new = start + jnp.arange(length, dtype=start.dtype) >= first
             return visit(block._replace(weights=jnp.where(is_new, block.weights, 0)))
 
@@ -76,36 +86,45 @@ class Dense:
         It holds whole runs for float32 sums, which would otherwise copy it to cut off the rest.
         """
         n, usual = len(self.X), len(self.X) / self.num_blocks
-        in_runs = (self.single or self.y.dtype == jnp.float32) and usual > HESSIAN_RUN
+        in_runs = (self.single or self.y.dtype == np.float32) and usual > HESSIAN_RUN
         run = HESSIAN_RUN if in_runs else GRADIENT_RUN
         lengths = [min(rounded(usual / run) * run, n) for rounded in (math.ceil, math.floor)]
         return min(lengths, key=lambda length: -n % length)
 
-    def run_of_rows(self, start: Array, length: int) -> Block:
-        return self._take(lambda x: lax.dynamic_slice_in_dim(x, start, length))
-
     def whole(self) -> Block:
-        """All rows as one block, which does copy X."""
-        block = self._take(lambda x: x)
+        """All rows as one array, which does copy X."""
+        block = self._take(lambda x: x).written_out()
         return ShardedBlock(*block) if self.num_shards > 1 else block
 
     def cached(self) -> Rows:
         """The same rows, prepared once and for all if they fit in one block."""
-        return self.whole() if self.num_blocks == 1 else self
+        if self.num_blocks > 1:
+            return self
+        return self.whole() if xp.is_jax(self.X) else self._take(lambda x: x)
 
     def sample(self, size: int) -> Block:
         """`size` rows spread over the data, rounded up to as many from each shard."""
         if (count := self.num_shards) > 1:
             samples = self.each_shard(lambda rows: rows.sample(-(-size // count)))
             return ShardedBlock(*joined(samples))
-        rows = _spread_rows(len(self.X), size)
-        return self._take(lambda x: x[rows])
+        return self._take(itemgetter(_spread_rows(self.X, size)))
 
     @property
     def num_blocks(self) -> int:
         n, p = self.X.shape
-        length = max(for_platform(_BLOCK_ELEMENTS) // (p + self.workspace + 1), 256)
-        return -(-n // length)
+        width = p + self.workspace + 1
+        if isinstance(self.y, np.ndarray):
+            return -(-n // min(max(_NUMPY_BLOCK_ELEMENTS // width, 256), _NUMPY_BLOCK_ROWS))
+        return -(-n // max(for_platform(_BLOCK_ELEMENTS) // width, 256))
+
+    @property
+    def each_weight(self) -> Float[Array, " n"]:
+        return self.weights if self.weights.ndim else xp.full(len(self.y), self.weights, self.y)
+
+    @property
+    def is_centred(self) -> bool:
+        """Whether there is a centre to subtract, as far as can be seen."""
+        return self.centre is not None and (xp.is_jax(self.centre) or bool(self.centre.any()))
 
     @property
     def num_shards(self) -> int:
@@ -125,20 +144,20 @@ class Dense:
         in_use = True if self.in_use is None else rows_of(self.in_use)[:, None]
         if self.lenient:
             Z = harmless(Z, in_use)
-        if self.centre is not None:
-            Z = Z - self.centre[None]
+        if self.is_centred:
+            Z = Z - cast(Array, self.centre)[None]
         if self.factor is not None:
             Z = Z * self.factor[None]
         if self.in_use is not None and not self.lenient:
-            Z = jnp.where(in_use, Z, 0)
-        weights = rows_of(self.weights) if self.weights.ndim else jnp.full(y.shape, self.weights)
+            Z = xp.where(in_use, Z, 0)
+        weights = rows_of(self.weights) if self.weights.ndim else xp.full(len(y), self.weights, y)
         block = Block(Z, y, weights, None if self.offset is None else rows_of(self.offset))
         if self.single:
-            block = jax.tree.map(lambda x: x.astype(jnp.float32), block)
-        if self.intercept:
-            ones = jnp.ones((), block.Z.dtype)
-            block = block._replace(Z=lax.pad(block.Z, ones, ((0, 0, 0), (1, 0, 0))))
-        return block
+            block = jax.tree.map(lambda x: xp.astype(x, np.float32), block)
+        if not self.intercept:
+            return block
+        block = Bordered.around(block)
+        return block.written_out() if xp.is_jax(Z) or Z.size <= _COPIED_ENTRIES else block
 
 
 class Reversible(NamedTuple):
@@ -177,13 +196,8 @@ class Reversible(NamedTuple):
 def harmless(x: Array, matters: Array | bool) -> Array:
     """Zero what would turn a zero derivative into NaN: values not finite, or huge and idle."""
     largest = float(np.finfo(x.dtype).max)
-    limit = jnp.where(matters, jnp.asarray(largest, x.dtype), largest**0.45)
-    return jnp.where(jnp.abs(x) <= limit, x, 0)
-
-
-def used_rows(X: Float[Array, "n p"], weights: Float[Array, " n"] | None) -> Array | None:
-    """The mask for `Dense.in_use`. A batch that shares X shares it too, and so shares blocks."""
-    return None if weights is None else cast(Array, rows_in_use(X, weights > 0))
+    limit = xp.where(matters, xp.constant(largest, x), largest**0.45)
+    return xp.where(abs(x) <= limit, x, 0)
 
 
 def safe_centre(X: Float[Array, "n p"], in_use: Bool[Array, " n"] | None) -> Float[Array, " p"]:
@@ -196,25 +210,34 @@ def safe_centre(X: Float[Array, "n p"], in_use: Bool[Array, " n"] | None) -> Flo
         sample, usable = joined(map_shards(lambda shard: _few_rows(*shard), (X, in_use), count))
     else:
         sample, usable = _few_rows(X, in_use)
-    mean = jnp.where(usable, sample, 0).sum(0) / jnp.maximum(usable.sum(0, dtype=X.dtype), 1)
-    limit = 2 * jnp.where(usable, jnp.abs(sample), jnp.inf).min(0)
-    return jnp.clip(mean, -limit, limit)
+    values = xp.where(usable, sample, 0)
+    mean = values.sum(0) / xp.maximum(usable.sum(0, dtype=X.dtype), 1)
+    limit = 2 * xp.where(usable, abs(sample), xp.inf).min(0)
+    centre = xp.minimum(xp.maximum(mean, -limit), limit)
+    if xp.is_jax(X) or X.size <= _COPIED_ENTRIES:
+        return centre
+    # NumPy takes longer to centre a block than to multiply by it, so it does so only at need.
+    return centre * is_far_from_zero(centre, xp.where(usable, sample, mean)).any()
+
+
+def is_far_from_zero(centre: Float[Array, " p"], sample: Float[Array, "m p"]) -> Bool[Array, " p"]:
+    return abs(centre) > sample.max(0) - sample.min(0)
 
 
 def _few_rows(X: Array, in_use: Array | None) -> tuple[Float[Array, "m p"], Bool[Array, "m p"]]:
     """A row from each of a few strata, one in use if it has any; and which values can be used."""
-    stride = max(len(X) // _CENTRE_ROWS, 1)
+    stride = max(len(X) // CENTRE_ROWS, 1)
     if in_use is None:
         sample = X[::stride]
-        return sample, jnp.isfinite(sample)
-    strata = jnp.pad(in_use, (0, -len(X) % stride)).reshape(-1, stride)
-    sample = X[stride * jnp.arange(len(strata)) + strata.argmax(1)]
-    return sample, jnp.isfinite(sample) & strata.any(1, keepdims=True)
+        return sample, xp.isfinite(sample)
+    strata = xp.pad(in_use, (0, -len(X) % stride)).reshape(-1, stride)
+    sample = X[stride * np.arange(len(strata)) + strata.argmax(1)]
+    return sample, xp.isfinite(sample) & strata.any(1, keepdims=True)
 
 
-def _spread_rows(n: int, size: int) -> Array:
+def _spread_rows(X: Array, size: int) -> Array:
     """One row from each of `size` strata, at offsets that no sorting or period lines up with."""
-    stride, longer = divmod(n, size)
-    strata = jnp.arange(size, dtype=jnp.uint32)
-    scrambled = (strata * jnp.uint32(2654435761)) >> 8  # Knuth's multiplicative hash
-    return jnp.minimum(strata, longer) + jnp.add(strata * stride, scrambled % stride)
+    stride, longer = divmod(len(X), size)
+    strata = xp.arange(size, X, np.uint32)
+    scrambled = (strata * np.uint32(2654435761)) >> 8  # Knuth's multiplicative hash
+    return xp.minimum(strata, longer) + xp.add(strata * stride, scrambled % stride)

@@ -14,14 +14,18 @@ from jax import lax
 from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from jaxreg.backend.xp import is_jax
+
 T = TypeVar("T")
 Axes = tuple[str, ...]
+
+_NO_MESH = AbstractMesh((), ())
 
 
 def mesh_of(arrays: Any) -> AbstractMesh:
     """The mesh that any of these arrays lies on. It is empty if there is none."""
     meshes = (jax.typeof(x).sharding.mesh for x in _jax_arrays(arrays))
-    return next((mesh for mesh in meshes if not mesh.empty), AbstractMesh((), ()))
+    return next((mesh for mesh in meshes if not mesh.empty), _NO_MESH)
 
 
 def explicit_axes(arrays: Any, dimensions: slice = slice(None)) -> Axes:
@@ -85,7 +89,7 @@ def on_each_device(
 
 def is_sharded(x: Any) -> bool:
     """Whether this is a concrete array that no one device holds the whole of."""
-    is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    is_concrete = is_jax(x) and not isinstance(x, jax.core.Tracer)
     return is_concrete and not x.is_fully_replicated
 
 
@@ -102,4 +106,4 @@ def gathered(x: Any) -> Any:
 
 
 def _jax_arrays(tree: Any) -> list[jax.Array]:
-    return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    return [leaf for leaf in jax.tree.leaves(tree) if is_jax(leaf)]

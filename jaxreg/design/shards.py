@@ -13,6 +13,7 @@ import jax
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxreg.backend.xp import is_jax
 from jaxreg.design.block import Block, add
 from jaxreg.design.mesh import gathered, mesh_of, size_of
 from jaxreg.design.sums import GRADIENT_RUN
@@ -22,6 +23,8 @@ T = TypeVar("T")
 
 def count_shards(x: Array) -> int:
     """A multiple of the number of parts that the first axis is split into, whatever that is."""
+    if not is_jax(x):
+        return 1
     mesh = mesh_of(x)
     return math.gcd(len(x), size_of(mesh, mesh.auto_axes))
 

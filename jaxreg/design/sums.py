@@ -5,54 +5,71 @@ as sorted labels and dummy columns do, those errors share a sign and grow with t
 In float64 that never matters. In float32 the rows are summed in short runs.
 """
 
-import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jaxtyping import Array, Float
 
-from jaxreg.design.platform import is_accelerator
+from jaxreg.backend import xp
+from jaxreg.backend.control import scan
+from jaxreg.backend.platform import is_accelerator
 from jaxreg.maths.double_word import exactly
-from jaxreg.precision import einsum, matmul
 
 # A gradient decides the answer. A Hessian only steers, so its runs can be long enough to be fast.
 GRADIENT_RUN, HESSIAN_RUN = 32, 2048
 _PLAIN_TERMS = 64
+# From this many entries, NumPy's symmetric product saves more than it costs to arrange.
+_SYMMETRIC_ENTRIES = 2**14
 
 
 def gram(Z: Float[Array, "m d"], weights: Float[Array, " m"]) -> Float[Array, "d d"]:
     """Z' diag(weights) Z."""
     count = len(Z) // HESSIAN_RUN
-    if Z.dtype == jnp.float64 or count < 2:
-        return matmul(Z.T, Z * weights[:, None])
-    if is_accelerator():
+    if Z.dtype == np.float64 or count < 2:
+        return _one_product(Z, weights)
+    if xp.is_jax(Z) and is_accelerator():
         # One batched product, as a loop would launch a small kernel for each run.
         return sum_over_rows(Z.T, Z * weights[:, None], HESSIAN_RUN)
     whole = count * HESSIAN_RUN
     runs = Z[:whole].reshape(count, HESSIAN_RUN, -1), weights[:whole].reshape(count, -1)
     rest = gram(Z[whole:], weights[whole:])
-    return lax.scan(lambda total, run: (total + gram(*run), None), rest, runs)[0]
+    return scan(lambda total, run: (total + gram(*run), None), rest, runs)[0]
+
+
+def _one_product(Z: Float[Array, "m d"], weights: Float[Array, " m"]) -> Float[Array, "d d"]:
+    if Z.size < _SYMMETRIC_ENTRIES or xp.holds_jax((Z, weights)) or not weights.min() >= 0:
+        return xp.matmul(Z.T, Z * weights[:, None])
+    if weights.min() == weights.max():
+        return xp.matmul(Z.T, Z) * weights[0]
+    Z = Z * xp.sqrt(weights)[:, None]
+    return xp.matmul(Z.T, Z)
 
 
 def sum_over_rows(
     left: Float[Array, "a m"], right: Float[Array, "m b"], run: int
 ) -> Float[Array, "a b"]:
     """`left @ right`, with no float32 running sum much longer than `run`."""
-    if right.dtype == jnp.float64 or len(right) < 2 * run:
-        return matmul(left, right)
+    if right.dtype == np.float64 or len(right) < 2 * run:
+        return xp.matmul(left, right)
     count = len(right) // run
     whole = count * run
-    runs = einsum(
-        "agi,gib->gab",
-        left[:, :whole].reshape(-1, count, run),
-        right[:whole].reshape(count, run, -1),
+    runs = _products_of_runs(
+        left[:, :whole].reshape(len(left), count, run), right[:whole].reshape(count, run, -1)
     )
-    total = runs.sum(0) if count <= _PLAIN_TERMS else _exact_sum(runs)
-    return total + matmul(left[:, whole:], right[whole:])
+    total = runs.sum(0) if count <= _PLAIN_TERMS else exact_sum(runs)
+    return total + xp.matmul(left[:, whole:], right[whole:])
 
 
-@jax.custom_jvp
-def _exact_sum(terms: Array) -> Array:
-    return exactly(terms).sum(0).normalised().high
+def _products_of_runs(left: Array, right: Array) -> Float[Array, "runs a b"]:
+    if xp.holds_jax((left, right)):
+        return xp.einsum("agi,gib->gab", left, right)
+    return xp.matmul(left.swapaxes(0, 1), right)
 
 
-_exact_sum.defjvps(lambda tangent, *_: tangent.sum(0))
+@xp.custom_jvp
+def exact_sum(terms: Array) -> Array:
+    """The sum along the first axis, with no float32 rounding but the last."""
+    if xp.is_jax(terms) and terms.dtype == np.float32:
+        return exactly(terms).sum(0).normalised().high
+    return xp.astype(terms.sum(0, dtype=np.float64), terms.dtype)
+
+
+exact_sum.defjvps(lambda tangent, *_: tangent.sum(0))

@@ -16,7 +16,7 @@ from jaxreg.formula.rows import Rows, account_for, select_rows
 from jaxreg.formula.specification import Specification
 from jaxreg.formula.syntax import Factor, columns_in, parse_formula, parse_offset
 from jaxreg.formula.vetting import vet_groups, vet_labels
-from jaxreg.models.result import Model as Kind
+from jaxreg.models.schemes import ModelName
 
 Offset: TypeAlias = str | Mapping[Level, str] | None
 Reference: TypeAlias = Level | Mapping[str, Level] | None
@@ -25,7 +25,7 @@ Reference: TypeAlias = Level | Mapping[str, Level] | None
 def specify(
     text: str,
     data: DataFrame,
-    kind: Kind,
+    kind: ModelName,
     offset: Offset,
     reference: Reference,
     **roles: str | None,
@@ -103,7 +103,11 @@ def _learn_numbers(factor: Factor, rows: Rows, counts: np.ndarray) -> Factor:
 
 
 def _learn_response(
-    response: Factor, kind: Kind, rows: Rows, counts: np.ndarray, references: Mapping[str, Level]
+    response: Factor,
+    kind: ModelName,
+    rows: Rows,
+    counts: np.ndarray,
+    references: Mapping[str, Level],
 ) -> Factor:
     if kind == "linear":
         return _learn_numbers(response, rows, counts)

@@ -17,7 +17,6 @@ from jaxreg.formula.messages import listing, suggestion
 from jaxreg.formula.syntax import Factor, Formula
 from jaxreg.formula.transforms import TRANSFORMS, NoSlopeError, Numbers
 from jaxreg.formula.vetting import refuse_twins, vet_factor
-from jaxreg.models.arrays import aligned_zeros
 
 MAX_COLUMNS = 2_000
 """The most columns in a design matrix, which is dense."""
@@ -82,7 +81,7 @@ class Encoding:
                 f"A design matrix of {rows:,} rows by {shape[1]:,} columns is over the limit of "
                 f"{MAX_ENTRIES:,} entries. Use fewer rows or levels."
             )
-        X = aligned_zeros(shape, np.result_type(float, *{v.dtype for v in values.values()}))
+        X = np.zeros(shape, np.result_type(float, *{v.dtype for v in values.values()}))
         step = max(256, _BLOCK_ENTRIES // max(1, shape[1]))
         for start in range(0, rows, step):
             block, first = slice(start, min(start + step, rows)), 0

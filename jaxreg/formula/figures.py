@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from jaxreg import distributions
-from jaxreg.analysis.contrasts import wald_test
-from jaxreg.analysis.result import Inference
 from jaxreg.formula.specification import Specification
+from jaxreg.inference.contrasts import wald_test
+from jaxreg.inference.result import Inference
 from jaxreg.models.result import Fit
 
 

@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxreg import infer
-from jaxreg.analysis.result import Inference, uncentred
 from jaxreg.errors import CollinearityWarning, InputError
 from jaxreg.formula import links
 from jaxreg.formula.aliasing import undetermined
@@ -19,6 +18,7 @@ from jaxreg.formula.messages import warn
 from jaxreg.formula.rows import Dropped, Rows
 from jaxreg.formula.scores import Scores
 from jaxreg.formula.specification import Arrays, Specification
+from jaxreg.inference.result import Inference, uncentred
 from jaxreg.models.result import Fit
 
 NO_ERRORS = (

@@ -10,7 +10,6 @@ import optax
 from jaxtyping import ArrayLike
 
 import jaxreg
-from jaxreg.analysis.result import Covariance
 from jaxreg.errors import CollinearityWarning, InputError, SeparationError, Status
 from jaxreg.formula import links
 from jaxreg.formula.aliasing import dependences, dependences_by_pair
@@ -25,10 +24,12 @@ from jaxreg.formula.report import collinearity
 from jaxreg.formula.rows import Rows
 from jaxreg.formula.scores import Outcomes, score
 from jaxreg.formula.specification import Arrays, Specification
-from jaxreg.models.result import Fit, Scheme
+from jaxreg.inference.result import Covariance
+from jaxreg.models.result import Fit
+from jaxreg.models.schemes import SchemeName
 
 _COVARIANCES = get_args(Covariance)
-_SCHEMES = get_args(Scheme)
+_SCHEMES = get_args(SchemeName)
 
 
 class SolverOptions(TypedDict, total=False):
@@ -104,7 +105,7 @@ def logistic(
     freq_weights: str | None = None,
     offset: Offset = None,
     reference: Reference = None,
-    scheme: Scheme = "softmax",
+    scheme: SchemeName = "softmax",
     firth: bool = False,
     cov: str | None = None,
     clusters: str | None = None,

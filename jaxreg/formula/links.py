@@ -8,7 +8,7 @@ reference, or, for one-vs-rest, against all the others.
 import numpy as np
 from jaxtyping import Bool, Float, Inexact
 
-from jaxreg.analysis.result import stacked
+from jaxreg.inference.result import stacked
 from jaxreg.models.result import Fit
 
 

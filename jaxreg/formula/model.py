@@ -7,7 +7,6 @@ from typing import Any, Literal, Self
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxreg.analysis.many.permutation import PermutationTest
 from jaxreg.errors import InputError
 from jaxreg.formula import diagnostics, effects, report, resampling, typical
 from jaxreg.formula.columns import Categories, Level
@@ -17,6 +16,7 @@ from jaxreg.formula.rows import Rows, account_for
 from jaxreg.formula.scores import Outcomes, Scores, likeliest, score
 from jaxreg.formula.syntax import columns_in
 from jaxreg.formula.tables import Report
+from jaxreg.resampling.permutation import PermutationTest
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool
 
-from jaxreg.analysis.result import UNCORRECTED, stacked
 from jaxreg.formula import links
 from jaxreg.formula.encoding import subject
 from jaxreg.formula.fitted import NO_ERRORS, Fitted
 from jaxreg.formula.messages import listing
 from jaxreg.formula.scores import Scores
 from jaxreg.formula.tables import Report, Row, Table
+from jaxreg.inference.result import UNCORRECTED, stacked
 
 ARBITRARY = "†"
 """The mark of an estimate that depends on which collinear column was dropped."""

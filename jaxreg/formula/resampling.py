@@ -7,7 +7,6 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 import jaxreg
-from jaxreg.analysis.many.bootstrap import describe_failures
 from jaxreg.errors import InputError, Status
 from jaxreg.formula import links, report
 from jaxreg.formula.expressions import columns_of
@@ -16,6 +15,7 @@ from jaxreg.formula.frames import DataFrame, Frame, new_frame
 from jaxreg.formula.messages import listing, suggestion, warn
 from jaxreg.formula.rows import Rows, account_for, select_rows
 from jaxreg.formula.specification import Arrays
+from jaxreg.resampling.bootstrap import describe_failures
 
 # A row or cluster is missing from at least a quarter of the resamples. If a term fails about as
 # often, it may rest on that one alone, whose own noise the other resamples do not show.

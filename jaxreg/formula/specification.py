@@ -12,8 +12,7 @@ from jaxreg.formula.expressions import columns_of, evaluate, numbers
 from jaxreg.formula.frames import DataFrame, Frame
 from jaxreg.formula.rows import Rows, select_rows
 from jaxreg.formula.syntax import Factor
-from jaxreg.models.arrays import aligned_zeros
-from jaxreg.models.result import Model as Kind
+from jaxreg.models.schemes import ModelName
 
 
 class Arrays(NamedTuple):
@@ -43,7 +42,7 @@ def padded_length(rows: int) -> int:
 
 
 def _pad(values: np.ndarray) -> np.ndarray:
-    padded = aligned_zeros((padded_length(len(values)), *values.shape[1:]), values.dtype)
+    padded = np.zeros((padded_length(len(values)), *values.shape[1:]), values.dtype)
     padded[: len(values)] = values
     return padded
 
@@ -53,7 +52,7 @@ class Specification:
     """A formula and its options, with all that was learnt about its columns. It holds no rows."""
 
     formula: str
-    kind: Kind
+    kind: ModelName
     response: Factor
     encoding: Encoding
     offsets: tuple[tuple[int, Factor], ...]

@@ -8,9 +8,6 @@ import numpy as np
 from jaxtyping import ArrayLike, Int, PRNGKeyArray
 
 import jaxreg
-from jaxreg.analysis.calls import one_key
-from jaxreg.analysis.tuning.scores import Score
-from jaxreg.analysis.tuning.validation import CrossValidation
 from jaxreg.errors import InputError
 from jaxreg.formula.arguments import Offset, Reference, specify
 from jaxreg.formula.columns import take
@@ -21,7 +18,11 @@ from jaxreg.formula.messages import suggestion
 from jaxreg.formula.model import Model
 from jaxreg.formula.specification import Specification
 from jaxreg.formula.transforms import TRANSFORMS
-from jaxreg.models.result import Model as Kind
+from jaxreg.models.call import default_model
+from jaxreg.models.schemes import ModelName
+from jaxreg.resampling.calls import one_key
+from jaxreg.tuning.scores import Score
+from jaxreg.tuning.validation import CrossValidation
 
 # NumPy draws without replacement from fewer observations than this.
 _MAX_DEALT = 10**9
@@ -74,7 +75,7 @@ def cross_validate(
     key: PRNGKeyArray | None,
     formula: str,
     frame: DataFrame,
-    model: Kind = "linear",
+    model: ModelName | None = None,
     l1: ArrayLike | None = None,
     l2: ArrayLike | None = None,
     *,
@@ -108,8 +109,8 @@ def cross_validate(
     0  Intercept     0.671
     1          x     0.553
     """
-    if model not in get_args(Kind):
-        raise InputError(f"There is no model {model!r}. {suggestion(model, get_args(Kind))}")
+    if model is not None and model not in get_args(ModelName):
+        raise InputError(f"There is no model {model!r}. {suggestion(model, get_args(ModelName))}")
     if not isinstance(folds, int | np.integer | str):
         raise InputError(
             f"folds must be a whole number or name a column, but its type is {type(folds).__name__}"
@@ -119,11 +120,13 @@ def cross_validate(
     if is_named and groups is not None:
         raise InputError("Pass groups or the folds themselves, but not both.")
     column = str(folds) if is_named else groups
-    kind: Kind = "softmax" if model == "logistic" else model
+    kind: ModelName = "softmax" if model == "logistic" else model or "linear"
     roles = {"freq_weights": freq_weights, "clusters": column}
     specification, rows = specify(formula, frame, kind, offset, reference, **roles)
     _refuse_learning(specification)
     arrays, labels = specification.arrays(rows), specification.cluster_codes(rows)
+    if model is None:
+        default_model(specification.observed(rows.columns))
     if is_named:
         # Folds, unlike groups, say nothing about how the rows were sampled.
         specification = replace(specification, clusters=None)

@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array
+
+from jaxreg.backend import xp
 
 
 class DoubleWord(NamedTuple):
@@ -28,9 +29,17 @@ class DoubleWord(NamedTuple):
         return DoubleWord(product.high, product.low + (b * d + self.low * factor))
 
     def sum(self, axis: int) -> "DoubleWord":
-        zero = exactly(jnp.zeros((), self.high.dtype))
-        total: DoubleWord = lax.reduce(self, zero, DoubleWord.plus, (axis,))
-        return total
+        if xp.is_jax(self.high):
+            zero = exactly(xp.zeros((), self.high))
+            total: DoubleWord = lax.reduce(self, zero, DoubleWord.plus, (axis,))
+            return total
+        # Adding and removing a large number rounds the terms to a grid, on which they sum exactly.
+        terms = xp.astype(self.high, np.float64)
+        large = 4 * abs(terms).sum(axis, keepdims=True)
+        on_grid = (terms + large) - large
+        exact, rest = on_grid.sum(axis), (terms - on_grid + self.low).sum(axis)
+        high = xp.astype(exact, self.high.dtype)
+        return DoubleWord(high, xp.astype(exact - high + rest, high.dtype))
 
     def normalised(self) -> "DoubleWord":
         """The same number, with `high` as near to it as one float can be."""
@@ -38,10 +47,16 @@ class DoubleWord(NamedTuple):
 
 
 def exactly(x: Array) -> DoubleWord:
-    return DoubleWord(x, jnp.zeros_like(x))
+    return DoubleWord(x, xp.zeros(x.shape, x))
 
 
 def _halves(x: Array) -> tuple[Array, Array]:
     info = np.finfo(x.dtype)
-    high = lax.reduce_precision(x, info.nexp, (info.nmant + 1) // 2 - 1)
+    kept = (info.nmant + 1) // 2 - 1
+    if xp.is_jax(x):
+        high = lax.reduce_precision(x, info.nexp, kept)
+    else:
+        # Veltkamp's split, which a compiler could spoil by fusing the product with the difference.
+        stretched = x * (2.0 ** (info.nmant - kept) + 1)
+        high = stretched - (stretched - x)
     return high, x - high

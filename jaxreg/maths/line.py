@@ -3,9 +3,11 @@
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxreg.backend import xp
+from jaxreg.backend.programs import is_traced
 from jaxreg.errors import InputError
 from jaxreg.maths.losses import Params
-from jaxreg.precision import as_float, is_traced, keeps_precision
+from jaxreg.precision import as_float, keeps_precision
 
 
 @keeps_precision
@@ -40,8 +42,8 @@ def fit_line(x: ArrayLike, y: ArrayLike) -> Params:
     x, y = _points(x, y)
     dx, dy = _deviations(x), _deviations(y)
     # The common factor cancels, and keeps the products from overflowing or underflowing.
-    u = dx / jnp.abs(dx).max()
-    slope = jnp.sum(u * dy) / jnp.sum(u * dx)
+    u = dx / xp.abs(dx).max()
+    slope = xp.sum(u * dy) / xp.sum(u * dx)
     return Params(coef=slope[None], intercept=y.mean() - slope * x.mean())
 
 
@@ -68,16 +70,18 @@ def _points(x: ArrayLike, y: ArrayLike) -> tuple[Float[Array, " n"], Float[Array
 
 def _vector(name: str, values: ArrayLike) -> Array:
     try:
-        vector = jnp.asarray(values)
+        vector = xp.asarray(values)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must hold numbers only.") from error
-    if jnp.iscomplexobj(vector):
+    if vector.dtype.kind == "c":
         raise InputError(f"{name} is complex, but must be real.")
+    if vector.dtype.kind in "OSUmM":
+        raise InputError(f"{name} must hold numbers only.")
     if vector.ndim != 1:
         raise InputError(
             f"{name} has shape {vector.shape}, but needs shape (n,). fit_linear takes matrices."
         )
-    if not is_traced(vector) and not jnp.isfinite(vector).all():
-        row = int(jnp.isfinite(vector).argmin())
+    if not is_traced(vector) and not xp.isfinite(vector).all():
+        row = int(xp.isfinite(vector).argmin())
         raise InputError(f"{name}[{row}] is {vector[row]}. Remove that point or fill it in.")
     return vector

@@ -4,16 +4,15 @@ Autodiff would compute 1 - p by subtraction, which is 0 once p rounds to 1. The 
 here never subtract nearly equal numbers, so derivatives of every order hold far into the tails.
 """
 
-import math
 from functools import partial, reduce
-from typing import Any, cast
 
-import jax
-import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxreg.backend import xp
 from jaxreg.errors import InputError
 from jaxreg.precision import as_float, keeps_precision
+
+_FEW_CLASSES = 5
 
 
 @keeps_precision
@@ -26,7 +25,7 @@ def sigmoid(z: ArrayLike) -> Float[Array, "..."]:
     >>> float(jaxreg.sigmoid(0.0)), float(jax.grad(jaxreg.sigmoid)(0.0))
     (0.5, 0.25)
     """
-    return _sigmoid(as_float(z))
+    return plain_sigmoid(as_float(z))
 
 
 @keeps_precision
@@ -39,7 +38,7 @@ def log_sigmoid(z: ArrayLike) -> Float[Array, "..."]:
     >>> float(jaxreg.log_sigmoid(-1000.0))
     -1000.0
     """
-    return _log_sigmoid(as_float(z))
+    return plain_log_sigmoid(as_float(z))
 
 
 @keeps_precision
@@ -68,9 +67,9 @@ def logit(p: ArrayLike) -> Float[Array, "..."]:
     """
     p = as_float(p)
     # Near a half the two logarithms cancel, while 2p - 1 is exact.
-    central = jnp.abs(p - 0.5) < 0.25
-    near_half = 2 * jnp.arctanh(jnp.where(central, 2 * p - 1, 0))
-    z = jnp.where(central, near_half, jnp.log(p) - jnp.log1p(-p))
+    central = xp.abs(p - 0.5) < 0.25
+    near_half = 2 * xp.arctanh(xp.where(central, 2 * p - 1, 0))
+    z = xp.where(central, near_half, xp.log(p) - xp.log1p(-p))
     return z * nan_unless((p >= 0) & (p <= 1), p)
 
 
@@ -84,7 +83,7 @@ def softmax(z: ArrayLike, axis: int = -1) -> Float[Array, "..."]:
     >>> jaxreg.softmax(jnp.array([1000.0, 1000.0])).tolist()
     [0.5, 0.5]
     """
-    return _softmax(as_class_logits(z, axis), axis)
+    return plain_softmax(as_class_logits(z, axis), axis)
 
 
 @keeps_precision
@@ -97,7 +96,7 @@ def log_softmax(z: ArrayLike, axis: int = -1) -> Float[Array, "..."]:
     >>> float(jaxreg.log_softmax(jnp.array([0.0, 1000.0]))[0])
     -1000.0
     """
-    return _log_softmax(as_class_logits(z, axis), axis)
+    return plain_log_softmax(as_class_logits(z, axis), axis)
 
 
 def as_class_logits(z: ArrayLike, axis: int) -> Float[Array, "..."]:
@@ -108,77 +107,77 @@ def as_class_logits(z: ArrayLike, axis: int) -> Float[Array, "..."]:
     return z
 
 
-def over_classes(operation: Any, x: Array, axis: int) -> Array:
-    """Reduce by a ufunc along the class axis, and keep that axis.
+def class_sum(x: Array, axis: int) -> Array:
+    """The sum along the class axis, which is kept. A few terms fuse with the work around them."""
+    if x.shape[axis] > _FEW_CLASSES:
+        return x.sum(axis, keepdims=True)
+    return reduce(xp.add, _classes(x, axis))
 
-    A few classes are combined one by one, which fuses with the arithmetic around it.
-    """
-    if x.shape[axis] > 5:
-        return cast(Array, operation.reduce(x, axis, keepdims=True))
-    return reduce(operation, [jax.lax.index_in_dim(x, k, axis) for k in range(x.shape[axis])])
+
+def class_max(x: Array, axis: int) -> Array:
+    if x.shape[axis] > _FEW_CLASSES:
+        return x.max(axis, keepdims=True)
+    return reduce(xp.maximum, _classes(x, axis))
+
+
+def _classes(x: Array, axis: int) -> list[Array]:
+    before = (slice(None),) * (axis % x.ndim)
+    return [x[(*before, slice(k, k + 1))] for k in range(x.shape[axis])]
 
 
 def nan_unless(valid: Array, like: Array) -> Array:
     """A factor of 1 or NaN, so that bad input spoils the derivatives as well as the value."""
-    return jnp.where(valid, jnp.ones((), like.dtype), jnp.nan)
+    return xp.where(valid, xp.ones((), like), xp.nan)
 
 
-@jax.custom_jvp
-def _sigmoid(z: Array) -> Array:
-    small = _exp_of_minus_abs(z)
-    return jnp.where(z > 0, 1, small) * (1 / (1 + small))
+@xp.custom_jvp
+def plain_sigmoid(z: Array) -> Array:
+    small = exp_of_minus_abs(z)
+    return xp.where(z > 0, 1, small) * (1 / (1 + small))
 
 
-@jax.custom_jvp
-def _log_sigmoid(z: Array) -> Array:
-    return jnp.minimum(z, 0) - _log1p_up_to_one(_exp_of_minus_abs(z))
+@xp.custom_jvp
+def plain_log_sigmoid(z: Array) -> Array:
+    return xp.minimum(z, 0) - xp.log1p_up_to_one(exp_of_minus_abs(z))
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _softmax(z: Array, axis: int) -> Array:
-    powers = jnp.exp(z - over_classes(jnp.maximum, z, axis))
-    return powers / over_classes(jnp.add, powers, axis)
+@partial(xp.custom_jvp, nondiff_argnums=(1,))
+def plain_softmax(z: Array, axis: int) -> Array:
+    powers = xp.exp(z - class_max(z, axis))
+    return powers / class_sum(powers, axis)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _log_softmax(z: Array, axis: int) -> Array:
-    gap = z - over_classes(jnp.maximum, z, axis)
+@partial(xp.custom_jvp, nondiff_argnums=(1,))
+def plain_log_softmax(z: Array, axis: int) -> Array:
+    gap = z - class_max(z, axis)
     # The leader's term is exactly 1. Leaving it to log1p keeps the digits of the others.
-    ties = over_classes(jnp.add, (gap == 0).astype(z.dtype), axis) - 1
-    return gap - jnp.log1p(ties + over_classes(jnp.add, jnp.where(gap == 0, 0, jnp.exp(gap)), axis))
+    ties = class_sum((gap == 0).astype(z.dtype), axis) - 1
+    return gap - xp.log1p(ties + class_sum(xp.where(gap == 0, 0, xp.exp(gap)), axis))
 
 
-def _exp_of_minus_abs(z: Array) -> Array:
+def exp_of_minus_abs(z: Array) -> Array:
     """Written alike for z and -z, so that the compiler computes it once for both."""
-    return jnp.exp(jnp.minimum(z, -z))
+    return xp.exp(xp.minimum(z, -z))
 
 
-def _log1p_up_to_one(x: Array) -> Array:
-    """ln(1 + x) from the series of artanh, which the compiler vectorises as it does not `log1p`."""
-    # Halving 1 + x when it is above the root of 2 keeps s small, and the series short.
-    halved = x > 0.414
-    s, series = jnp.where(halved, x - 1, x) / (x + jnp.where(halved, 3, 2).astype(x.dtype)), 0 * x
-    for power in range(19 if x.dtype == jnp.float64 else 9, 1, -2):
-        series = (series + 1 / power) * (s * s)
-    return 2 * (s + s * series) + halved.astype(x.dtype) * math.log(2)
-
-
-@_log_softmax.defjvp
+@plain_log_softmax.defjvp
 def _(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return _log_softmax(*primals, axis), _less_mean(*tangents, _softmax(*primals, axis), axis)
+    return plain_log_softmax(*primals, axis), less_mean(
+        *tangents, plain_softmax(*primals, axis), axis
+    )
 
 
-@_softmax.defjvp
+@plain_softmax.defjvp
 def _(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    p = _softmax(*primals, axis)
-    return p, p * _less_mean(*tangents, p, axis)
+    p = plain_softmax(*primals, axis)
+    return p, p * less_mean(*tangents, p, axis)
 
 
-def _less_mean(dz: Array, p: Array, axis: int) -> Array:
+def less_mean(dz: Array, p: Array, axis: int) -> Array:
     """dz minus its mean under p. Measuring from a clear leader avoids computing 1 - p for it."""
-    dz = dz - over_classes(jnp.add, jnp.where(p > 0.75, dz, 0), axis)
-    return dz - over_classes(jnp.add, p * dz, axis)
+    dz = dz - class_sum(xp.where(p > 0.75, dz, 0), axis)
+    return dz - class_sum(p * dz, axis)
 
 
-_sigmoid.defjvps(lambda dz, p, z: p * _sigmoid(-z) * dz)
-_log_sigmoid.defjvps(lambda dz, _, z: _sigmoid(-z) * dz)
+plain_sigmoid.defjvps(lambda dz, p, z: p * plain_sigmoid(-z) * dz)
+plain_log_sigmoid.defjvps(lambda dz, _, z: plain_sigmoid(-z) * dz)

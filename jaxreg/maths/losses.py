@@ -2,20 +2,20 @@
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxreg.backend import xp
 from jaxreg.errors import InputError
+from jaxreg.maths.failures import nan_if_failed
 from jaxreg.maths.links import (
     as_class_logits,
+    class_sum,
     log_sigmoid,
     log_softmax,
     nan_unless,
-    over_classes,
     sigmoid,
 )
-from jaxreg.precision import as_float, keeps_precision, matmul
+from jaxreg.precision import as_float, keeps_precision
 
 
 class Params(NamedTuple):
@@ -50,15 +50,16 @@ def linear_predictor(params: Params, X: ArrayLike) -> Float[Array, "..."]:
     >>> jaxreg.linear_predictor(line, jnp.array([[0.0], [3.0]])).tolist()
     [1.0, 7.0]
     """
-    X, coef, intercept = as_float(X), as_float(params.coef), as_float(params.intercept)
+    X, coef, intercept = as_float(X), as_float(params.coef), params.intercept
+    intercept = as_float(intercept) if hasattr(intercept, "dtype") else xp.constant(intercept, coef)
     if coef.ndim not in (1, 2) or X.shape[-1:] != coef.shape[:1]:
         raise InputError(
             f"X has shape {X.shape} and coef {coef.shape}, but X needs one column per row of coef."
         )
     if intercept.shape not in ((), coef.shape[1:]):
         raise InputError(f"intercept has shape {intercept.shape}, but needs {coef.shape[1:]}.")
-    z = matmul(X, coef)
-    return z + jnp.broadcast_to(intercept, z.shape)
+    z = xp.matmul(X, coef)
+    return z + xp.broadcast_to(intercept, z.shape)
 
 
 @keeps_precision
@@ -80,7 +81,8 @@ def squared_loss(z: ArrayLike, y: ArrayLike) -> Float[Array, "..."]:
 def logistic_loss(z: ArrayLike, y: ArrayLike) -> Float[Array, "..."]:
     r"""Each row's negative log-likelihood, :math:`-y \ln \sigma(z) - (1 - y) \ln \sigma(-z)`.
 
-    The logits ``z`` may come from any predictor. A label outside [0, 1] gives NaN.
+    The logits ``z`` may come from any predictor. A label outside [0, 1] gives NaN, and if
+    that loss is masked out, a gradient of 0.
 
     Examples
     --------
@@ -90,15 +92,18 @@ def logistic_loss(z: ArrayLike, y: ArrayLike) -> Float[Array, "..."]:
     """
     z = as_float(z)
     y = _responses(y, z.shape, z)
+    is_label = (y >= 0) & (y <= 1)
+    y = xp.where(is_label, y, 0)
     loss = -_weighted(y, log_sigmoid(z)) - _weighted(1 - y, log_sigmoid(-z))
-    return loss * nan_unless((y >= 0) & (y <= 1), z)
+    return nan_if_failed(loss, is_label)
 
 
 @keeps_precision
 def softmax_loss(z: ArrayLike, y: ArrayLike, axis: int = -1) -> Float[Array, "..."]:
     r"""Each row's negative log-likelihood, :math:`-\ln \operatorname{softmax}(z)_y`.
 
-    The K logits lie along ``axis``. A label that is not one of 0 to K - 1 gives NaN.
+    The K logits lie along ``axis``. A label that is not one of 0 to K - 1 gives NaN, and if
+    that loss is masked out, a gradient of 0.
 
     Examples
     --------
@@ -109,8 +114,8 @@ def softmax_loss(z: ArrayLike, y: ArrayLike, axis: int = -1) -> Float[Array, "..
     z = as_class_logits(z, axis)
     y = _responses(y, z.max(axis).shape, z)
     observed = is_class(y, z.shape[axis], axis)
-    share = observed.astype(z.dtype) * nan_unless(over_classes(jnp.logical_or, observed, axis), z)
-    return -over_classes(jnp.add, _weighted(share, log_softmax(z, axis)), axis).squeeze(axis)
+    loss = -class_sum(_weighted(observed.astype(z.dtype), log_softmax(z, axis)), axis)
+    return nan_if_failed(loss.squeeze(axis), observed.any(axis))
 
 
 @keeps_precision
@@ -144,7 +149,7 @@ def likelihood(params: Params, X: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
     y = _responses(y, z.shape, z)
     # For y in {0, 1} this is p^y (1 - p)^(1 - y), with derivatives that survive p = 0.
     probability = y * sigmoid(z) + (1 - y) * sigmoid(-z)
-    return jnp.prod(probability * nan_unless((y == 0) | (y == 1), z))
+    return xp.prod(probability * nan_unless((y == 0) | (y == 1), z))
 
 
 @keeps_precision
@@ -195,20 +200,20 @@ def softmax_negative_log_likelihood(params: Params, X: ArrayLike, y: ArrayLike) 
 
 def is_class(y: Array, num_classes: int, axis: int = -1) -> Array:
     """One Boolean per class, along a new axis. A NaN, fractional or stray label matches none."""
-    y = jnp.expand_dims(y, axis)
-    shape = list(y.shape)
+    y = xp.expand_dims(y, axis)
+    shape = [1] * y.ndim
     shape[axis] = num_classes
-    return y == jax.lax.broadcasted_iota(y.dtype, shape, axis % y.ndim)
+    return y == xp.arange(num_classes, y).reshape(shape)
 
 
 def _responses(y: ArrayLike, shape: tuple[int, ...], z: Array) -> Array:
     """Refuse to broadcast: labels of shape (n, 1) against n logits would make n² losses."""
-    y = jnp.asarray(y)
+    y = xp.asarray(y) if hasattr(y, "dtype") else xp.constant(y, z)
     if y.shape != shape:
         raise InputError(f"y has shape {y.shape}, but the predictions need shape {shape}.")
-    return as_float(y) if jnp.issubdtype(y.dtype, jnp.floating) else y.astype(z.dtype)
+    return y.astype(z.dtype) if y.dtype.kind in "biu" else as_float(y)
 
 
 def _weighted(share: Array, log_p: Array) -> Array:
     """``share * log_p``, where 0 ln 0 is 0: an impossible outcome that did not happen is free."""
-    return share * jnp.where((share == 0) & (log_p == -jnp.inf), 0, log_p)
+    return share * xp.where((share == 0) & (log_p == -xp.inf), 0, log_p)

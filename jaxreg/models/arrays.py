@@ -1,6 +1,5 @@
-"""Turning what a user passes into arrays of one precision, in memory that JAX need not copy."""
+"""Turning what a user passes into arrays of one precision."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -9,15 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxreg.design.borrowed import ALIGNMENT
+from jaxreg.backend.programs import holds_tracer
+from jaxreg.backend.xp import is_jax
 from jaxreg.design.compressed import Compressed, stored
-from jaxreg.design.mesh import is_sharded
+from jaxreg.design.mesh import gathered, is_sharded
 from jaxreg.errors import InputError
-from jaxreg.precision import holds_tracer
+from jaxreg.precision import refuse_rounding
 
 Numbers = Array | np.ndarray
 Features = Numbers | Compressed
-LARGE_BYTES = 2**22
+_MEASUREMENTS = ("X", "y", "offset")
 
 
 def is_sparse(value: Any) -> bool:
@@ -26,7 +26,9 @@ def is_sparse(value: Any) -> bool:
 
 def as_numbers(name: str, value: Any) -> Numbers:
     """An array of real numbers, on the host or the device as it was given."""
-    if isinstance(value, jax.Array):
+    if is_jax(value) or (
+        type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative
+    ):
         array: Numbers = value
     elif isinstance(value, np.ma.MaskedArray):
         array = np.ma.filled(value.astype(np.result_type(value, np.float32)), np.nan)
@@ -77,44 +79,34 @@ def exact_responses(y: Numbers) -> Numbers:
     return wide if np.abs(wide).max(initial=0) > 2**24 else y
 
 
-def cast(name: str, array: Numbers, dtype: np.dtype[Any]) -> Numbers:
+def cast(name: str, array: Numbers, dtype: np.dtype[Any], to_host: bool = False) -> Numbers:
     """Convert a host array now, as JAX would narrow it first. Device arrays convert in the fit."""
-    if isinstance(array, jax.Array):
-        return array
-    is_large = array.nbytes > LARGE_BYTES
-    if array.dtype == dtype and not is_large:
+    if is_jax(array):
+        if not to_host:
+            return array
+        array = gathered(array)
+    if array.dtype == dtype:
         return array
     try:
         with np.errstate(over="raise", under="raise" if name == "weights" else "ignore"):
-            return _aligned(array, dtype) if is_large else np.asarray(array, dtype)
+            result = np.asarray(array, dtype)
     except FloatingPointError:
         raise InputError(
             f"{name} has values outside the range of {dtype}. Rescale it, or work in float64."
         ) from None
+    if name in _MEASUREMENTS and dtype == np.float32:
+        refuse_rounding(name, array)
+    return result
 
 
 def cast_features(X: Features, dtype: np.dtype[Any]) -> Features:
-    values: Any = cast("X", stored(X), dtype)
-    return replace(X, values=values) if isinstance(X, Compressed) else values
+    if not isinstance(X, Compressed):
+        return cast("X", X, dtype)
+    values: Any = cast("X's entries", X.values, dtype)
+    if values.itemsize < X.values.itemsize and not is_jax(values):
+        refuse_rounding("X", X.take(np.arange(min(len(X), 2**22 // X.shape[1] + 1))))
+    return X if values is X.values else replace(X, values=values)
 
 
-def _aligned(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
-    """The array as JAX can use it in place. JAX's own copy would take several times as long."""
-    if array.dtype == dtype and array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0:
-        return array
-    copy = aligned_zeros(array.shape, dtype)
-    copy[...] = array
-    return copy
-
-
-def aligned_zeros(shape: tuple[int, ...], dtype: Any = float) -> np.ndarray:
-    """Zeros in memory that JAX can use without a copy."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % ALIGNMENT)
-
-
-def round_up(size: int, steps: int) -> int:
-    """The next of `steps` sizes per doubling. Arrays padded to it share compiled programs."""
-    step = max(2 ** (size - 1).bit_length() // (2 * steps), 1)
-    return -(-size // step) * step
+def runs_at_once(X: Features, traced: bool) -> bool:
+    return not (traced or is_jax(stored(X)))

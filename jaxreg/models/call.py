@@ -1,28 +1,34 @@
 """A fitter's arguments, read into traced inputs and a static specification."""
 
 import operator
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypedDict, TypeVar, get_args
+from typing import Any, NamedTuple, TypedDict
 
 import jax
 import numpy as np
 from jaxtyping import ArrayLike
 
+from jaxreg.backend.programs import holds_tracer, is_traced
 from jaxreg.design.mesh import gathered, is_sharded
 from jaxreg.errors import InputError
 from jaxreg.labels import check_per_column, check_rows
 from jaxreg.maths.losses import Params
-from jaxreg.models.arrays import Numbers, as_numbers, exact_responses, working_dtype
+from jaxreg.models.arrays import (
+    Numbers,
+    as_numbers,
+    cast,
+    cast_features,
+    exact_responses,
+    runs_at_once,
+    working_dtype,
+)
 from jaxreg.models.inputs import Inputs, read_offset, read_options, read_per_row
 from jaxreg.models.program import Spec
-from jaxreg.models.result import Fit, Model, Scheme
+from jaxreg.models.result import Fit
+from jaxreg.models.schemes import MODELS, ModelName
 from jaxreg.models.sharded import largest_label
 from jaxreg.models.sparse import read_any_features
-from jaxreg.precision import holds_tracer, is_traced, run_in
-from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
 from jaxreg.solvers.optimizers import Optimizer, check_settings, read_optimizer
-
-T = TypeVar("T")
+from jaxreg.solvers.plan import MAX_HESSIAN_SIZE
 
 # Softmax factorises a matrix with a row and a column for each class.
 MAX_CLASSES = MAX_HESSIAN_SIZE
@@ -48,7 +54,8 @@ class Options(TypedDict, total=False):
         An optax optimizer to take the steps in place of the default solver. It works in whitened
         coordinates and answers to the same convergence test. Each new object compiles anew.
     init
-        A :class:`Params` or :class:`Fit` to start from. Plain least squares has no use for it.
+        A :class:`Params` or :class:`Fit` to start from. Plain least squares has no use for it,
+        and one that holds NaN, as a failed fit does, is passed over.
     tol
         The accuracy to reach, relative to the largest standardised coefficient. The default is
         1e-6 in float64 and 1e-3 in float32.
@@ -90,38 +97,45 @@ class Call(NamedTuple):
     spec: Spec
     check: bool
 
-    def compute(self, computation: Callable[[], T]) -> T:
-        """Run a computation in this call's precision."""
-        return run_in(self.spec.dtype, computation)
+    def compiled(self, traced: bool) -> "Call":
+        """The same call for JAX to run. A trace can use no precision but what its setting allows."""
+        dtype = np.dtype(
+            jax.dtypes.canonicalize_dtype(self.spec.dtype) if traced else self.spec.dtype
+        )
+        X, y, _, offset, *_ = self.inputs
+        inputs = self.inputs._replace(X=cast_features(X, dtype), y=cast("y", y, dtype))
+        inputs = inputs if offset is None else inputs._replace(offset=cast("offset", offset, dtype))
+        return Call(inputs, self.spec._replace(dtype=dtype, at_once=False), self.check)
 
 
 def read_call(
-    model: Model | None,
+    model: ModelName | None,
     X: Any,
     y: Any,
     given: Options,
     num_classes: int | None = None,
     firth: bool = False,
-    may_borrow: bool = False,
 ) -> Call:
     """Check everything about a call that does not depend on its values."""
     check_rows(X=X, y=y, weights=given.get("weights"), offset=given.get("offset"))
     check_per_column(X, l1=given.get("l1"), l2=given.get("l2"))
     model = default_model(y, given.get("weights")) if model is None else model
-    if not isinstance(model, str) or model not in get_args(Model):
-        raise InputError(f"model must be one of {get_args(Model)}, but is {model!r}.")
+    if not isinstance(model, str) or model not in MODELS:
+        raise InputError(f"model must be one of {tuple(MODELS)}, but is {model!r}.")
     X, options = read_any_features(X), _DEFAULTS | given
     y, outputs = _read_responses(model, y, X.shape[0], num_classes, options["weights"])
     _check_structure(model, options, firth, X.shape)
-    precise = [X, *([exact_responses(y)] if model == "linear" else [])]
+    precise = [X, *([exact_responses(y)] if MODELS[model].family.has_identity_link else [])]
     offset, options["offset"] = (
         options["offset"],
         read_offset(options["offset"], (len(y), *outputs)),
     )
     if offset is not None and not isinstance(offset, int | float):
         precise.append(options["offset"])
-    dtype = working_dtype(not jax.enable_x64.value and is_traced(X, y, given), *precise)
-    inputs = read_options(X, y, outputs, dtype, may_borrow, **options)
+    traced = is_traced(X, y, given)
+    dtype, at_once = working_dtype(traced, *precise), runs_at_once(X, traced)
+    at_once &= options["optimizer"] is None
+    inputs = read_options(X, y, outputs, dtype, at_once, **options)
     if inputs.l1 is not None and (firth or options["optimizer"] is not None):
         raise InputError(
             "l1 needs a solver of its own to give exact zeros, so it cannot be combined with "
@@ -129,13 +143,12 @@ def read_call(
         )
     if options["optimizer"] is not None:
         check_settings(options["optimizer"], inputs)
-    spec = Spec(
-        model, outputs, dtype, bool(options["intercept"]), bool(firth), options["optimizer"]
-    )
+    intercept, firth = bool(options["intercept"]), bool(firth)
+    spec = Spec(model, outputs, dtype, intercept, firth, options["optimizer"], at_once)
     return Call(inputs, spec, bool(options["check"]))
 
 
-def default_model(y: Any, weights: Any = None) -> Model:
+def default_model(y: Any, weights: Any = None) -> ModelName:
     """Linear, unless the responses look like labels. Of traced ones only the type is known."""
     y = as_numbers("y", y)
     is_binary = y.dtype == bool
@@ -154,18 +167,19 @@ def default_model(y: Any, weights: Any = None) -> Model:
 
 
 def _read_responses(
-    model: Model, y: Any, n: int, num_classes: int | None, weights: Any
+    model: ModelName, y: Any, n: int, num_classes: int | None, weights: Any
 ) -> tuple[Numbers, tuple[int, ...]]:
     """y, and the shape of one row's logits."""
-    if model not in get_args(Scheme) and num_classes is not None:
+    scheme = MODELS[model]
+    if not scheme.is_multiclass and num_classes is not None:
         raise InputError(f"num_classes applies to multiclass models, but this one is {model}.")
-    if model == "linear":
+    if scheme.takes_columns:
         y = as_numbers("y", y)
         if y.shape[1:2] == (0,):
             raise InputError("y has no columns, so there is nothing to fit.")
         return read_per_row("y", y, (n, *y.shape[1:2])), y.shape[1:2]
     y = read_per_row("y", y, (n,))
-    if model == "logistic":
+    if not scheme.is_multiclass:
         return y, ()
     if num_classes is None:
         num_classes = _count_classes(y, weights)
@@ -198,7 +212,7 @@ def _count_classes(y: Numbers, weights: Any) -> int:
 
 
 def _check_structure(
-    model: Model, options: dict[str, Any], firth: bool, shape: tuple[int, ...]
+    model: ModelName, options: dict[str, Any], firth: bool, shape: tuple[int, ...]
 ) -> None:
     if unknown := options.keys() - _DEFAULTS.keys():
         raise InputError(
@@ -208,7 +222,7 @@ def _check_structure(
     for name, flag in flags.items():
         if not isinstance(flag, bool | np.bool_):
             raise InputError(f"{name} must be True or False, and not traced, but is {flag!r}.")
-    if firth and model != "logistic":
+    if firth and (MODELS[model].is_multiclass or not MODELS[model].family.allows_firth):
         raise InputError(f"firth applies to binary logistic models, but this one is {model}.")
     if options["optimizer"] is not None:
         options["optimizer"] = read_optimizer(options["optimizer"])

@@ -8,13 +8,21 @@ import numpy as np
 
 from jaxreg.design.compressed import Compressed
 from jaxreg.design.mesh import gathered, is_sharded
-from jaxreg.errors import CollinearityWarning, ConvergenceError, InputError, SeparationError, Status
+from jaxreg.errors import (
+    CollinearityWarning,
+    ConvergenceError,
+    InputError,
+    SeparationError,
+    Status,
+    stack_level,
+)
 from jaxreg.models import sharded
 from jaxreg.models.inputs import DEFAULT_TOL, Inputs
 from jaxreg.models.program import Spec
-from jaxreg.models.result import Fit
+from jaxreg.models.result import Fit, scheme_of
 from jaxreg.models.values import check_values, sparse_entries
-from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
+from jaxreg.solvers.plan import MAX_HESSIAN_SIZE
+from jaxreg.solvers.whitening import rank_cutoff
 
 _MAX_LISTED = 10
 
@@ -29,37 +37,32 @@ def refuse_hopeless(inputs: Inputs, spec: Spec) -> None:
                 f"X has more unpenalised columns than its {n:,} rows. {_too_wide(p)} "
                 "Use l1 > 0 or l2 > 0."
             )
-    if (
-        spec.model != "linear"
-        and spec.outputs
-        and spec.outputs[0] > 100
-        and not is_sharded(inputs.y)
-    ):
+    if (spec.scheme.num_classes or 0) > 100 and not is_sharded(inputs.y):
         check_values(inputs, spec)
         if error := absent_classes(inputs, spec):
             raise error
 
 
-def raise_for_status(fit: Fit, runaway: Any, inputs: Inputs, spec: Spec) -> None:
+def raise_for_status(fit: Fit, separating: Any, inputs: Inputs, spec: Spec) -> None:
     """Raise the error for a concrete fit's status, unless it is OK. Call `check_values` first."""
     status = int(fit.status)
     if status == Status.INVALID_INPUT:
         raise InputError(f"Some input, or y - offset, overflows {spec.dtype}. Rescale it.")
     if status == Status.SEPARATED:
-        raise absent_classes(inputs, spec) or _separation(np.asarray(runaway), inputs, spec)
+        raise absent_classes(inputs, spec) or _separation(np.asarray(separating), inputs, spec)
     if status == Status.NOT_CONVERGED:
         raise _non_convergence(fit, inputs, spec)
 
 
 def warn_of_aliasing(fit: Fit) -> None:
     if aliased := np.flatnonzero(np.asarray(fit.aliased)).tolist():
-        where = " in the fit of some class against class 0" if fit.model == "baseline" else ""
+        where = " in the fit of some class against class 0" if scheme_of(fit).has_own_rows else ""
         message = (
             f"X is collinear{where}: {listed('column', aliased)} added nothing to the columns "
             "before, and got a coefficient of 0. See fit.aliased; drop such columns, or use "
             "l2 > 0."
         )
-        warnings.warn(message, CollinearityWarning, stacklevel=4)
+        warnings.warn(message, CollinearityWarning, stacklevel=stack_level())
 
 
 def _column(X: Any, index: int) -> np.ndarray:
@@ -71,10 +74,11 @@ def _column(X: Any, index: int) -> np.ndarray:
 
 def absent_classes(inputs: Inputs, spec: Spec) -> SeparationError | None:
     """The error for classes that have no row with weight, if there are any."""
+    if (num_classes := spec.scheme.num_classes) is None or not spec.intercept:
+        return None
     y = gathered(inputs.y)
     present = np.unique(y if inputs.weights is None else y[gathered(inputs.weights) > 0])
-    num_classes = spec.outputs[0] if spec.outputs else 2
-    if len(present) == num_classes or not spec.intercept:
+    if len(present) == num_classes:
         return None
     # With huge label codes, the first few absent classes say enough.
     absent = np.setdiff1d(np.arange(min(num_classes, len(present) + 1000)), present).tolist()
@@ -91,10 +95,10 @@ def absent_classes(inputs: Inputs, spec: Spec) -> SeparationError | None:
     )
 
 
-def _separation(runaway: np.ndarray, inputs: Inputs, spec: Spec) -> SeparationError:
-    if spec.model == "softmax":
-        runaway = runaway - np.median(runaway, axis=1, keepdims=True)
-    sizes = np.abs(runaway)
+def _separation(separating: np.ndarray, inputs: Inputs, spec: Spec) -> SeparationError:
+    if spec.family.num_logits > 1:
+        separating = separating - np.median(separating, axis=1, keepdims=True)
+    sizes = np.abs(separating)
     involved = sizes > 0.05 * sizes.max(initial=0)
     columns = np.flatnonzero(involved.any(1)).tolist()
     classes = np.flatnonzero(involved.any(0)).tolist() if spec.outputs else []
@@ -107,7 +111,12 @@ def _separation(runaway: np.ndarray, inputs: Inputs, spec: Spec) -> SeparationEr
             columns = np.flatnonzero(sizes.any(1)).tolist()
     subject = listed("column", columns) + " of X" if columns else "the intercept"
     apart = f" (most clearly {listed('class', classes)})" if classes else ""
-    can_firth = not spec.outputs and inputs.l1 is None and inputs.X.shape[1] < MAX_HESSIAN_SIZE
+    can_firth = (
+        spec.family.allows_firth
+        and not spec.outputs
+        and inputs.l1 is None
+        and inputs.X.shape[1] < MAX_HESSIAN_SIZE
+    )
     remedy = ", firth=True for a bias-reduced estimate" if can_firth else ""
     return SeparationError(
         f"The classes{apart} are separated by {subject}: some rows can be predicted perfectly, "
@@ -122,7 +131,9 @@ def _separates(column: int, label: int, inputs: Inputs, spec: Spec) -> bool:
     """Whether a cut on this column alone parts a class from the rest, but for ties."""
     counts = slice(None) if inputs.weights is None else gathered(inputs.weights) > 0
     x, y = _column(inputs.X, column)[counts], gathered(inputs.y)[counts] == label
-    return spec.intercept and bool(x[y].min() >= x[~y].max() or x[y].max() <= x[~y].min())
+    return bool(spec.intercept and spec.scheme.num_classes) and bool(
+        x[y].min() >= x[~y].max() or x[y].max() <= x[~y].min()
+    )
 
 
 def _non_convergence(fit: Fit, inputs: Inputs, spec: Spec) -> ConvergenceError:
@@ -142,9 +153,25 @@ def _non_convergence(fit: Fit, inputs: Inputs, spec: Spec) -> ConvergenceError:
         remedies.append("a larger tol")
     if spec.dtype == np.float32:
         remedies.append("float64 input")
+        cause += _lost_in_rounding(inputs)
     note = f" {_too_wide(p)}" if p >= MAX_HESSIAN_SIZE and inputs.l1 is None else ""
     remedies += ["a larger l2" if inputs.l1 is None else "a larger l1 or l2", "fewer columns"]
     return ConvergenceError(f"{cause} Try {', '.join(remedies[:-1])} or {remedies[-1]}.{note}")
+
+
+def _lost_in_rounding(inputs: Inputs) -> str:
+    if isinstance(inputs.X, Compressed) or is_sharded(inputs.X):
+        return ""
+    X = np.asarray(inputs.X, float)[
+        slice(None) if inputs.weights is None else gathered(inputs.weights) > 0
+    ]
+    is_lost = (X.std(0) > 0) & (X.std(0) < 2 * rank_cutoff(np.float32(0)) * np.abs(X.mean(0)))
+    if not (lost := np.flatnonzero(is_lost).tolist()):
+        return ""
+    return (
+        f" In float32, only the last digits of {listed('column', lost)} vary: subtract an origin "
+        "before converting it."
+    )
 
 
 def _too_wide(p: int) -> str:

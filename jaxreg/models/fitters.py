@@ -1,24 +1,24 @@
 """The three fitters."""
 
 from functools import partial
+from operator import attrgetter
 from typing import Any, Unpack, get_args
 
 import numpy as np
 from jaxtyping import ArrayLike
 
-from jaxreg.design.borrowed import Borrowed, can_borrow
-from jaxreg.errors import InputError, Status
+from jaxreg.backend.programs import holds_tracer, is_traced
+from jaxreg.errors import InputError
 from jaxreg.labels import column_names
 from jaxreg.models import diagnosis
-from jaxreg.models.arrays import cast_features
 from jaxreg.models.call import Call, Options, read_call
-from jaxreg.models.program import run, run_quickly
-from jaxreg.models.result import Fit, Scheme, labelled
+from jaxreg.models.program import fit_by, fit_fast
+from jaxreg.models.result import Fit, labelled
+from jaxreg.models.schemes import ModelName, SchemeName
 from jaxreg.models.sparse import Matrix
 from jaxreg.models.values import check_values
-from jaxreg.precision import holds_tracer, is_traced
+from jaxreg.solvers.fallback import has_fast_method, solve_safeguarded, unless_it_fails
 from jaxreg.solvers.implicit import solve_differentiably
-from jaxreg.solvers.solve import Solver, has_quick_route, solve_carefully
 
 
 def fit_linear(X: Matrix, y: ArrayLike, **options: Unpack[Options]) -> Fit:
@@ -40,8 +40,7 @@ def fit_linear(X: Matrix, y: ArrayLike, **options: Unpack[Options]) -> Fit:
     >>> fit.coef.round(6).tolist(), float(fit.intercept.round(6))
     ([2.0], 1.0)
     """
-    call = read_call("linear", X, y, options, may_borrow=True)
-    return labelled(fit_call(call), column_names(X), call.inputs.offset)
+    return _fit("linear", X, y, options)
 
 
 def fit_logistic(X: Matrix, y: ArrayLike, firth: bool = False, **options: Unpack[Options]) -> Fit:
@@ -66,15 +65,14 @@ def fit_logistic(X: Matrix, y: ArrayLike, firth: bool = False, **options: Unpack
     >>> fit.coef.round(4).tolist()
     [0.9082]
     """
-    call = read_call("logistic", X, y, options, firth=firth, may_borrow=True)
-    return labelled(fit_call(call), column_names(X), call.inputs.offset)
+    return _fit("logistic", X, y, options, firth=firth)
 
 
 def fit_multiclass(
     X: Matrix,
     y: ArrayLike,
     num_classes: int | None = None,
-    scheme: Scheme = "softmax",
+    scheme: SchemeName = "softmax",
     **options: Unpack[Options],
 ) -> Fit:
     """Fit a logistic regression with K classes. ``coef`` has shape ``(p, K)``.
@@ -103,39 +101,34 @@ def fit_multiclass(
     >>> jaxreg.predict(fit, X).tolist()
     [0, 0, 1, 1, 2, 2]
     """
-    if scheme not in get_args(Scheme):
-        raise InputError(f"scheme must be one of {get_args(Scheme)}, but is {scheme!r}.")
-    call = read_call(scheme, X, y, options, num_classes, may_borrow=True)
-    return labelled(fit_call(call), column_names(X), call.inputs.offset)
+    if scheme not in get_args(SchemeName):
+        raise InputError(f"scheme must be one of {get_args(SchemeName)}, but is {scheme!r}.")
+    return _fit(scheme, X, y, options, num_classes=num_classes)
+
+
+def _fit(model: ModelName, X: Any, y: Any, options: Options, **structure: Any) -> Fit:
+    call = read_call(model, X, y, options, **structure)
+    return call.spec.returned(labelled(fit_call(call), column_names(X), call.inputs.offset))
 
 
 def fit_call(call: Call) -> Fit:
     """Make the fit. A concrete call that fails raises, unless it asks for no checks."""
     inputs, spec, check = call
+    keep_failed, is_concrete = np.bool_(not check), spec.at_once or not holds_tracer(inputs)
+    if check and is_concrete:
+        diagnosis.refuse_hopeless(inputs, spec)
+    if not spec.at_once and is_traced(inputs):
+        return spec.run(fit_by, inputs, keep_failed, solver=solve_differentiably)[0]
 
-    def run_with(solver: Solver) -> tuple[Fit, Any]:
-        result: tuple[Fit, Any] = call.compute(
-            partial(run, inputs, np.bool_(not check), solver, spec)
-        )
-        return result
-
-    if not holds_tracer(inputs):
+    def safeguarded() -> Fit:
         if check:
-            diagnosis.refuse_hopeless(inputs, spec)
-        if has_quick_route(spec.firth, spec.optimizer):
-            # Most concrete fits end here, and never compile the careful route.
-            X = Borrowed.of(inputs.X) if can_borrow(inputs.X, spec.dtype) else inputs.X
-            fit: Fit = call.compute(partial(run_quickly, inputs._replace(X=X), spec))
-            if not holds_tracer(fit.status) and np.asarray(fit.status).item() == Status.OK:
-                return fit
-    inputs = inputs._replace(X=cast_features(inputs.X, spec.dtype))
-    if is_traced(inputs):
-        return run_with(solve_differentiably)[0]
+            check_values(inputs, spec)
+        fit, separating = spec.run(fit_by, inputs, keep_failed, solver=solve_safeguarded)
+        if check:
+            diagnosis.raise_for_status(fit, separating, inputs, spec)
+            diagnosis.warn_of_aliasing(fit)
+        return fit
 
-    if check:
-        check_values(inputs, spec)
-    fit, runaway = run_with(solve_carefully)
-    if check:
-        diagnosis.raise_for_status(fit, runaway, inputs, spec)
-        diagnosis.warn_of_aliasing(fit)
-    return fit
+    if not has_fast_method(spec.firth, spec.optimizer):
+        return safeguarded()
+    return unless_it_fails(partial(spec.run, fit_fast, inputs), attrgetter("status"), safeguarded)

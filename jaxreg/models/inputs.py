@@ -1,12 +1,12 @@
 """A fit's numeric arguments, and the shapes that they must have."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.design.borrowed import can_borrow
+from jaxreg.backend import xp
+from jaxreg.backend.programs import holds_tracer
 from jaxreg.errors import InputError
 from jaxreg.maths.losses import Params
 from jaxreg.models.arrays import (
@@ -16,7 +16,6 @@ from jaxreg.models.arrays import (
     cast,
     cast_features,
 )
-from jaxreg.precision import holds_tracer
 
 DEFAULT_TOL = {np.dtype(np.float32): 1e-3, np.dtype(np.float64): 1e-6}
 
@@ -62,7 +61,7 @@ def read_offset(offset: Any, shape: tuple[int, ...]) -> Numbers | None:
     array = as_numbers("offset", offset)
     if array.ndim:
         return read_per_row("offset", array, shape)
-    return (jnp if isinstance(array, jax.Array) else np).full(shape, array)  # type: ignore[no-any-return]
+    return xp.full(shape, array, array)
 
 
 def read_scalar(name: str, value: Any) -> Numbers:
@@ -87,34 +86,38 @@ def read_options(
     y: Numbers,
     outputs: tuple[int, ...],
     dtype: np.dtype[Any],
-    may_borrow: bool = False,
+    at_once: bool,
     **options: Any,
 ) -> Inputs:
     """Check the options' shapes, for a model whose logits have shape `(n, *outputs)`.
 
-    If the caller `may_borrow`, an X that allows it is left as it is.
+    For a call that runs `at_once`, every array becomes NumPy's.
     """
     (n, p), tol, init = X.shape, options["tol"], options["init"]
     if n == 0:
         raise InputError("X has no rows, so there is nothing to fit.")
 
+    convert = partial(cast, dtype=dtype, to_host=at_once)
+
     def per_row(name: str, shape: tuple[int, ...]) -> Numbers | None:
         value = options[name]
-        return None if value is None else cast(name, read_per_row(name, value, shape), dtype)
+        return None if value is None else convert(name, read_per_row(name, value, shape))
 
     def per_column(name: str) -> Numbers | None:
         value = options.get(name)
-        return None if value is None else cast(name, read_penalty(name, value, p), dtype)
+        return None if value is None else convert(name, read_penalty(name, value, p))
 
     return Inputs(
-        X=X if may_borrow and can_borrow(X, dtype) else cast_features(X, dtype),
-        y=cast("y", y, dtype),
+        X=cast_features(X, dtype),
+        y=convert("y", y),
         weights=per_row("weights", (n,)),
         offset=per_row("offset", (n, *outputs)),
         l1=_unless_zero(per_column("l1")),
         l2=per_column("l2"),
-        init=None if init is None else _read_init(init, (p, *outputs), dtype),
-        tol=None if tol is None else cast("tol", read_scalar("tol", tol), dtype),
+        init=None
+        if init is None
+        else Params(*(convert("init", part) for part in _read_init(init, (p, *outputs)))),  # type: ignore[arg-type]
+        tol=None if tol is None else convert("tol", read_scalar("tol", tol)),
         max_steps=None if options["max_steps"] is None else _read_steps(options["max_steps"]),
     )
 
@@ -124,7 +127,7 @@ def _unless_zero(l1: Numbers | None) -> Numbers | None:
     return l1 if holds_tracer(l1) or (l1 is not None and np.any(np.asarray(l1))) else None
 
 
-def _read_init(init: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Params:
+def _read_init(init: Any, shape: tuple[int, ...]) -> tuple[Numbers, Numbers]:
     if not (hasattr(init, "coef") and hasattr(init, "intercept")):
         raise InputError(f"init must be a Params or a Fit, but is a {type(init).__name__}.")
     coef, intercept = as_numbers("init", init.coef), as_numbers("init", init.intercept)
@@ -133,11 +136,11 @@ def _read_init(init: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Param
             f"init has coef of shape {coef.shape} and intercept of shape {intercept.shape}, "
             f"but they need shapes {shape} and {shape[1:]}."
         )
-    return Params(*(cast("init", part, dtype) for part in (coef, intercept)))  # type: ignore[arg-type]
+    return coef, intercept
 
 
 def _read_steps(max_steps: Any) -> Numbers:
     steps = read_scalar("max_steps", max_steps)
     if steps.dtype.kind not in "iu":
         raise InputError(f"max_steps must be an int, but is {max_steps!r}.")
-    return steps if isinstance(steps, jax.Array) else np.asarray(min(steps, 2**30), np.int32)
+    return steps if holds_tracer(steps) else np.asarray(min(int(steps), 2**30), np.int32)

@@ -1,32 +1,26 @@
 """Predictions from a fit."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxreg.backend import xp
+from jaxreg.backend.control import vmap
+from jaxreg.backend.programs import is_traced
 from jaxreg.design.compressed import Compressed
 from jaxreg.errors import InputError
 from jaxreg.labels import check_columns, check_offset, check_rows
-from jaxreg.maths.links import log_sigmoid, sigmoid, softmax
-from jaxreg.maths.losses import Params, linear_predictor
-from jaxreg.models.arrays import LARGE_BYTES, Features, cast, cast_features, working_dtype
+from jaxreg.models.arrays import cast, cast_features, runs_at_once, working_dtype
 from jaxreg.models.inputs import read_offset, read_scalar
-from jaxreg.models.result import Fit, Model
+from jaxreg.models.program import Spec
+from jaxreg.models.result import Fit, scheme_of
 from jaxreg.models.sparse import Matrix, read_any_features
 from jaxreg.models.values import require, require_finite
-from jaxreg.precision import as_result, is_traced, run_in
 
 NO_CLASS = -1
-
-
-class _Logits(NamedTuple):
-    """The linear predictor before any offset, in place of X."""
-
-    values: Any
 
 
 def predict(
@@ -56,13 +50,16 @@ def predict(
     ([0, 0, 1, 1], [0, 0, 0, 1])
     """
     _check_fit(fit)
-    if threshold is not None and fit.model != "logistic":
+    scheme = scheme_of(fit)
+    if threshold is not None and (scheme.is_multiclass or not scheme.num_classes):
         raise InputError(f"threshold applies to binary fits, but this one is {fit.model}.")
+    if not scheme.num_classes:
+        return _apply(fit, X, offset, None)
     cut = read_scalar("threshold", 0.5 if threshold is None else threshold)
     if not isinstance(cut, jax.core.Tracer):
         value = np.asarray(cut)
         require("threshold", value, 0 <= value <= 1, "it must be a probability.")
-    return _apply(fit, X, offset, None if fit.model == "linear" else cut)
+    return _apply(fit, X, offset, cut)
 
 
 def predict_proba(fit: Fit, X: Matrix, offset: ArrayLike | None = None) -> Float[Array, "..."]:
@@ -78,18 +75,9 @@ def predict_proba(fit: Fit, X: Matrix, offset: ArrayLike | None = None) -> Float
     [0.5, 0.796]
     """
     _check_fit(fit)
-    if fit.model == "linear":
-        raise InputError("fit is a linear fit, which has no probabilities. Use predict.")
+    if not scheme_of(fit).num_classes:
+        raise InputError(f"fit is a {fit.model} fit, which has no probabilities. Use predict.")
     return _apply(fit, X, offset, None)
-
-
-def inverse_link(model: Model, z: Array) -> Array:
-    """The expected response, or the probabilities, for a model's logits."""
-    if model == "linear":
-        return z
-    if model == "logistic":
-        return sigmoid(z)
-    return softmax(log_sigmoid(z) if model == "one_vs_rest" else z)
 
 
 def _check_fit(fit: object) -> None:
@@ -104,66 +92,61 @@ def _apply(fit: Fit, X: Any, offset: Any, threshold: Any) -> Array:
     p, *outputs = fit.coef.shape[batch:]
     if X.shape[1] != p:
         raise InputError(f"X has {X.shape[1]} columns, but the fit was made with {p}.")
-    offset = read_offset(offset, (len(X), *outputs))
+    offset = read_offset(offset, (X.shape[0], *outputs))
     traced = is_traced(fit, X, offset, threshold)
-    dtype = working_dtype(traced, X, fit.coef)
-    params, shift, cut = jax.tree.map(
-        lambda x: cast("offset", x, dtype), (fit.params, offset, threshold)
+    dtype, at_once = working_dtype(traced, X, fit.coef), runs_at_once(X, traced)
+    spec = Spec(fit.model, tuple(outputs), dtype, fit.has_intercept, fit.firth, None, at_once)
+    coef, intercept, shift, cut = (
+        None if x is None else cast(name, x, dtype, at_once)
+        for name, x in zip(
+            ("coef", "intercept", "offset", "threshold"),
+            (*fit.params, offset, threshold),
+            strict=True,
+        )
     )
     if applies is not True:
         applies = applies.reshape(applies.shape + (1,) * len(outputs))
-        params = params._replace(intercept=jnp.where(applies, params.intercept, jnp.nan))
-    features: _Logits | Features
-    is_on_host = isinstance(X, np.ndarray) and not (traced or batch)
-    if is_on_host and (fit.model == "linear" or X.nbytes > LARGE_BYTES):
-        # NumPy takes the product in less time than handing X over to JAX would take.
-        with np.errstate(all="ignore"):
-            coef, intercept = (np.asarray(part, dtype) for part in params)
-            z = np.asarray(X, dtype) @ coef + intercept
-        if fit.model == "linear" and offset is None and np.isfinite(z).all():
-            return as_result(z)
-        features = _Logits(z)
-    else:
-        features = cast_features(X, dtype)
-    compute = partial(_predict, features, params, shift, cut, fit.model, batch, dtype)
-    result, finite = compute() if traced else run_in(dtype, compute)
+        intercept = xp.where(applies, intercept, xp.nan)
+    result, finite = spec.run(_predict, cast_features(X, dtype), coef, intercept, shift, cut)
     if not traced and not finite:
         for name, values in (("X", X), ("offset", offset)):
             if values is not None:
                 require_finite(name, values, np.ones(len(X), bool))
-    prediction: Array = result
-    return prediction
+    return spec.returned(result)
 
 
-@partial(jax.jit, static_argnames=("model", "batch", "dtype"))
 def _predict(
-    X: Any, params: Params, offset: Any, threshold: Any, model: Model, batch: int, dtype: Any
+    X: Any, coef: Array, intercept: Array, offset: Any, threshold: Any, spec: Spec
 ) -> tuple[Array, Array]:
     """Classes if there is a threshold, else expected responses; and whether all were finite."""
-    params, offset, threshold = jax.tree.map(lambda x: x.astype(dtype), (params, offset, threshold))
+    X, coef, intercept, offset, threshold = (
+        None if x is None else xp.astype(x, spec.dtype)
+        for x in (X, coef, intercept, offset, threshold)
+    )  # type: ignore[assignment]
+    times = (
+        X.for_products(reversible=True).times
+        if isinstance(X, Compressed)
+        else partial(xp.matmul, X)
+    )
 
-    def for_one_fit(params: Params) -> tuple[Array, Array]:
-        if isinstance(X, _Logits):
-            z = X.values
-        elif isinstance(X, Compressed):
-            pieces = X.astype(dtype).in_pieces(reversible=True)
-            z = pieces.times(params.coef) + params.intercept[None]
-        else:
-            z = linear_predictor(params, X.astype(dtype))
+    def for_one_fit(coef: Array, intercept: Array) -> tuple[Array, Array]:
+        z = times(coef) + intercept[None]
         z = z if offset is None else z + offset
-        finite = jnp.isfinite(z)
+        finite = xp.isfinite(z)
         if threshold is None:
-            return inverse_link(model, jnp.where(finite, z, jnp.nan)), finite
-        if model == "logistic":
-            # Compare logits, as probabilities near 0 and 1 round to ties.
-            cut = jnp.log(threshold) - jnp.log(1 - threshold)
-            classes, known = z > cut, finite & ~jnp.isnan(cut)
-        else:
+            return spec.scheme.mean(xp.where(finite, z, xp.nan)), finite.all()
+        if spec.outputs:
             classes, known = z.argmax(1), finite.all(1)
-        return jnp.where(known, classes.astype(jnp.int32), NO_CLASS), finite
+        else:
+            # Compare logits, as probabilities near 0 and 1 round to ties.
+            cut = spec.family.best_constant(
+                xp.constant([1, 0], z), xp.stack([threshold, 1 - threshold])
+            )
+            classes, known = z > cut, finite & ~xp.isnan(cut)
+        return xp.where(known, classes.astype(np.int32), NO_CLASS), finite.all()
 
     mapped = for_one_fit
-    for _ in range(batch):
-        mapped = jax.vmap(mapped)
-    result, finite = mapped(params)
+    for _ in range(intercept.ndim - len(spec.outputs)):
+        mapped = vmap(mapped)
+    result, finite = mapped(coef, intercept)
     return result, finite.all()

@@ -1,128 +1,141 @@
-"""The compiled part of a fit: each model as one solver problem, or as a `vmap` of several."""
+"""The numerical part of a fit: each model as one solver problem, or as a `vmap` of several."""
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float
 
+from jaxreg.backend import xp
+from jaxreg.backend.control import NO, count, vmap
+from jaxreg.backend.programs import run_at_once, run_compiled
 from jaxreg.design.mesh import partitioned
 from jaxreg.errors import Status
-from jaxreg.maths.families import Bernoulli, Categorical, Family, Gaussian
+from jaxreg.maths.failures import nan_if_failed
+from jaxreg.maths.families import Family
 from jaxreg.maths.losses import Params
 from jaxreg.models.inputs import DEFAULT_TOL, Inputs
-from jaxreg.models.result import Fit, Model
-from jaxreg.solvers.implicit import spoil
-from jaxreg.solvers.problem import Problem, Solution
-from jaxreg.solvers.solve import Solver, solve_quickly
+from jaxreg.models.result import Fit
+from jaxreg.models.schemes import ModelName, Scheme, Targets, scheme_for
+from jaxreg.precision import as_result, run_in
+from jaxreg.solvers.fallback import solve_fast
+from jaxreg.solvers.problem import Problem, Solution, Solver
+
+T = TypeVar("T")
 
 
 class Spec(NamedTuple):
     """The structural choices of a fit. Each new one compiles a new program."""
 
-    model: Model
+    model: ModelName
     # The shape of one row's logits: () or (K,).
     outputs: tuple[int, ...]
     dtype: np.dtype[Any]
     intercept: bool
     firth: bool
     optimizer: optax.GradientTransformation | None
+    # Whether every array is NumPy's, and nothing is to be compiled.
+    at_once: bool
+
+    @property
+    def scheme(self) -> Scheme:
+        return scheme_for(self.model, self.outputs)
 
     @property
     def family(self) -> Family:
-        if self.model == "softmax":
-            return Categorical(self.outputs[0])
-        return Gaussian() if self.model == "linear" else Bernoulli()
+        return self.scheme.family
 
     @property
     def has_separate_fits(self) -> bool:
-        return self.model != "softmax" and bool(self.outputs)
+        return self.scheme.has_separate_fits
+
+    def run(self, program: Callable[..., T], *arrays: Any, **static: Any) -> T:
+        """`program(*arrays, spec=self, **static)`, at once or compiled, and in this precision."""
+        if self.at_once:
+            return run_at_once(program, *arrays, spec=self, **static)
+        return run_in(self.dtype, partial(run_compiled, program, *arrays, spec=self, **static))
+
+    def returned(self, result: T) -> T:
+        """A result in the kind of array that this precision calls for, however it was run."""
+        return as_result(result, self.dtype) if self.at_once else result
 
 
-@partial(jax.jit, static_argnums=(2, 3))
-def run(
+def fit_by(
     inputs: Inputs, keep_failed: Bool[Array, ""], solver: Solver, spec: Spec
 ) -> tuple[Fit, Float[Array, "p K"]]:
     """The fit, and the direction in which its coefficients run away if it is separated."""
-    fit, runaway = _fit_with(solver, inputs, spec)
-    return spoil_if_failed(fit, keep_failed), runaway
+    fit, separating = partitioned(partial(_fit, solver, spec), inputs)
+    return nan_unless_ok(fit, keep_failed), separating
 
 
-def spoil_if_failed(fit: Fit, keep_failed: Bool[Array, ""]) -> Fit:
-    ok = fit.status == Status.OK
-    params, loss = jax.tree.map(lambda x: spoil(x, ok, keep_failed), (fit.params, fit.loss))
-    return replace(fit, params=params, loss=loss)
+def fit_fast(inputs: Inputs, spec: Spec) -> Fit:
+    """The fit by the fast method alone, which means nothing unless its status is OK."""
+    return partitioned(partial(_fit, solve_fast, spec), inputs)[0]
 
 
-@partial(jax.jit, static_argnums=1)
-def run_quickly(inputs: Inputs, spec: Spec) -> Fit:
-    """The fit by the quick route alone, which means nothing unless its status is OK."""
-    return _fit_with(solve_quickly, inputs, spec)[0]
+def nan_unless_ok(fit: Fit, keep_failed: Bool[Array, ""] = NO) -> Fit:
+    mark = partial(nan_if_failed, ok=fit.status == Status.OK.value, keep=keep_failed)
+    return replace(fit, params=Params(*map(mark, fit.params)), loss=mark(fit.loss))
 
 
-def _fit_with(solver: Solver, inputs: Inputs, spec: Spec) -> tuple[Fit, Array]:
-    def fit(inputs: Inputs) -> tuple[Fit, Array]:
-        problem = as_problem(inputs, spec)
-        separate = spec.has_separate_fits
-        solution = one_fit_per_output(solver, problem, spec) if separate else solver(problem)
-        return as_fit(solution, problem, spec)
-
-    return partitioned(fit, inputs)
+def _fit(solver: Solver, spec: Spec, inputs: Inputs) -> tuple[Fit, Array]:
+    problem = as_problem(inputs, spec)
+    return as_fit(for_each_fit(solver, problem, spec), problem, spec)
 
 
 def as_fit(solution: Solution, problem: Problem, spec: Spec) -> tuple[Fit, Array]:
-    """The fit and its runaway direction. Separate fits lie along the solution's leading axis."""
-    if not spec.has_separate_fits:
-        theta, runaway = problem.family.expand(solution.theta), solution.runaway
-    else:
-        theta, runaway = solution.theta[..., 0].T, solution.runaway[..., 0].T
-    if spec.model == "baseline":
-        theta, runaway = (jnp.pad(x, ((0, 0), (1, 0))) for x in (theta, runaway))
-
+    """The fit and its separating direction. Separate fits lie along the solution's leading axis."""
+    theta, loss, status, steps, aliased, separating, _ = solution
+    if spec.has_separate_fits:
+        theta, separating = (spec.scheme.join(x[..., 0].T) for x in (theta, separating))
+        loss, status, steps, aliased = loss.sum(), _worst(status), steps.max(), aliased.any(0)
+    theta = problem.family.expand(theta).reshape(len(theta), *spec.outputs)
     first = int(spec.intercept)
-    theta = theta.reshape(len(theta), *spec.outputs)
     fit = Fit(
-        params=Params(theta[first:], theta[0] if first else jnp.zeros(spec.outputs, spec.dtype)),
-        status=_worst(solution.status),
-        aliased=jnp.atleast_2d(solution.aliased).any(0)[first:],
-        steps=solution.steps.max(),
-        loss=solution.loss.sum(),
+        params=Params(theta[first:], theta[0] if first else xp.zeros(spec.outputs, theta)),
+        status=status,
+        aliased=aliased[first:],
+        steps=steps,
+        loss=loss,
         penalised=problem.is_penalised.any(),
         model=spec.model,
         has_intercept=spec.intercept,
         firth=spec.firth,
     )
-    return fit, runaway[first:]
+    return fit, separating[first:]
 
 
 def as_problem(inputs: Inputs, spec: Spec) -> Problem:
     """A problem whose offset and init have a column for each output."""
-    floats = jax.tree.map(lambda x: x.astype(spec.dtype), inputs._replace(X=None, max_steps=None))
-    _, y, weights, offset, l1, l2, init, tol, _ = floats
-    X = inputs.X.astype(spec.dtype)
-    (n, p), width = X.shape, int(np.prod(spec.outputs))
-    if offset is not None and spec.model == "linear":
+
+    def as_float(x: Any) -> Any:
+        return None if x is None else xp.astype(x, spec.dtype)
+
+    X, y, weights, offset, l1, l2 = map(as_float, inputs[:6])
+    (n, p), width, family = X.shape, math.prod(spec.outputs), spec.family
+    if offset is not None and family.has_identity_link:
         y, offset = y - offset, None
-    family = spec.family
-    if l1 is not None and isinstance(family, Categorical):
-        family = replace(family, reduced=False)
-    if init is not None:
-        intercept = jnp.broadcast_to(init.intercept, (int(spec.intercept), width))
-        init = family.contract(jnp.concatenate([intercept, init.coef.reshape(p, width)]))
+    if l1 is not None:
+        family = family.in_directions(reduced=False)
+    init = None
+    if inputs.init is not None:
+        coef, intercept = map(as_float, inputs.init)
+        intercept = xp.broadcast_to(intercept, (int(spec.intercept), width))
+        init = family.contract(xp.concatenate([intercept, coef.reshape(p, width)]))
     return Problem(
         X=X,
         y=y,
         weights=weights,
         offset=None if offset is None else offset.reshape(n, width),
-        l1=None if l1 is None else jnp.broadcast_to(l1, (p,)),
-        l2=jnp.zeros(p, spec.dtype) if l2 is None else jnp.broadcast_to(l2, (p,)),
+        l1=None if l1 is None else xp.full(p, l1, y),
+        l2=xp.zeros(p, y) if l2 is None else xp.full(p, l2, y),
         init=init,
-        tol=jnp.asarray(DEFAULT_TOL[spec.dtype], spec.dtype) if tol is None else tol,
-        max_steps=None if inputs.max_steps is None else inputs.max_steps.astype(jnp.int32),
+        tol=xp.full((), DEFAULT_TOL[spec.dtype] if inputs.tol is None else as_float(inputs.tol), y),
+        max_steps=None if inputs.max_steps is None else inputs.max_steps.astype(np.int32),
         family=family,
         intercept=spec.intercept,
         firth=spec.firth,
@@ -130,36 +143,26 @@ def as_problem(inputs: Inputs, spec: Spec) -> Problem:
     )
 
 
-def one_fit_per_output(solver: Any, problem: Problem, spec: Spec) -> Solution:
-    """Fit each response, each class against the rest, or each class against class 0."""
-    y, is_baseline = problem.y, spec.model == "baseline"
+def for_each_fit(function: Callable[[Problem], T], problem: Problem, spec: Spec) -> T:
+    """`function` of the problem, or stacked, of each response, class or pair of classes."""
+    if not spec.has_separate_fits:
+        return function(problem)
+    numbers = xp.constant(spec.scheme.fit_numbers, problem.y, np.int32)
+    return vmap(lambda k: function(own_problem(problem, spec.scheme, k)))(numbers)
 
-    def column(values: Array | None, k: Array) -> Array | None:
-        if values is None:
-            return None
-        return values[:, k, None] - values[:, :1] if is_baseline else values[:, k, None]
 
-    def fit_output(k: Array) -> Any:
-        own = replace(problem, offset=column(problem.offset, k), init=column(problem.init, k))
-        if spec.model == "linear":
-            return solver(replace(own, y=y[:, k]))
-        # A stray label becomes NaN, and keeps its weight, so that the binary fit refuses it.
-        is_label, is_own = Categorical(spec.outputs[0]).accepts(y), y == k.astype(y.dtype)
-        own = replace(own, y=jnp.where(is_label, is_own.astype(y.dtype), jnp.nan))
-        if is_baseline:
-            weights = jnp.ones_like(y) if own.weights is None else own.weights
-            in_pair = is_own | (y == 0) | ~is_label
-            # With both classes absent, keep the other rows: the fit then reports an absent class.
-            in_pair |= ~(in_pair & (weights != 0)).any()
-            own = replace(own, weights=jnp.where(in_pair, weights, 0))
-        return solver(own)
-
-    solutions: Solution = jax.vmap(fit_output)(jnp.arange(int(is_baseline), spec.outputs[0]))
-    return solutions
+def own_problem(problem: Problem, scheme: Scheme, k: Array) -> Problem:
+    y, weights, offset = scheme.targets(k, Targets(problem.y, problem.weights, problem.offset))
+    if scheme.has_own_rows:
+        # With none of its own, a fit keeps the other rows, and so reports an absent class.
+        others = 1 if problem.weights is None else problem.weights
+        weights = xp.where(xp.any(weights != 0), weights, others)
+    init = None if problem.init is None else scheme.column(k, problem.init)
+    return replace(problem, y=y, weights=weights, offset=offset, init=init)
 
 
 def _worst(statuses: Array) -> Array:
     """The most basic failure among several: bad input, then separation, then non-convergence."""
     worst = statuses.max()
     is_separated = (statuses == Status.SEPARATED).any() & (worst != Status.INVALID_INPUT)
-    return jnp.where(is_separated, jnp.int32(Status.SEPARATED), worst)
+    return xp.where(is_separated, count(Status.SEPARATED), worst)

@@ -1,7 +1,7 @@
 """The result of a fit."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -10,9 +10,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxreg.design.mesh import gathered
 from jaxreg.labels import hash_names
 from jaxreg.maths.losses import Params
+from jaxreg.models.schemes import ModelName, Scheme, scheme_for
 
-Scheme = Literal["softmax", "one_vs_rest", "baseline"]
-Model = Literal["linear", "logistic", Scheme]
 F = TypeVar("F", bound="Fit")
 
 
@@ -65,7 +64,7 @@ class Fit:
     steps: Int[Array, "*batch"]
     loss: Float[Array, "*batch"]
     penalised: Bool[Array, "*batch"]
-    model: Model = field(metadata={"static": True})
+    model: ModelName = field(metadata={"static": True})
     has_intercept: bool = field(metadata={"static": True})
     firth: bool = field(metadata={"static": True})
     # Leaves, so that fits with other labels have one structure. None until `labelled` sets them.
@@ -81,6 +80,10 @@ class Fit:
     def intercept(self) -> Array:
         """Shape ``()``, or ``(K,)`` for K classes or responses."""
         return self.params.intercept
+
+
+def scheme_of(fit: Fit) -> Scheme:
+    return scheme_for(fit.model, fit.coef.shape[np.ndim(fit.status) + 1 :])
 
 
 def labelled(fit: F, names: list[Any], offset: Any) -> F:

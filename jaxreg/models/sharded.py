@@ -9,16 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxreg.backend.programs import run_compiled
 from jaxreg.design.mesh import gathered, partitioned
-from jaxreg.maths.families import Categorical
+from jaxreg.maths.families import Family
 from jaxreg.models.arrays import Numbers
 from jaxreg.models.inputs import Inputs
 
 
-def rows_are_valid(inputs: Inputs, num_classes: int | None) -> bool:
+def rows_are_valid(inputs: Inputs, responses: Family) -> bool:
     """Whether the weights, and every value in the rows that have any, are in range."""
     arrays = inputs.X, inputs.y, inputs.offset, inputs.weights
-    return bool(_evaluate(_rows_are_valid, *arrays, num_classes=num_classes))
+    return bool(_evaluate(_rows_are_valid, *arrays, responses=responses))
 
 
 def first_not_finite(values: Array, counts: np.ndarray) -> tuple[tuple[int, ...], float] | None:
@@ -40,20 +41,18 @@ def column(X: Array, index: int) -> np.ndarray:
 def _evaluate(function: Callable[..., Any], *arrays: Any, **static: Any) -> Any:
     """The results on the host, even inside a trace, and with no input rounded."""
     with jax.ensure_compile_time_eval(), jax.enable_x64(True):
-        return jax.tree.map(gathered, _compiled(function, tuple(static.items()), *arrays))
+        return jax.tree.map(gathered, run_compiled(_split, *arrays, function=function, **static))
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _compiled(function: Callable[..., Any], static: Any, *arrays: Any) -> Any:
-    return partitioned(partial(function, **dict(static)), *arrays)
+def _split(*arrays: Any, function: Callable[..., Any], **static: Any) -> Any:
+    return partitioned(partial(function, **static), *arrays)
 
 
 def _rows_are_valid(
-    X: Array, y: Array, offset: Array | None, weights: Array | None, num_classes: int | None
+    X: Array, y: Array, offset: Array | None, weights: Array | None, responses: Family
 ) -> Bool[Array, ""]:
     good = _is_finite(X) & _is_finite(y) & (True if offset is None else _is_finite(offset))
-    if num_classes is not None:
-        good &= Categorical(num_classes).accepts(y.astype(float))
+    good &= responses.accepts(y.astype(float)).all(tuple(range(1, y.ndim)))
     if weights is None:
         return good.all()
     counts = jnp.isfinite(weights) & (weights > 0)

@@ -1,20 +1,17 @@
 """Reading a sparse X, from SciPy or from JAX, into compressed rows."""
 
-from functools import partial
 from typing import Any, Protocol
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Int
 
+from jaxreg.backend.programs import run_compiled
 from jaxreg.design.compressed import MAX_SIZE, Compressed
 from jaxreg.errors import InputError
-from jaxreg.models.arrays import Features, aligned_zeros, as_numbers, is_sparse, round_up
+from jaxreg.models.arrays import Features, as_numbers, is_sparse
 from jaxreg.models.inputs import read_features
-
-_FEWEST_ENTRIES = 256
 
 
 class SparseMatrix(Protocol):
@@ -59,15 +56,10 @@ def _from_scipy(X: Any) -> Compressed:
     except ValueError as error:
         raise InputError(f"X is not a valid sparse matrix of numbers: {error}") from error
 
-    size = round_up(max(X.nnz, _FEWEST_ENTRIES), 4)
-    values, columns = aligned_zeros((size,), X.dtype), aligned_zeros((size,), np.int32)
-    values[: X.nnz], columns[: X.nnz] = X.data, X.indices
-    starts = X.indptr.astype(np.int32)
     if not X.has_canonical_format:
-        X = csr_array((values[: X.nnz], columns[: X.nnz], starts), shape=X.shape)
+        X = X.copy()
         X.sum_duplicates()
-        values[: X.nnz], columns[: X.nnz], starts = X.data, X.indices, X.indptr
-    return Compressed(values, columns, starts, X.shape)  # type: ignore[arg-type]
+    return Compressed.of(X)
 
 
 def _from_jax(X: Any) -> Compressed:
@@ -80,11 +72,9 @@ def _from_jax(X: Any) -> Compressed:
     X = X.to_bcoo() if isinstance(X, sparse.BCSR) else X
     X = X.update_layout(n_batch=0, n_dense=0)
     _check_size(X.shape, X.nse)
-    compressed: Compressed = _compress(as_numbers("X", X.data), X.indices, X.shape)
-    return compressed
+    return run_compiled(_compress, as_numbers("X", X.data), X.indices, shape=X.shape)
 
 
-@partial(jax.jit, static_argnums=2)
 def _compress(
     values: Array, indices: Int[Array, "entries 2"], shape: tuple[int, int]
 ) -> Compressed:

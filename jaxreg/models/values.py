@@ -7,6 +7,7 @@ import numpy as np
 from jaxreg.design.compressed import Compressed
 from jaxreg.design.mesh import gathered, is_sharded
 from jaxreg.errors import InputError
+from jaxreg.maths.families import Family
 from jaxreg.models import sharded
 from jaxreg.models.inputs import Inputs
 from jaxreg.models.program import Spec
@@ -14,9 +15,9 @@ from jaxreg.models.program import Spec
 
 def check_values(inputs: Inputs, spec: Spec) -> None:
     """Raise an `InputError` for the first value that is out of range."""
-    num_classes = None if spec.model == "linear" else (*spec.outputs, 2)[0]
-    if not (is_sharded(inputs.X) and sharded.rows_are_valid(inputs, num_classes)):
-        _check_rows(inputs, spec)
+    responses = spec.scheme.responses
+    if not (is_sharded(inputs.X) and sharded.rows_are_valid(inputs, responses)):
+        _check_rows(inputs, responses)
 
     for name in ("l1", "l2"):
         if (penalty := getattr(inputs, name)) is not None:
@@ -24,8 +25,6 @@ def check_values(inputs: Inputs, spec: Spec) -> None:
             require(
                 name, penalty, _is_amount(penalty), "a penalty must be finite and not negative."
             )
-    for name, part in zip(("init.coef", "init.intercept"), inputs.init or (), strict=False):
-        require(name, np.asarray(part), np.isfinite(part), "values must be finite.")
     if inputs.tol is not None:
         require("tol", np.asarray(inputs.tol), np.asarray(inputs.tol) > 0, "it must be positive.")
     if inputs.max_steps is not None:
@@ -33,7 +32,7 @@ def check_values(inputs: Inputs, spec: Spec) -> None:
         require("max_steps", steps, steps >= 0, "it must not be negative.")
 
 
-def _check_rows(inputs: Inputs, spec: Spec) -> None:
+def _check_rows(inputs: Inputs, responses: Family) -> None:
     counts = np.ones(len(inputs.X), bool)
     if inputs.weights is not None:
         weights = gathered(inputs.weights)
@@ -47,20 +46,9 @@ def _check_rows(inputs: Inputs, spec: Spec) -> None:
             require_finite(
                 name, values, counts, " Fill it in, or drop the row or give it weight 0."
             )
-    if spec.model != "linear":
-        check_labels(gathered(inputs.y), counts, *spec.outputs)
-
-
-def check_labels(y: np.ndarray, counts: np.ndarray, num_classes: int | None = None) -> None:
-    """Raise an `InputError` for the first counted label that is no class; binary by default."""
-    rule = "labels must be 0 or 1. Pass y == positive_label, or use fit_multiclass."
-    if num_classes is not None:
-        rule = (
-            f"labels must be whole numbers from 0 to {num_classes - 1}. "
-            "numpy.unique(y, return_inverse=True) gives such codes."
-        )
-    y = y.astype(np.float64)
-    require("y", y, ~counts | ((y >= 0) & (y < (num_classes or 2)) & (y == np.floor(y))), rule)
+    y = gathered(inputs.y).astype(np.float64, copy=False)
+    is_idle = ~counts.reshape(-1, *[1] * (y.ndim - 1))
+    require("y", y, is_idle | responses.accepts(y), responses.rule)
 
 
 def require_finite(name: str, values: Any, counts: np.ndarray, advice: str = "") -> None:

@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 
 from jaxreg import metrics
 from jaxreg.errors import InputError
+from jaxreg.labels import check_rows
 from jaxreg.plot import canvas
 
 
@@ -32,6 +33,7 @@ def _read(source: Any, data: Any, weights: Any) -> _Rows:
         return _Rows._make([*source.outcomes(data), " (in-sample)" if data is None else ""])
     if data is None or np.ndim(data) not in (1, 2):
         raise InputError("Pass a formula model, or the labels and then their probabilities.")
+    check_rows(y=source, probability=data, weights=weights)
     predicted = np.asarray(data, dtype=float)
     if predicted.ndim == 1:
         predicted = np.column_stack([1 - predicted, predicted])

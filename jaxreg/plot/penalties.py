@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxreg.analysis.tuning.paths import Path
-from jaxreg.analysis.tuning.validation import CrossValidation
 from jaxreg.errors import InputError
 from jaxreg.plot import canvas
+from jaxreg.tuning.paths import Path
+from jaxreg.tuning.validation import CrossValidation
 
 if TYPE_CHECKING:
     from jaxreg.formula import Tuning

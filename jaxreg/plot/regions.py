@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 
 import jaxreg
 from jaxreg.errors import InputError
+from jaxreg.labels import check_columns, check_rows
 from jaxreg.plot import canvas
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def decision_regions(
     ----------
     model, x, y
         A formula model and the names of two numeric variables. Or a :class:`~jaxreg.Fit`, its
-        two-column ``X`` and its labels.
+        two-column ``X`` and its labels. Such a fit's regions are those at an offset of 0.
     at
         Values of a formula's other variables, in place of typical ones. The title lists them.
 
@@ -74,12 +75,14 @@ def decision_regions(
 
 
 def _of_fit(fit: jaxreg.Fit, X: Any, y: Any) -> _Plane:
+    check_rows(X=X, y=y)
+    check_columns(fit, X)
     points, labels = np.asarray(X), np.asarray(y)
     if points.shape != (labels.size, 2):
         raise InputError(f"X has shape {points.shape}, but needs two columns and a row per label.")
 
     def probabilities(grid: np.ndarray) -> np.ndarray:
-        p = np.asarray(jaxreg.predict_proba(fit, grid))
+        p = np.asarray(jaxreg.predict_proba(fit, grid, offset=0))
         return np.column_stack([1 - p, p]) if p.ndim == 1 else p
 
     classes = range(max(2, np.size(fit.intercept)))

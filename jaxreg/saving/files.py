@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxreg.analysis.tuning.paths import Path
+from jaxreg.backend.programs import holds_tracer
 from jaxreg.errors import FormatError, InputError
 from jaxreg.models.result import Fit
-from jaxreg.precision import holds_tracer, in_float64
+from jaxreg.precision import in_float64
 from jaxreg.saving.archive import pack, unpack
 from jaxreg.saving.atomic import write_atomically
 from jaxreg.saving.fits import read_fit, read_path, write_fit, write_path
 from jaxreg.saving.records import Document, Record
+from jaxreg.tuning.paths import Path
 
 if TYPE_CHECKING:
     from jaxreg.formula import Model

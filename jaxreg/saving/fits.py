@@ -7,12 +7,13 @@ from typing import Any, get_args
 
 import numpy as np
 
-from jaxreg.analysis.result import Covariance, Inference
-from jaxreg.analysis.tuning.paths import Path
 from jaxreg.errors import Status
+from jaxreg.inference.result import Covariance, Inference
 from jaxreg.maths.losses import Params
-from jaxreg.models.result import Fit, Model
+from jaxreg.models.result import Fit
+from jaxreg.models.schemes import ModelName
 from jaxreg.saving.records import Document, Record, Shape
+from jaxreg.tuning.paths import Path
 
 _TABLES = ("estimate", "se", "statistic", "p_value", "log_p_value", "conf_low", "conf_high")
 _NUMBERS = ("level", "nobs", "df_test", "num_clusters")
@@ -37,7 +38,7 @@ def write_fit(fit: Fit) -> Document:
 
 def read_fit(record: Record) -> Fit:
     """A fit or a batch of them, of NumPy arrays."""
-    model, status = record["model"].one_of(get_args(Model)), record["status"].array("int")
+    model, status = record["model"].one_of(get_args(ModelName)), record["status"].array("int")
     if not np.isin(status, list(Status)).all():
         record["status"].refuse("holds an unknown code")
     batch = status.shape
@@ -99,6 +100,7 @@ def read_inference(record: Record, fit: Fit) -> Inference:
         root=record["root"].array("float", (m, p + 1, None)),
         cov=record["cov"].one_of(get_args(Covariance)),
         joint=record["joint"].flag(),
+        column_hashes=fit.column_hashes,
     )
 
 

@@ -17,7 +17,8 @@ from jaxreg.errors import ConvergenceError, InputError, SeparationError
 from jaxreg.models.arrays import as_numbers
 from jaxreg.models.fitters import fit_linear, fit_logistic, fit_multiclass
 from jaxreg.models.inputs import read_per_row
-from jaxreg.models.result import Fit, Scheme
+from jaxreg.models.result import Fit
+from jaxreg.models.schemes import SchemeName
 from jaxreg.models.values import require
 from jaxreg.sklearn.padding import fit_padded
 
@@ -172,7 +173,7 @@ class LogisticRegression(ClassifierMixin, _LinearModel):  # type: ignore[misc]
         C: float = 1.0,
         l1_ratio: float = 0.0,
         class_weight: dict[Any, float] | str | None = None,
-        scheme: Scheme = "softmax",
+        scheme: SchemeName = "softmax",
         fit_intercept: bool = True,
         tol: float | None = None,
         max_iter: int | None = None,
@@ -258,8 +259,10 @@ class LogisticRegression(ClassifierMixin, _LinearModel):  # type: ignore[misc]
             raise InputError("Set either alpha or its reciprocal C, not both.")
         if not (isinstance(self.l1_ratio, Real) and 0 <= self.l1_ratio <= 1):
             raise InputError(f"l1_ratio must be a number from 0 to 1, but is {self.l1_ratio!r}.")
-        if self.scheme not in get_args(Scheme):
-            raise InputError(f"scheme must be one of {get_args(Scheme)}, but is {self.scheme!r}.")
+        if self.scheme not in get_args(SchemeName):
+            raise InputError(
+                f"scheme must be one of {get_args(SchemeName)}, but is {self.scheme!r}."
+            )
 
     def _weigh_classes(
         self, labels: np.ndarray, codes: np.ndarray, weights: np.ndarray

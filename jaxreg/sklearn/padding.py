@@ -15,7 +15,7 @@ from jaxreg.maths.losses import Params
 from jaxreg.models.arrays import aligned_zeros, round_up
 from jaxreg.models.inputs import read_penalty
 from jaxreg.models.result import Fit
-from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
+from jaxreg.solvers.plan import MAX_HESSIAN_SIZE
 
 # A fit with up to this many cells takes milliseconds, so it can be padded generously.
 _SMALL_CELLS = 2**17
@@ -37,6 +37,7 @@ def fit_padded(
         fit,
         params=Params(fit.coef[:p], fit.intercept),
         aliased=fit.aliased[:p],
+        column_hashes=np.zeros(p, np.int32),  # type: ignore[arg-type]
         penalised=(l1 + l2).any(),
     )
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxreg.solvers.metric import Root
+from jaxreg.backend import xp
+from jaxreg.backend.control import while_loop
 from jaxreg.solvers.objective import dot
+from jaxreg.solvers.preconditioner import Root
 
 _MAX_PRODUCTS = 2000
 _CURVATURES = 2.0 ** -np.arange(0, 60, 0.5)
@@ -29,14 +29,14 @@ class _State(NamedTuple):
 
 
 def solve_whitened(
-    hessian_times: Callable[[Array], Array], metric: Root, white: Array, rtol: Array | float
+    hessian_times: Callable[[Array], Array], preconditioner: Root, white: Array, rtol: Array | float
 ) -> tuple[Array, Bool[Array, ""], Float[Array, ""]]:
-    """Solve `T.T @ H @ T @ x = white`, where T is the metric's root.
+    """Solve `T.T @ H @ T @ x = white`, where T is the preconditioner's root.
 
     Returns x, whether the residual fell to `rtol`, and the largest curvature at which these steps
     would have left a component unsolved.
     """
-    goal, curvatures = rtol**2 * dot(white, white), jnp.asarray(_CURVATURES, white.dtype)
+    goal, curvatures = rtol**2 * dot(white, white), xp.constant(_CURVATURES, white)
 
     def unfinished(state: _State) -> Array:
         is_far = dot(state.residual, state.residual) > goal
@@ -44,13 +44,13 @@ def solve_whitened(
 
     def step(state: _State) -> _State:
         solution, residual, direction, ghost_residual, ghost_direction, _, products = state
-        image = metric.whiten(hessian_times(metric.colour(direction)))
+        image = preconditioner.whiten(hessian_times(preconditioner.unwhiten(direction)))
         curvature, before = dot(direction, image), dot(residual, residual)
         length = before / curvature
         residual = residual - length * image
         beta = dot(residual, residual) / before
         shrunk = ghost_residual - length * curvatures * ghost_direction
-        ghost_residual = jnp.where(ghost_residual > _NOTICED, shrunk, 0)
+        ghost_residual = xp.where(ghost_residual > _NOTICED, shrunk, 0)
         return _State(
             solution + length * direction,
             residual,
@@ -62,20 +62,29 @@ def solve_whitened(
         )
 
     # A plain constant has no mesh, and JAX 0.10 then cannot batch it along an Explicit axis.
-    ones = jnp.ones_like(goal) * jnp.ones_like(curvatures)
-    yes, none = jnp.ones_like(goal, bool), jnp.zeros_like(goal, jnp.int32)
-    start = _State(jnp.zeros_like(white), white, white, ones, ones, yes, none)
-    end = lax.while_loop(unfinished, step, start)
-    unsolved = jnp.where(end.is_convex & (end.ghost_residual > _NOTICED), curvatures, 0).max()
+    ones = xp.ones_like(goal) * xp.ones_like(curvatures)
+    yes, none = xp.ones_like(goal, bool), xp.zeros_like(goal, np.int32)
+    start = _State(xp.zeros_like(white), white, white, ones, ones, yes, none)
+    end = while_loop(unfinished, step, start)
+    unsolved = xp.where(end.is_convex & (end.ghost_residual > _NOTICED), curvatures, 0).max()
     return end.solution, dot(end.residual, end.residual) <= goal, unsolved
 
 
-def least_curvature(hessian_times: Callable[[Array], Array], metric: Root, like: Array) -> Array:
-    """How much flatter than the metric the objective is at worst; 0 if that cannot be found.
+def standard_normal(shape: tuple[int, ...]) -> np.ndarray:
+    """The same draws every time, so that a fit depends on its data alone."""
+    return np.random.default_rng(0).standard_normal(shape)
+
+
+def least_curvature(
+    hessian_times: Callable[[Array], Array], preconditioner: Root, like: Array
+) -> Array:
+    """How much flatter than the preconditioner the objective is at worst; 0 if unknown.
 
     A random right-hand side has a component near 1 in every direction, even one that the gradient
     hardly shows. So if the solve succeeds, no direction has a curvature that it leaves unsolved.
     """
-    probe = jnp.asarray(np.random.default_rng(0).standard_normal(like.shape), like.dtype)
-    _, solved, unsolved = solve_whitened(hessian_times, metric, probe, 0.01 / like.size**0.5)
-    return jnp.where(solved, unsolved, 0)
+    probe = xp.constant(standard_normal(like.shape), like)
+    _, solved, unsolved = solve_whitened(
+        hessian_times, preconditioner, probe, 0.01 / like.size**0.5
+    )
+    return xp.where(solved, unsolved, 0)

@@ -11,25 +11,24 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jaxtyping import Array, Bool
 
-from jaxreg.design.batching import select
+from jaxreg.backend.control import select
+from jaxreg.design.batching import rows_in_use
 from jaxreg.design.compressed import Compressed, stored
-from jaxreg.design.dense import Reversible, harmless, used_rows
+from jaxreg.design.dense import Reversible, harmless
 from jaxreg.design.sparse import centre_for, reader
 from jaxreg.errors import Status
 from jaxreg.solvers.conjugate import solve_whitened
-from jaxreg.solvers.frame import Frame, shares
+from jaxreg.solvers.fallback import solve
 from jaxreg.solvers.lasso.penalty import centred, pinned
-from jaxreg.solvers.lasso.route import working_set_size
-from jaxreg.solvers.lasso.support import support_metric
-from jaxreg.solvers.metric import Metric, Root
+from jaxreg.solvers.lasso.support import support_preconditioner
 from jaxreg.solvers.objective import Firth, Objective, Point, dot
-from jaxreg.solvers.problem import Problem, Solution
-from jaxreg.solvers.solve import Solver, solve
+from jaxreg.solvers.preconditioner import Preconditioner, Root
+from jaxreg.solvers.problem import Problem, Solution, Solver
+from jaxreg.solvers.standardisation import Standardisation, shares
 
 _DATA = ("X", "y", "weights", "offset", "l1", "l2")
 _RTOL = {"float32": 5e-5, "float64": 1e-8}
@@ -63,17 +62,17 @@ def tangents_at_optimum(
     """How theta and the loss respond to these changes of the problem's data."""
     ok, free = solution.status == Status.OK, ~solution.aliased[:, None]
     setting = _setting(problem, solution, ok)
-    frame = setting.frame
-    metric: Root = setting.metric
+    scaling = setting.scaling
+    preconditioner: Root = setting.preconditioner
     problem = _without_nan(problem, ok)
-    theta = jnp.where(ok, frame.step_inward(solution.theta), 0)
+    theta = jnp.where(ok, scaling.step_from_user(solution.theta), 0)
 
     if problem.l1 is not None:
         # Zeros stay zero under a small change, and the other entries keep their signs.
         lasso, ridge = lax.stop_gradient((problem.lasso, problem.ridge))
         free &= ((theta != 0) | (lasso == 0)[:, None]) & ~pinned(lasso, ridge, theta.shape[1])
         constant = lax.stop_gradient((_objective(problem, setting, reversible=False), theta))
-        metric = support_metric(*constant, free & ok, working_set_size(problem))
+        preconditioner = support_preconditioner(*constant, free & ok, problem.plan.working_set)
 
     def evaluate(data: dict[str, Any]) -> Point:
         if "X" in data and isinstance(problem.X, Compressed):
@@ -82,8 +81,8 @@ def tangents_at_optimum(
         point = _objective(changed, setting, reversible=True).evaluate(theta)
         if problem.l1 is None:
             return point
-        pull = changed.lasso[:, None] * jnp.sign(theta)
-        return point._replace(loss=point.loss + dot(pull, theta), gradient=point.gradient + pull)
+        slope = changed.lasso[:, None] * jnp.sign(theta)
+        return point._replace(loss=point.loss + dot(slope, theta), gradient=point.gradient + slope)
 
     objectives = {flag: _objective(problem, setting, reversible=flag) for flag in (False, True)}
 
@@ -92,17 +91,22 @@ def tangents_at_optimum(
         return jnp.where(free, objective.hessian_times(theta, jnp.where(free, vector, 0)), vector)
 
     def solve_hessian(_: Callable[[Array], Array], vector: Array) -> Array:
-        white = metric.whiten(jnp.where(ok, vector, 0))
+        white = preconditioner.whiten(jnp.where(ok, vector, 0))
         size = jnp.where((white == 0).all(), 1, jnp.abs(white).max())
         product = partial(hessian_times, reversible=False)
-        x, solved = solve_whitened(product, metric, white / size, _RTOL[white.dtype.name])[:2]
-        return jnp.where(ok, jnp.where(solved, metric.colour(x) * size, jnp.nan), vector)
+        x, solved = solve_whitened(product, preconditioner, white / size, _RTOL[white.dtype.name])[
+            :2
+        ]
+        return jnp.where(ok, jnp.where(solved, preconditioner.unwhiten(x) * size, jnp.nan), vector)
 
     data = {name: stored(getattr(problem, name)) for name in changes}
     change = jax.jvp(evaluate, (data,), (changes,))[1]
-    pull, product = jnp.where(free, -change.gradient, 0), partial(hessian_times, reversible=True)
-    step = lax.custom_linear_solve(product, pull, solve_hessian, symmetric=True)
-    step = frame.step_outward(step)
+    right_side, product = (
+        jnp.where(free, -change.gradient, 0),
+        partial(hessian_times, reversible=True),
+    )
+    step = lax.custom_linear_solve(product, right_side, solve_hessian, symmetric=True)
+    step = scaling.step_to_user(step)
     if problem.l1 is not None:
         step = centred(step, lasso, ridge)
     # The loss is stationary in theta, so only the data's direct effect on it remains.
@@ -115,28 +119,33 @@ solve_differentiably = differentiable(solve, tangents_at_optimum)
 class _Setting(NamedTuple):
     """What stays constant while the data vary."""
 
-    frame: Frame
-    metric: Metric
+    scaling: Standardisation
+    preconditioner: Preconditioner
     in_use: Bool[Array, " n"] | None
     aliased: Bool[Array, " d"]
 
 
 def _setting(problem: Problem, solution: Solution, ok: Array) -> _Setting:
-    X, weights, metric = lax.stop_gradient((problem.X, problem.weights, solution.metric))
-    in_use, matrix_free = used_rows(stored(X), weights), problem.is_matrix_free
+    assert solution.preconditioner is not None
+    X, weights, preconditioner = lax.stop_gradient(
+        (problem.X, problem.weights, solution.preconditioner)
+    )
+    in_use, matrix_free = rows_in_use(stored(X), weights), problem.plan.is_matrix_free
     # Derivatives by a weight read idle rows too, and sparse products centre only what they store.
     centred = None if matrix_free and isinstance(X, Compressed) else in_use
     centre = centre_for(X, centred, matrix_free) if problem.intercept else None
-    frame = Frame.centred_on(centre, solution.theta)
-    if metric.mean is not None and centre is not None:
-        metric = metric._replace(mean=metric.mean - jnp.pad(centre, (1, 0)))
-    metric = select(ok, metric, jax.tree.map(jnp.ones_like, metric))
-    if metric.features.ndim == 2:
-        identity = jnp.eye(len(metric.features), dtype=X.dtype)
-        features = jnp.where(ok, frame.step_inward(metric.features), identity)
+    scaling = Standardisation.centred_on(centre, solution.theta)
+    if preconditioner.mean is not None and centre is not None:
+        preconditioner = preconditioner._replace(mean=preconditioner.mean - jnp.pad(centre, (1, 0)))
+    preconditioner = select(ok, preconditioner, jax.tree.map(jnp.ones_like, preconditioner))
+    if preconditioner.features.ndim == 2:
+        identity = jnp.eye(len(preconditioner.features), dtype=X.dtype)
+        features = jnp.where(ok, scaling.step_from_user(preconditioner.features), identity)
         # Aliased columns have zero rows in the user's units. Give them a direction of their own.
-        metric = metric._replace(features=features + jnp.diag(solution.aliased.astype(X.dtype)))
-    return _Setting(frame, metric, in_use, solution.aliased)
+        preconditioner = preconditioner._replace(
+            features=features + jnp.diag(solution.aliased.astype(X.dtype))
+        )
+    return _Setting(scaling, preconditioner, in_use, solution.aliased)
 
 
 def _without_nan(problem: Problem, ok: Array) -> Problem:
@@ -160,14 +169,14 @@ def _objective(problem: Problem, setting: _Setting, reversible: bool) -> Objecti
         # The determinant leaves the aliased columns out.
         kept = (~setting.aliased).astype(ridge.dtype)
         ridge, factor = jnp.where(setting.aliased, 1, ridge), kept[int(problem.intercept) :]
-        firth = Firth(0.5 / problem.total_weight, setting.metric.features, kept)
-    rows = reader(problem.X, problem.is_matrix_free)(
+        firth = Firth(0.5 / problem.total_weight, setting.preconditioner.features, kept)
+    rows = reader(problem.X, problem.plan.is_matrix_free)(
         X=problem.X,
         y=problem.y,
         weights=shares(problem),
         offset=problem.offset,
         in_use=setting.in_use,
-        centre=setting.frame.centre,
+        centre=setting.scaling.centre,
         factor=factor,
         intercept=problem.intercept,
         lenient=True,
@@ -177,25 +186,3 @@ def _objective(problem: Problem, setting: _Setting, reversible: bool) -> Objecti
     return Objective(
         Reversible(rows) if reversible else rows.cached(), ridge, problem.family, firth
     )
-
-
-@jax.custom_jvp
-def spoil(x: Array, ok: Bool[Array, ""], keep: Bool[Array, ""]) -> Array:
-    """NaN in place of a failed result, unless `keep`, and in place of its derivatives."""
-    return jnp.where(ok | keep, x, np.nan)
-
-
-@spoil.defjvp
-def _(
-    primals: tuple[Array, Array, Array], tangents: tuple[Array, Array, Array]
-) -> tuple[Array, Array]:
-    ok = primals[1]
-    # In reverse mode a result that nothing depends on must send back zeros, or it would spoil
-    # the gradient of whatever its batch shares. A "solve" is a linear map with a chosen transpose.
-    tangent = lax.custom_linear_solve(
-        lambda v: v,
-        tangents[0],
-        solve=lambda _, v: jnp.where(ok, v, np.nan),
-        transpose_solve=lambda _, v: jnp.where(ok | (v == 0), v, np.nan),
-    )
-    return spoil(*primals), tangent

@@ -7,32 +7,27 @@ each step on an exact gradient, so well-conditioned columns need one such step.
 from dataclasses import replace
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxreg.design.batching import when
+from jaxreg.backend import xp
+from jaxreg.backend.control import NO, count, when, while_loop
 from jaxreg.design.block import Block, Rows
 from jaxreg.design.dense import Dense
 from jaxreg.design.sums import HESSIAN_RUN
-from jaxreg.solvers.accuracy import estimate_error, rounding_share
-from jaxreg.solvers.frame import Frame
-from jaxreg.solvers.metric import Geometry
+from jaxreg.solvers.convergence import estimate_error, rounding_share, verdict
 from jaxreg.solvers.objective import Objective, dot
+from jaxreg.solvers.preconditioner import Curvature
 from jaxreg.solvers.problem import Outcome, Problem, Theta
 from jaxreg.solvers.refinement import refine
+from jaxreg.solvers.standardisation import Standardisation
 from jaxreg.solvers.whitening import whiten_gram
 
-# Up to this many entries of X, refining to the last digit costs less than calling JAX does.
-_REFINED_ENTRIES = 2_500
-# From this many, a float32 Gram matrix saves more than a further step costs.
-_ROUGH_ENTRIES = 200_000
 _MAX_STEPS = 10
 
 
 class _Guess(NamedTuple):
     theta: Theta
-    geometry: Geometry
+    curvature: Curvature
     # The most of a step that the Gram matrix's rounding can leave undone.
     undone: Float[Array, ""]
 
@@ -46,58 +41,58 @@ class _State(NamedTuple):
     finished: Bool[Array, ""]
 
 
-def least_squares(problem: Problem, frame: Frame, rows: Dense) -> Outcome:
+def least_squares(problem: Problem, scaling: Standardisation, rows: Dense) -> Outcome:
     """The outcome's theta is in the user's units."""
-    ridge, limit = problem.ridge, jnp.maximum(problem.limit(_MAX_STEPS), 1)
-    entries, exact = problem.num_rows * len(ridge), rows.cached()
-    if entries > _ROUGH_ENTRIES and ridge.dtype == jnp.float64:
+    ridge, limit = problem.ridge, xp.maximum(problem.limit(_MAX_STEPS), 1)
+    exact = rows.cached()
+    if problem.plan.is_rough:
         guess = _normal_equations(replace(rows, single=True), ridge)
-        guess = when(~guess.geometry.trusted, lambda: _normal_equations(exact, ridge), guess)
+        guess = when(~guess.curvature.trusted, lambda: _normal_equations(exact, ridge), guess)
     else:
         guess = _normal_equations(exact, ridge)
-    if entries <= _REFINED_ENTRIES:
-        return refine(problem, frame, rows, ridge, guess.geometry, limit, guess.theta)
+    if problem.plan.is_refined:
+        return refine(problem, scaling, rows, ridge, guess.curvature, limit, guess.theta)
     end = _correct(problem, Objective(exact, ridge, problem.family), guess, limit)
-    theta, zeros = frame.outward(end.theta), jnp.zeros_like(end.theta)
-    return Outcome(theta, end.loss, end.steps, end.converged, zeros, guess.geometry)
+    return Outcome(scaling.to_user(end.theta), end.loss, end.steps, end.converged, guess.curvature)
 
 
 def _normal_equations(rows: Rows, ridge: Float[Array, " d"]) -> _Guess:
     """One pass over the rows, in their own precision."""
 
     def visit(block: Block) -> tuple[Array, Array, Array]:
-        pull = block.transposed_times((block.weights * block.y)[:, None], HESSIAN_RUN)
-        return block.gram(block.weights), block.weights.sum(), pull
+        moment = block.transposed_times((block.weights * block.y)[:, None], HESSIAN_RUN)
+        return block.gram(block.weights), block.weights.sum(), moment
 
-    gram, total, pull = rows.reduce(visit)
+    gram, total, moment = rows.reduce(visit)
     whitening = whiten_gram(rows, lambda block: block.weights, ridge, gram, total)
-    geometry = whitening.geometry(ridge.dtype)
-    theta = geometry.metric.newton_step(-pull.astype(ridge.dtype))
-    return _Guess(theta, geometry, rounding_share(geometry.inflation.sum(), gram))
+    curvature = whitening.curvature(ridge.dtype)
+    theta = curvature.preconditioner.newton_step(-moment.astype(ridge.dtype))
+    return _Guess(theta, curvature, rounding_share(curvature.inflation.sum(), gram))
 
 
 def _correct(problem: Problem, objective: Objective, guess: _Guess, limit: Array) -> _State:
-    geometry, tol = guess.geometry, problem.tol
+    curvature, tol = guess.curvature, problem.tol
 
     def improve(state: _State) -> _State:
         point = objective.evaluate(state.theta)
-        step = geometry.metric.newton_step(point.gradient)
-        error = estimate_error(geometry, point, step, problem.intercept)
+        step = curvature.preconditioner.newton_step(point.gradient)
+        error = estimate_error(curvature, point, step, problem.intercept)
         rate = error.distance / state.distance
         # What the step leaves, by the bound or by the last step's record, with room to spare.
-        share = jnp.minimum(jnp.maximum(10 * guess.undone, 100 * rate), 1)
+        share = xp.minimum(xp.maximum(10 * guess.undone, 100 * rate), 1)
         left = error._replace(distance=share * error.distance)
-        loss = jnp.maximum(point.loss + dot(point.gradient, step) / 2, 0)
+        loss = xp.maximum(point.loss + dot(point.gradient, step) / 2, 0)
         # A nearly exact fit needs more digits than `tol`, or its residuals would be mostly error.
         is_slight = (point.loss <= 1.01 * loss) | (error.distance <= error.rounding)
-        finished = (left.is_settled(tol) & is_slight) | ~(rate < 0.7)
+        at_rest, converged = verdict(left, tol, curvature.trusted, move=0)
+        finished = (at_rest & is_slight) | ~(rate < 0.7)
         return _State(
-            point.theta + step, loss, error.distance, state.steps + 1, left.is_within(tol), finished
+            point.theta + step, loss, error.distance, state.steps + 1, converged, finished
         )
 
     def unfinished(state: _State) -> Array:
-        return geometry.trusted & ~state.finished & (state.steps < limit)
+        return curvature.trusted & ~state.finished & (state.steps < limit)
 
     # The guess was a step from zero, and so of relative length 1.
-    one, no = jnp.ones_like(tol), jnp.array(False)
-    return lax.while_loop(unfinished, improve, _State(guess.theta, one, one, jnp.int32(0), no, no))
+    one = xp.ones_like(tol)
+    return while_loop(unfinished, improve, _State(guess.theta, one, one, count(0), NO, NO))

@@ -7,19 +7,20 @@ no line search, and is judged once, at its end. If it went astray, the caller ta
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
+from jaxreg.backend import xp
+from jaxreg.backend.control import count, vmap, while_loop
+from jaxreg.backend.linalg import cholesky_inverse
+from jaxreg.backend.xp import matmul
 from jaxreg.design.block import Block, Columns, upper_triangle
-from jaxreg.maths.families import Bernoulli, Categorical, Gaussian, Transposed
-from jaxreg.precision import matmul
-from jaxreg.solvers.accuracy import MAX_MOVE, estimate_error, rounding_share
-from jaxreg.solvers.factorise import cholesky_inverse
-from jaxreg.solvers.metric import Geometry
+from jaxreg.design.dense import Dense
+from jaxreg.maths.families import Family
+from jaxreg.maths.families.family import Transposed
+from jaxreg.solvers.convergence import estimate_error, rounding_share, verdict
 from jaxreg.solvers.objective import Objective, Point, dot
-from jaxreg.solvers.problem import Outcome, Theta
+from jaxreg.solvers.preconditioner import Curvature
+from jaxreg.solvers.problem import Outcome, Problem, Theta
 from jaxreg.solvers.whitening import is_well_conditioned, vetted
 
 _MAX_ROWS_BY_COLUMNS = 2**13
@@ -43,7 +44,7 @@ class _Terms(NamedTuple):
 
     Z: Block | Columns
     block: Block
-    family: Bernoulli | Categorical
+    family: Family
 
     def times(self, theta: Theta) -> Transposed:
         return _each(self.Z.times, self.family.expand(theta).T)
@@ -52,29 +53,39 @@ class _Terms(NamedTuple):
         z, offset = self.times(theta), self.block.offset
         return z if offset is None else z + offset.T
 
-    def at(self, z: Transposed) -> tuple[Array, Array, Array]:
-        """Each row's weighted loss, gradient and Hessian."""
-        losses, slopes = self.family.loss_and_gradient(z, self.block.y)
-        weights = self.block.weights
-        return weights * losses, weights[None] * slopes, weights[None] * self.family.hessians(z)
+    def at(self, z: Transposed) -> tuple[Array, Array]:
+        """Each row's weighted gradient and Hessian."""
+        slopes, hessians = self.family.gradient_and_hessians(z, self.block.y)
+        weights = self.block.weights[None]
+        return weights * slopes, weights * hessians
 
     def gram(self, hessians: Array) -> Float[Array, "dk dk"]:
+        if len(hessians) == 1:
+            return self.Z.gram(hessians[0])
         grams = _each(self.Z.gram, hessians)[upper_triangle(self.family.num_free)[2]]
         k, _, d, _ = grams.shape
         return grams.transpose(2, 0, 3, 1).reshape(d * k, d * k)
 
     def curvatures(self, hessians: Array) -> Float[Array, " m"]:
         """The mean of each row's diagonal."""
+        if len(hessians) == 1:
+            return hessians[0]
         diagonal = upper_triangle(self.family.num_free)[2].diagonal()
-        return jnp.asarray(sum(hessians[at] for at in diagonal) / len(diagonal))
+        return xp.asarray(sum(hessians[at] for at in diagonal) / len(diagonal))
 
     def largest(self, values: Transposed, hessians: Array) -> Float[Array, ""]:
         """The largest magnitude among the rows that add to the Hessian."""
-        return jnp.where(self.curvatures(hessians)[None] > 0, jnp.abs(values), 0).max()
+        return xp.where(self.curvatures(hessians)[None] > 0, abs(values), 0).max()
 
 
 def _each(function: Callable[[Array], Array], stacked: Array) -> Array:
-    return function(stacked[0])[None] if len(stacked) == 1 else jax.vmap(function)(stacked)
+    return function(stacked[0])[None] if len(stacked) == 1 else vmap(function)(stacked)
+
+
+def solve_by_newton(problem: Problem, rows: Dense, start: Theta) -> Outcome:
+    objective = Objective(rows.whole(), problem.ridge, problem.family)
+    limit, from_null = problem.limit(15 if start.shape[1] == 1 else 25), problem.init is None
+    return bare_newton(objective, start, problem.tol, limit, problem.intercept, from_null)
 
 
 def bare_newton(
@@ -83,27 +94,27 @@ def bare_newton(
     """Newton's steps from `start`, which is the fit with no features if `from_null`."""
     block, family, k = objective.rows, objective.family, start.shape[1]
     assert isinstance(block, Block)
-    assert not isinstance(family, Gaussian)
     Z = block.by_columns() if len(block.Z) <= _MAX_ROWS_BY_COLUMNS else block
-    terms, ridge = _Terms(Z, block, family), jnp.repeat(objective.ridge, k)
+    terms, ridge = _Terms(Z, block, family), objective.ridge.repeat(k)
+    of_ridge = xp.diag(ridge)
 
     def improve(state: _State) -> _State:
         z = terms.logits(state.theta)
-        _, residuals, hessians = terms.at(z)
+        residuals, hessians = terms.at(z)
         gram = terms.gram(hessians)
-        root = cholesky_inverse(gram + jnp.diag(ridge))
+        root = cholesky_inverse(gram + of_ridge)
         gradient = family.contract(_each(Z.transposed_times, residuals).T).ravel()
         white = matmul(gradient + ridge * state.theta.ravel(), root)
         decrement, step = matmul(white, white), -matmul(root, white).reshape(start.shape)
         moved = decrement / (gram[0, 0] if intercept else hessians[0].sum())
         if k > 1:
             size, move = (terms.largest(x, hessians) for x in (z, terms.times(step)))
-            share = jnp.minimum((_MAX_GROWTH + size) / move, 1)
-            step, moved = share * step, jnp.where(share < 1, jnp.inf, moved)
-        elif from_null:
+            share = xp.minimum((_MAX_GROWTH + size) / move, 1)
+            step, moved = share * step, xp.where(share < 1, xp.inf, moved)
+        elif from_null and family.num_classes:
             # The first decrement is the R² of the labels. Dividing the step by 1 - R² gives linear
             # discriminant analysis, which is much nearer the optimum.
-            step /= jnp.where(state.steps == 0, jnp.maximum(1 - decrement, 0.4), 1)
+            step /= xp.where(state.steps == 0, xp.maximum(1 - decrement, 0.4), 1)
         return _State(state.theta + step, step, gram, root, moved, state.steps + 1)
 
     def unfinished(state: _State) -> Array:
@@ -111,56 +122,55 @@ def bare_newton(
         # Softmax's rarer classes count for little in the mean, and need a wider margin.
         return (state.moved >= tol / (1e3 if k == 1 else 1e5)) & (state.steps < limit)
 
-    square, infinity = jnp.zeros((start.size,) * 2, start.dtype), jnp.full_like(tol, jnp.inf)
-    first = _State(start, jnp.zeros_like(start), square, square, infinity, jnp.int32(0))
-    return _judge(
-        terms, objective.ridge, lax.while_loop(unfinished, improve, first), tol, intercept
-    )
+    square, infinity = xp.zeros((start.size,) * 2, start), xp.full_like(tol, xp.inf)
+    first = _State(start, xp.zeros_like(start), square, square, infinity, count(0))
+    return _judge(terms, objective, while_loop(unfinished, improve, first), tol, intercept)
 
 
-def _judge(terms: _Terms, ridge: Array, end: _State, tol: Array, intercept: bool) -> Outcome:
+def _judge(
+    terms: _Terms, objective: Objective, end: _State, tol: Array, intercept: bool
+) -> Outcome:
     """Apply the convergence test to what the last step can have left undone."""
-    theta, (losses, residuals, hessians) = end.theta, terms.at(terms.logits(end.theta))
+    theta, z, ridge = end.theta, terms.logits(end.theta), objective.ridge
+    (residuals, hessians), losses = terms.at(z), terms.family.row_losses(z, terms.block.y)
     curvatures = terms.curvatures(hessians)
-    geometry = _geometry(terms, ridge, end, curvatures, intercept)
+    curvature = _curvature(terms, ridge, end, curvatures, intercept)
 
     move = terms.largest(terms.times(end.step), hessians)
     # The step was exact but for the curvature's change along it, and the Gram matrix's rounding.
-    rounding = rounding_share(geometry.inflation.sum(), end.gram)
+    rounding = rounding_share(curvature.inflation.sum(), end.gram)
     undone = (min(len(residuals), 2) * move + rounding) * end.step
 
-    loss = losses.sum() + dot(ridge[:, None] * theta, theta) / 2
-    point = Point(theta, loss, jnp.zeros_like(theta), jnp.sqrt((residuals**2).sum()))
-    error = estimate_error(geometry, point, undone, intercept)
-    is_near = jnp.isfinite(end.moved) & (move <= MAX_MOVE)
-    converged = geometry.trusted & is_near & error.is_within(tol)
-    runaway = jnp.zeros((len(theta), len(residuals)), theta.dtype)
-    return Outcome(theta, loss, end.steps, converged, runaway, geometry)
+    loss = (terms.block.weights * losses).sum() + dot(ridge[:, None] * theta, theta) / 2
+    point = Point(theta, loss, xp.zeros_like(theta), xp.sqrt((residuals**2).sum()))
+    error = estimate_error(curvature, point, undone, intercept, objective.plain_spreads())
+    converged = verdict(error, tol, curvature.trusted & xp.isfinite(end.moved), move).converged
+    return Outcome(theta, loss, end.steps, converged, curvature)
 
 
-def _geometry(
+def _curvature(
     terms: _Terms, ridge: Array, end: _State, curvatures: Array, intercept: bool
-) -> Geometry:
-    """The geometry where the last step began."""
+) -> Curvature:
+    """The curvature where the last step began."""
     d, k = end.theta.shape
     blocks = end.gram.reshape(d, k, d, k)
     gram = end.gram if k == 1 else blocks.trace(axis1=1, axis2=3) / k
-    basis = end.root if k == 1 else cholesky_inverse(gram + jnp.diag(ridge))
+    basis = end.root if k == 1 else cholesky_inverse(gram + xp.diag(ridge))
     total = gram[0, 0] if intercept else curvatures.sum()
     whitening = vetted(
         gram, total, ridge, basis, lambda v: matmul(curvatures, terms.Z.times(v) ** 2)
     )
-    geometry = whitening.geometry(ridge.dtype)
+    curvature = whitening.curvature(ridge.dtype)
     if k == 1:
-        return geometry
+        return curvature
 
     # Derivatives are preconditioned by one factor for the features and one for the classes.
     inverse = matmul(basis, basis.T)
     average = (blocks * inverse[:, None, :, None]).sum((0, 2))
-    average += matmul(ridge, inverse.diagonal()) * jnp.eye(k, dtype=ridge.dtype)
-    metric = geometry.metric._replace(
-        classes=cholesky_inverse(average / d), scale=jnp.ones_like(end.theta)
+    average += matmul(ridge, inverse.diagonal()) * xp.eye(k, ridge)
+    preconditioner = curvature.preconditioner._replace(
+        classes=cholesky_inverse(average / d), scale=xp.ones_like(end.theta)
     )
-    deviations = jnp.linalg.norm(end.root.reshape(d, -1), axis=1)
-    geometry = geometry._replace(metric=metric, deviations=deviations)
-    return geometry._replace(trusted=geometry.trusted & is_well_conditioned(geometry.inflation))
+    deviations = xp.norm(end.root.reshape(d, -1), axis=1)
+    curvature = curvature._replace(preconditioner=preconditioner, deviations=deviations)
+    return curvature._replace(trusted=curvature.trusted & is_well_conditioned(curvature.inflation))

@@ -1,18 +1,20 @@
 """The objective in the solver's coordinates: its value and gradient from one pass over the rows."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxreg.backend import xp
+from jaxreg.backend.linalg import cholesky_inverse
 from jaxreg.design.block import Block, Rows
 from jaxreg.design.sums import gram
 from jaxreg.maths.families import Family
-from jaxreg.precision import matmul
-from jaxreg.solvers.factorise import cholesky_inverse
+
+Linear = Callable[[Float[Array, "d k"]], Float[Array, "d k"]]
 
 
 class Point(NamedTuple):
@@ -21,8 +23,8 @@ class Point(NamedTuple):
     theta: Float[Array, "d k"]
     loss: Float[Array, ""]
     gradient: Float[Array, "d k"]
-    # The norm of the weighted residuals, to which the gradient's rounding error is proportional.
-    scatter: Float[Array, ""]
+    # Of the weighted residuals. The gradient's rounding error is proportional to it.
+    residual_norm: Float[Array, ""]
 
 
 class Firth(NamedTuple):
@@ -38,8 +40,8 @@ class Firth(NamedTuple):
     def change_of_units(self) -> Float[Array, ""]:
         """From the mean information in `basis` to the total in the user's units, as a log-det."""
         kept = self.factor != 0
-        scale = jnp.log(jnp.abs(jnp.diag(self.basis))) + jnp.log(jnp.where(kept, self.factor, 1))
-        return -2 * scale.sum() - kept.sum(dtype=scale.dtype) * jnp.log(2 * self.strength)
+        scale = xp.log(abs(self.basis.diagonal())) + xp.log(xp.where(kept, self.factor, 1))
+        return -2 * scale.sum() - kept.sum(dtype=scale.dtype) * xp.log(2 * self.strength)
 
 
 @jax.tree_util.register_dataclass
@@ -55,6 +57,14 @@ class Objective:
     def logits(self, block: Block, theta: Float[Array, "d k"]) -> Float[Array, "m K"]:
         return block.logits(self.family.expand(theta))
 
+    def row_curvatures(self, block: Block, theta: Float[Array, "d k"]) -> Float[Array, "m K"]:
+        """The weighted diagonal of each row's Hessian."""
+        if self.family.has_constant_curvature:
+            z = xp.zeros((len(block.y), self.family.num_logits), block.y)
+        else:
+            z = self.logits(block, theta)
+        return block.weights[:, None] * self.family.curvature(z, block.y)
+
     def evaluate(self, theta: Float[Array, "d k"]) -> Point:
         return self.point(theta, self.rows.reduce(partial(self.sums, theta)))
 
@@ -69,34 +79,78 @@ class Objective:
     def point(self, theta: Float[Array, "d k"], sums: tuple[Array, Array, Array]) -> Point:
         """The objective, from the `sums` over all blocks."""
         loss, gradient, squares = sums
-        pull = self.ridge[:, None] * theta
-        loss, gradient = loss + (pull * theta).sum() / 2, self.family.contract(gradient) + pull
+        of_ridge = self.ridge[:, None] * theta
+        loss = loss + (of_ridge * theta).sum() / 2
+        gradient = self.family.contract(gradient) + of_ridge
         if self.firth is not None:
             extra_loss, extra_gradient = self._firth_term(self.firth, theta)
             loss, gradient = loss + extra_loss, gradient + extra_gradient
-        return Point(theta, loss, gradient, jnp.sqrt(jax.lax.stop_gradient(squares)))
+        return Point(theta, loss, gradient, xp.sqrt(xp.stop_gradient(squares)))
 
     def hessian_times(self, theta: Array, vector: Array) -> Float[Array, "d k"]:
-        product: Array = jax.jvp(lambda at: self.evaluate(at).gradient, (theta,), (vector,))[1]
-        return product
+        family = self.family
+
+        def visit(block: Block) -> Array:
+            change = block.times_by_logit(family.expand(vector))
+            is_constant = family.has_constant_curvature
+            z = change if is_constant else block.transposed_logits(family.expand(theta))
+            weighted = block.weights[None] * family.hessian_times(z, block.y, change)
+            return block.transposed_times(weighted.T)
+
+        product = family.contract(self.rows.reduce(visit)) + self.ridge[:, None] * vector
+        if self.firth is None:
+            return product
+        return product + self._firth_hessian_times(self.firth, theta, vector)
+
+    def plain_spreads(self) -> Float[Array, " d"] | None:
+        """Each column's standard deviation, unless weighting by curvature would not change it."""
+        if self.family.has_constant_curvature:
+            return None
+        moments, total = self.rows.reduce(lambda b: (b.moments(b.weights), b.weights.sum()))
+        mean, square = xp.astype(moments / total, self.ridge.dtype)
+        return xp.sqrt(xp.maximum(square - mean**2, 1e-6 * square))
+
+    def _information_root(self, firth: Firth, theta: Array) -> Float[Array, "d d"]:
+        """What is left to whiten the information, after Firth's basis."""
+
+        def information(block: Block) -> Array:
+            return gram(block.times(firth.basis), self.row_curvatures(block, theta)[:, 0])
+
+        return cholesky_inverse(self.rows.reduce(information) + gram(firth.basis, self.ridge))
 
     def _firth_term(self, firth: Firth, theta: Array) -> tuple[Array, Array]:
-        def information(block: Block) -> Array:
-            curvature = self.family.curvature(self.logits(block, theta))[:, 0]
-            return gram(block.times(firth.basis), block.weights * curvature)
-
-        correction = cholesky_inverse(self.rows.reduce(information) + gram(firth.basis, self.ridge))
-        root = matmul(firth.basis, correction)
+        correction = self._information_root(firth, theta)
+        root = xp.matmul(firth.basis, correction)
 
         def gradient(block: Block) -> Array:
-            z = self.logits(block, theta)
-            slope = jax.jvp(self.family.curvature, (z,), (jnp.ones_like(z),))[1]
+            slope, _ = self.family.curvature_slopes(self.logits(block, theta))
             leverage = (block.times(root) ** 2).sum(1, keepdims=True) * block.weights[:, None]
             return block.transposed_times(leverage * slope)
 
-        log_determinant = firth.change_of_units() - 2 * jnp.log(jnp.diag(correction)).sum()
+        log_determinant = firth.change_of_units() - 2 * xp.log(correction.diagonal()).sum()
         return -firth.strength * log_determinant, -firth.strength * self.rows.reduce(gradient)
+
+    def _firth_hessian_times(self, firth: Firth, theta: Array, vector: Array) -> Array:
+        """A change of theta alters each row's slope, and through the information its leverage."""
+        root = xp.matmul(firth.basis, self._information_root(firth, theta))
+
+        def terms(block: Block) -> tuple[Array, Array, Array, Array]:
+            slope, bend = self.family.curvature_slopes(self.logits(block, theta))
+            weights = block.weights[:, None]
+            return block.times(root), block.times(vector), weights * slope, weights * bend
+
+        def of_information(block: Block) -> Array:
+            white, move, slope, _ = terms(block)
+            return gram(white, (slope * move)[:, 0])
+
+        def of_gradient(block: Block) -> Array:
+            white, move, slope, bend = terms(block)
+            per_column = bend * move * white - slope * xp.matmul(white, change)
+            return block.transposed_times((per_column * white).sum(1, keepdims=True))
+
+        change = self.rows.reduce(of_information)
+        return -firth.strength * self.rows.reduce(of_gradient)
 
 
 def dot(a: Array, b: Array) -> Float[Array, ""]:
-    return matmul(a.ravel(), b.ravel())
+    return xp.matmul(a.ravel(), b.ravel())

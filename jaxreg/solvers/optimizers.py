@@ -13,10 +13,11 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxreg.backend.programs import holds_tracer
 from jaxreg.errors import InputError
-from jaxreg.precision import as_float, captured_tracers, holds_tracer, keeps_precision
-from jaxreg.solvers.metric import Geometry, Metric
+from jaxreg.precision import as_float, captured_tracers, keeps_precision
 from jaxreg.solvers.objective import Objective, dot
+from jaxreg.solvers.preconditioner import Curvature, Preconditioner
 from jaxreg.solvers.steps import Advance, IsClose, Progress
 
 Tree = TypeVar("Tree")
@@ -169,31 +170,34 @@ def _like(new: Any, old: Any) -> Array:
 
 
 def follow(
-    optimizer: optax.GradientTransformation, objective: Objective, metric: Metric, origin: Array
+    optimizer: optax.GradientTransformation,
+    objective: Objective,
+    preconditioner: Preconditioner,
+    origin: Array,
 ) -> tuple[Advance, Progress]:
-    """Let an optimizer take a fit's steps, in coordinates where `metric` is a round bowl.
+    """Let an optimizer take a fit's steps, in coordinates where `preconditioner` is a round bowl.
 
     The curvature there is near 1 in every direction, so one learning rate suits any data.
     """
 
     @jax.custom_jvp
     def loss(white: Array) -> Array:
-        return objective.evaluate(origin + metric.colour(white)).loss
+        return objective.evaluate(origin + preconditioner.unwhiten(white)).loss
 
     @loss.defjvp
     def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-        point = objective.evaluate(origin + metric.colour(primals[0]))
-        return point.loss, dot(metric.whiten(point.gradient), tangents[0])
+        point = objective.evaluate(origin + preconditioner.unwhiten(primals[0]))
+        return point.loss, dot(preconditioner.whiten(point.gradient), tangents[0])
 
     def step(progress: Progress) -> Progress:
-        gradient = metric.whiten(progress.point.gradient)
+        gradient = preconditioner.whiten(progress.point.gradient)
         white, state = progress.memory
         white, state = _update(optimizer, loss, white, state, progress.point.loss, gradient)
-        point = objective.evaluate(origin + metric.colour(white))
+        point = objective.evaluate(origin + preconditioner.unwhiten(white))
         return Progress(point, progress.steps + 1, ~jnp.isfinite(point.loss), (white, state))
 
     def advance(
-        _: Objective, progress: Progress, geometry: Geometry, is_close: IsClose, limit: Array
+        _: Objective, progress: Progress, curvature: Curvature, is_close: IsClose, limit: Array
     ) -> Progress:
         # Pause now and then, so that closeness is judged by a recent Hessian.
         limit = jnp.minimum(limit, 2 * progress.steps + 20)

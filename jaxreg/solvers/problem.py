@@ -1,25 +1,26 @@
 """What the solvers are given, and what they return."""
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxreg.backend import xp
+from jaxreg.backend.control import count
 from jaxreg.design.compressed import Compressed
 from jaxreg.design.dense import Dense
 from jaxreg.maths.families import Family
-from jaxreg.solvers.metric import MAX_HESSIAN_SIZE, Geometry, Metric
+from jaxreg.solvers import plan
+from jaxreg.solvers.plan import MAX_HESSIAN_SIZE, Plan
+from jaxreg.solvers.preconditioner import Curvature, Preconditioner
 
 # The intercept's row, if there is one, above a row for each feature; a column for each free logit.
 Theta = Float[Array, "d k"]
-
-# A sparse X with more cells than this, few of them filled, is faster to fit without a Hessian.
-_DENSIFIED_CELLS, _DENSIFIED_SHARE = 2**23, 0.1
-# But not if it has no more columns than this. A lasso's working set can hold more of them.
-_DENSIFIED_COLUMNS, _DENSIFIED_LASSO_COLUMNS = 64, 1024
 
 
 @jax.tree_util.register_dataclass
@@ -27,7 +28,7 @@ _DENSIFIED_COLUMNS, _DENSIFIED_LASSO_COLUMNS = 64, 1024
 class Problem:
     """One regression, with its data and options as the user gave them."""
 
-    # An array of shape (n, p), or the same as `Compressed` or `Borrowed`.
+    # An array of shape (n, p), or the same as `Compressed`.
     X: Any
     y: Float[Array, " n"]
     weights: Float[Array, " n"] | None
@@ -42,7 +43,7 @@ class Problem:
     optimizer: optax.GradientTransformation | None = field(metadata={"static": True})
     l1: Float[Array, " p"] | None = field(default=None, kw_only=True)
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int]:
         """The shape of theta."""
         return self.X.shape[1] + self.intercept, self.family.num_free
@@ -51,18 +52,12 @@ class Problem:
     def num_rows(self) -> int:
         return len(self.y)
 
-    @property
-    def is_matrix_free(self) -> bool:
-        """Whether to try first with products by X alone, and no Gram matrix."""
-        X, (n, p) = self.X, self.X.shape
-        if self.shape[0] > MAX_HESSIAN_SIZE:
-            return True
-        few = _DENSIFIED_COLUMNS if self.l1 is None else _DENSIFIED_LASSO_COLUMNS
-        is_large = p > few and n * p > _DENSIFIED_CELLS and not self.firth
-        return is_large and isinstance(X, Compressed) and len(X.values) < _DENSIFIED_SHARE * n * p
+    @cached_property
+    def plan(self) -> Plan:
+        return plan.choose(self)
 
     def all_rows(self, held: Dense) -> Dense:
-        """The rows to pass over, given those in X. A stream holds only a sample there."""
+        """The rows to pass over, given those in X. A stream holds only stand-ins there."""
         return held
 
     @property
@@ -73,7 +68,7 @@ class Problem:
     @property
     def lasso(self) -> Float[Array, " d"]:
         """The L1 penalty on each row of theta."""
-        return self.per_row_of_theta(jnp.zeros_like(self.l2) if self.l1 is None else self.l1, 0)
+        return self.per_row_of_theta(xp.zeros_like(self.l2) if self.l1 is None else self.l1, 0)
 
     @property
     def is_penalised(self) -> Bool[Array, " p"]:
@@ -81,49 +76,59 @@ class Problem:
 
     @property
     def total_weight(self) -> Float[Array, ""]:
-        return (
-            jnp.asarray(len(self.y), self.X.dtype) if self.weights is None else self.weights.sum()
-        )
+        return xp.constant(len(self.y), self.y) if self.weights is None else self.weights.sum()
 
     def limit(self, default: int, can_run: Array | bool = True) -> Int[Array, ""]:
         """The most steps to take."""
-        steps = jnp.int32(default) if self.max_steps is None else self.max_steps
-        return jnp.where(can_run, steps, 0)
+        steps = count(default) if self.max_steps is None else self.max_steps
+        return steps if can_run is True else xp.where(can_run, steps, 0)
 
     def per_row_of_theta(self, per_feature: Array, intercept: float | bool) -> Array:
         """Put the intercept's value in front of the features' values."""
-        return jnp.pad(per_feature, (int(self.intercept), 0), constant_values=intercept)
+        return xp.prepend(intercept, per_feature) if self.intercept else per_feature
 
     def is_valid(self) -> Bool[Array, ""]:
         """Whether every value but X's is in range. X is checked on a pass over its blocks."""
         good = self.family.accepts(self.y)
         if self.offset is not None:
-            good &= jnp.isfinite(self.offset).all(1)
-        valid = (jnp.isfinite(self.l2) & (self.l2 >= 0)).all() & (self.tol > 0)
+            good &= xp.isfinite(self.offset).all(1)
+        valid = (xp.isfinite(self.l2) & (self.l2 >= 0)).all() & (self.tol > 0)
         if self.l1 is not None:
-            valid &= (jnp.isfinite(self.l1) & (self.l1 >= 0)).all()
+            valid &= (xp.isfinite(self.l1) & (self.l1 >= 0)).all()
         if self.weights is not None:
-            good = (self.weights == 0) | (good & jnp.isfinite(self.weights) & (self.weights > 0))
+            good = (self.weights == 0) | (good & xp.isfinite(self.weights) & (self.weights > 0))
             valid &= (self.weights > 0).any()
-        if self.init is not None:
-            valid &= jnp.isfinite(self.init).all()
         if self.max_steps is not None:
             valid &= self.max_steps >= 0
         return valid & good.all()
 
+    def without_idle_rows(self) -> Self:
+        """The same problem, less its rows of weight 0 if shapes may depend on values."""
+        if self.weights is None or not plan.can_copy_rows(self):
+            return self
+        rows = np.flatnonzero(self.weights)
+        if len(rows) in (0, len(self.y)):
+            return self
+        X = Compressed.of(self.X.in_scipy[rows]) if isinstance(self.X, Compressed) else self.X[rows]
+        offset = None if self.offset is None else self.offset[rows]
+        return replace(self, X=X, y=self.y[rows], weights=self.weights[rows], offset=offset)
+
 
 class Outcome(NamedTuple):
-    """How one solver's run ended."""
+    """How one method's run ended."""
 
     theta: Theta
     loss: Float[Array, ""]
     steps: Int[Array, ""]
     converged: Bool[Array, ""]
-    runaway: Float[Array, "d K"]
-    geometry: Geometry
+    curvature: Curvature
+    separating: Float[Array, "d K"] | None = None
 
-    def with_metric(self, metric: Metric) -> "Outcome":
-        return self._replace(geometry=self.geometry._replace(metric=metric))
+    def for_derivatives(self, as_matrix: Callable[[], Preconditioner]) -> "Outcome":
+        """With a preconditioner in the form that the safeguarded method's has, if it is of use."""
+        if not xp.is_jax(self.theta) or len(self.theta) > MAX_HESSIAN_SIZE:
+            return self
+        return self._replace(curvature=self.curvature._replace(preconditioner=as_matrix()))
 
 
 class Solution(NamedTuple):
@@ -135,6 +140,9 @@ class Solution(NamedTuple):
     steps: Int[Array, ""]
     aliased: Bool[Array, " d"]
     # Under separation: a direction along which the loss falls for ever, on standardised columns.
-    runaway: Float[Array, "d K"]
-    # The curvature at theta, which preconditions the solves of the implicit derivative.
-    metric: Metric
+    separating: Float[Array, "d K"]
+    # For the solves of the implicit derivative, and so None on NumPy arrays.
+    preconditioner: Preconditioner | None
+
+
+Solver = Callable[[Problem], Solution]

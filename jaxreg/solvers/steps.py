@@ -3,19 +3,17 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-import optax
-from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxreg.design.batching import any_member, select
+from jaxreg.backend import xp
+from jaxreg.backend.control import NO, any_member, count, select, while_loop
+from jaxreg.backend.xp import matmul
 from jaxreg.precision import epsilon
-from jaxreg.solvers.metric import Geometry
 from jaxreg.solvers.objective import Objective, Point, dot
+from jaxreg.solvers.preconditioner import Curvature
 
 _MAX_TRIALS = 30
-_STEPS_PER_METRIC = 100
+_STEPS_PER_PRECONDITIONER, _REMEMBERED_STEPS = 100, 10
 
 
 class Progress(NamedTuple):
@@ -28,17 +26,16 @@ class Progress(NamedTuple):
 
 
 IsClose = Callable[[Point], Bool[Array, ""]]
-Advance = Callable[[Objective, Progress, Geometry, IsClose, Array], Progress]
+Advance = Callable[[Objective, Progress, Curvature, IsClose, Array], Progress]
 
 
 def before_start(theta: Array) -> Progress:
     """Progress whose first step has length zero and only evaluates the objective at theta.
 
-    The pass over the rows then appears once in the compiled program, not twice.
+    The pass over the rows then appears once in a compiled program, not twice.
     """
-    zero = jnp.zeros((), theta.dtype)
-    point = Point(theta, zero + jnp.inf, jnp.zeros_like(theta), zero)
-    return Progress(point, jnp.int32(-1), jnp.array(False))
+    zero = xp.zeros((), theta)
+    return Progress(Point(theta, zero + xp.inf, xp.zeros_like(theta), zero), count(-1), NO)
 
 
 def line_search(objective: Objective, progress: Progress, direction: Array) -> Progress:
@@ -51,71 +48,122 @@ def line_search(objective: Objective, progress: Progress, direction: Array) -> P
         trial = objective.evaluate(start.theta + size * direction)
         rise, end_slope = trial.loss - start.loss, dot(trial.gradient, direction)
         # Near the optimum, rounding hides the change in the loss but not that in the slope.
-        hidden = rise <= 1000 * epsilon(rise) * jnp.abs(start.loss)
+        hidden = rise <= 1000 * epsilon(rise) * abs(start.loss)
         accepted = (rise <= 1e-4 * size * slope) | (hidden & (end_slope <= -0.8 * slope))
         # Try where the tangents at the two ends cross, which finds a kink. On a parabola they
         # cross half-way, and then the point where the slope would vanish is better.
         crossing = (end_slope - rise / size) / (end_slope - slope)
-        guess = jnp.where(jnp.abs(crossing - 0.5) < 0.1, -slope / (end_slope - slope), crossing)
-        shrink = jnp.where(guess > 1e-4, jnp.minimum(guess, 0.5), 1e-4)
+        guess = xp.where(abs(crossing - 0.5) < 0.1, -slope / (end_slope - slope), crossing)
+        shrink = xp.where(guess > 1e-4, xp.minimum(guess, 0.5), 1e-4)
         return trial, size * shrink, accepted, trials + 1
 
     def unfinished(state: tuple[Point, Array, Array, Array]) -> Array:
-        return ~state[2] & (state[3] < jnp.where(slope < 0, _MAX_TRIALS, 1))
+        return ~state[2] & ((state[3] == 0) | ((slope < 0) & (state[3] < _MAX_TRIALS)))
 
-    first = start, jnp.ones_like(slope), jnp.array(False), jnp.int32(0)
-    trial, _, accepted, _ = lax.while_loop(unfinished, attempt, first)
+    trial, _, accepted, _ = while_loop(
+        unfinished, attempt, (start, xp.ones_like(slope), NO, count(0))
+    )
     return Progress(select(accepted, trial, start), progress.steps + 1, ~accepted)
 
 
 def newton(
-    objective: Objective, progress: Progress, geometry: Geometry, is_close: IsClose, limit: Array
+    objective: Objective, progress: Progress, curvature: Curvature, is_close: IsClose, limit: Array
 ) -> Progress:
     """One Newton step, after which the Hessian is measured again."""
-    return line_search(objective, progress, geometry.metric.newton_step(progress.point.gradient))
+    step = curvature.preconditioner.newton_step(progress.point.gradient)
+    return line_search(objective, progress, step)
+
+
+class _Secants(NamedTuple):
+    """L-BFGS's last few steps s, and the changes y that they made to the gradient, oldest first."""
+
+    s: Float[Array, "m size"]
+    y: Float[Array, "m size"]
+    # The inverse of the upper triangle of s @ y.T. It turns the two-loop recursion into products.
+    inverse: Float[Array, "m m"]
+    # Each s @ y.
+    bends: Float[Array, " m"]
+    # The inverse Hessian's size along the last step, and 1 before any, as it is preconditioned.
+    scale: Float[Array, ""]
+
+    @staticmethod
+    def none(theta: Array) -> "_Secants":
+        m = _REMEMBERED_STEPS
+        empty = xp.zeros((m, theta.size), theta)
+        return _Secants(
+            empty, empty, xp.zeros((m, m), theta), xp.zeros(m, theta), xp.ones((), theta)
+        )
+
+    def with_step(self, s: Array, y: Array) -> "_Secants":
+        """Forget the oldest. A step along which the loss is not convex teaches nothing."""
+        s, y, bend = s.ravel(), y.ravel(), dot(s, y)
+        is_convex = xp.isfinite(1 / bend) & (bend > 0)
+        kept, rho = self.inverse[1:, 1:], xp.where(is_convex, 1 / bend, 0)
+        column = xp.append(-rho * matmul(kept, matmul(self.s[1:], y)), rho)
+        above = xp.concatenate([kept, xp.zeros_like(kept[:1])])
+        return _Secants(
+            xp.concatenate([self.s[1:], s[None]]),
+            xp.concatenate([self.y[1:], y[None]]),
+            xp.concatenate([above, column[:, None]], axis=1),
+            xp.append(self.bends[1:], bend),
+            xp.where(is_convex, bend / dot(y, y), self.scale),
+        )
+
+    def inverse_hessian_times(self, gradient: Array) -> Array:
+        alpha = matmul(self.inverse, matmul(self.s, gradient.ravel()))
+        rest = self.scale * (gradient.ravel() - matmul(alpha, self.y))
+        beta = matmul(self.bends * alpha - matmul(self.y, rest), self.inverse)
+        return (rest + matmul(beta, self.s)).reshape(gradient.shape)
+
+
+class _Run(NamedTuple):
+    progress: Progress
+    # These are whitened. The position is measured from where the run began.
+    gradient: Array
+    position: Array
+    secants: _Secants
+    finished: Bool[Array, ""]
 
 
 def lbfgs(
     objective: Objective,
     progress: Progress,
-    geometry: Geometry,
+    curvature: Curvature,
     is_close: IsClose,
     limit: Array,
     least: int = 0,
     together: bool = False,
 ) -> Progress:
-    """L-BFGS in whitened coordinates, until the point is close or the metric is out of date.
+    """L-BFGS in whitened coordinates, until the point is close or the curvature is out of date.
 
-    A metric serves for `least` steps before it counts as out of date. A batch may renew its
-    metrics `together`, as otherwise some members sit out the passes that the others go on to make.
+    A curvature serves for `least` steps before it counts as out of date. A batch may renew its
+    own `together`, as otherwise some members sit out the passes that the others go on to make.
     """
-    metric, rule = geometry.metric, optax.scale_by_lbfgs()
-    limit = jnp.minimum(limit, progress.steps + _STEPS_PER_METRIC)
+    root, limit = (
+        curvature.preconditioner,
+        xp.minimum(limit, progress.steps + _STEPS_PER_PRECONDITIONER),
+    )
 
-    def step(state: tuple[Progress, Array, Any, Array]) -> tuple[Progress, Array, Any, Array]:
-        before, position, memory, _ = state
-        gradient = metric.whiten(before.point.gradient)
-        with jax.numpy_dtype_promotion("standard"):  # optax mixes int32 with the default integers.
-            update, new_memory = rule.update(gradient, memory, position)
-        # The metric already has the right scale, so with nothing learnt its own step is best.
-        white = -jnp.where((memory.count > 0) & (dot(update, gradient) > 0), update, gradient)
-        direction = metric.colour(white)
-        after = line_search(objective, before, direction)
-        taken = dot(after.point.theta - before.point.theta, direction) / dot(direction, direction)
-        position = position + jnp.where(jnp.isfinite(taken), taken, 0) * white
+    def step(run: _Run) -> _Run:
+        update = run.secants.inverse_hessian_times(run.gradient)
+        white = -xp.where(dot(update, run.gradient) > 0, update, run.gradient)
+        direction = root.unwhiten(white)
+        after = line_search(objective, run.progress, direction)
+        length = dot(after.point.theta - run.progress.point.theta, direction)
+        length = length / dot(direction, direction)
+        taken = xp.where(xp.isfinite(length), length, 0) * white
+        gradient, position = root.whiten(after.point.gradient), run.position + taken
 
         finished = after.stalled | (after.steps >= limit) | (after.steps == 0)
-        if not objective.family.quadratic:
+        if not objective.family.has_constant_curvature:
             # Measure again once the logits have moved far, and have mostly stopped moving.
-            moved = dot(position, position)
-            remaining = (metric.whiten(after.point.gradient) ** 2).sum()
-            is_outdated = (moved > 0.3**2 * geometry.curvature) & (remaining < 0.1**2 * moved)
+            moved, remaining = dot(position, position), dot(gradient, gradient)
+            is_outdated = (moved > 0.3**2 * curvature.total) & (remaining < 0.1**2 * moved)
             is_outdated &= after.steps >= progress.steps + least
             finished |= any_member(is_outdated) if together else is_outdated
-        return after, position, new_memory, finished | is_close(after.point)
+        secants = run.secants.with_step(taken, gradient - run.gradient)
+        return _Run(after, gradient, position, secants, finished | is_close(after.point))
 
-    origin = jnp.zeros_like(progress.point.theta)
-    memory = rule.init(origin)
-    memory = memory._replace(weights_memory=memory.weights_memory.astype(origin.dtype))
-    start = progress, origin, memory, jnp.array(False)
-    return lax.while_loop(lambda state: ~state[3], step, start)[0]
+    theta, _, gradient, _ = progress.point
+    start = _Run(progress, root.whiten(gradient), xp.zeros_like(theta), _Secants.none(theta), NO)
+    return while_loop(lambda run: ~run.finished, step, start).progress

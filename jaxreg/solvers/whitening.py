@@ -3,22 +3,22 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxreg.design.batching import when
+from jaxreg.backend import xp
+from jaxreg.backend.control import NO, YES, count, when, while_loop
+from jaxreg.backend.linalg import cholesky_inverse
+from jaxreg.backend.xp import matmul
 from jaxreg.design.block import Block, Rows
 from jaxreg.design.sums import gram
-from jaxreg.precision import epsilon, matmul
-from jaxreg.solvers.factorise import cholesky_inverse
-from jaxreg.solvers.metric import Geometry, Metric
+from jaxreg.precision import epsilon
+from jaxreg.solvers.preconditioner import Curvature, Preconditioner
 
 RowWeights = Callable[[Block], Float[Array, " m"]]
 
 _MAX_ROUNDS = 16
-_MAX_INFLATION = {"float32": 1.5e5, "float64": 5e9}
+_MAX_INFLATION = {np.dtype(np.float32): 1.5e5, np.dtype(np.float64): 5e9}
 
 
 class Whitening(NamedTuple):
@@ -30,25 +30,29 @@ class Whitening(NamedTuple):
     moments: Float[Array, "2 d"]
     total: Float[Array, ""]
 
-    def geometry(self, dtype: np.dtype[Any]) -> Geometry:
-        """The geometry of an objective with one logit, whose Hessian this whitens."""
-        basis, moments, total = (x.astype(dtype) for x in (self.basis, self.moments, self.total))
-        metric, (mean, mean_square) = Metric(basis), moments / total
-        return Geometry(metric, self.trusted, total, mean, mean_square, metric.deviations())
+    def curvature(self, dtype: np.dtype[Any]) -> Curvature:
+        """The curvature of an objective with one logit, whose Hessian this whitens."""
+        basis, moments, total = (
+            xp.astype(x, dtype) for x in (self.basis, self.moments, self.total)
+        )
+        preconditioner, (mean, mean_square) = Preconditioner(basis), moments / total
+        return Curvature(
+            preconditioner, self.trusted, total, mean, mean_square, preconditioner.deviations()
+        )
 
 
 def inverse_root(
     matrix: Float[Array, "d d"], damping: Array | float = 0.0
 ) -> tuple[Float[Array, "d d"], Float[Array, " d"]]:
     """`cholesky_inverse` after relative damping, and each column's variance inflation."""
-    diagonal = jnp.where(jnp.diag(matrix) > 0, jnp.diag(matrix), 1)
-    root = cholesky_inverse(matrix + jnp.diag(damping * diagonal))
+    diagonal = xp.where(matrix.diagonal() > 0, matrix.diagonal(), 1)
+    root = cholesky_inverse(matrix + xp.diag(damping * diagonal))
     return root, (root**2).sum(1) * diagonal
 
 
 def is_well_conditioned(inflation: Float[Array, " d"]) -> Bool[Array, ""]:
     """Whether a Gram matrix is far enough from singular to survive its own rounding."""
-    return jnp.less(inflation.sum(), _MAX_INFLATION[inflation.dtype.name])
+    return xp.less(inflation.sum(), _MAX_INFLATION[inflation.dtype])
 
 
 def whiten_once(rows: Rows, weigh: RowWeights, ridge: Float[Array, " d"]) -> Whitening:
@@ -70,7 +74,7 @@ def whiten_gram(
     def curvature_along(direction: Array) -> Array:
         return rows.reduce(lambda block: matmul(weigh(block), block.times(direction) ** 2))
 
-    return vetted(data, total, ridge, cholesky_inverse(data + jnp.diag(ridge)), curvature_along)
+    return vetted(data, total, ridge, cholesky_inverse(data + xp.diag(ridge)), curvature_along)
 
 
 def vetted(
@@ -81,20 +85,20 @@ def vetted(
     curvature_along: Callable[[Array], Array],
 ) -> Whitening:
     """Judge a basis that whitens the Gram matrix `data` plus the ridge, as they were computed."""
-    diagonal = jnp.diag(data) + ridge
+    diagonal = data.diagonal() + ridge
     inflation = (basis**2).sum(1) * diagonal
-    trusted = is_well_conditioned(jnp.where(diagonal > _smallest(data), inflation, jnp.inf))
+    trusted = is_well_conditioned(xp.where(diagonal > _smallest(data), inflation, xp.inf))
 
     def is_as_curved_as_it_looks() -> Array:
         flattest = basis[inflation.argmax()]
-        direction = matmul(basis, flattest / jnp.linalg.norm(flattest))
+        direction = matmul(basis, flattest / xp.norm(flattest))
         return curvature_along(direction) + matmul(ridge, direction**2) > 0.8
 
-    if data.dtype == jnp.float32:
+    if data.dtype == np.float32:
         # Long float32 sums can round a singular matrix into a regular one. If it is anywhere near
         # singular, check the direction that looks flattest against the rows themselves.
         trusted = when(trusted & (inflation.max() > 100), is_as_curved_as_it_looks, trusted)
-    return Whitening(basis, trusted, jnp.stack([data[0], jnp.diag(data)]), total)
+    return Whitening(basis, trusted, xp.stack([data[0], data.diagonal()]), total)
 
 
 def whiten_fully(
@@ -110,12 +114,12 @@ def whiten_fully(
         basis, damping, _, rounds = state
         data = rows.reduce(lambda block: block.in_basis(basis).gram(weigh(block)))
         root, inflation = inverse_root(data + gram(basis, ridge), damping)
-        factored = jnp.isfinite(inflation).all()
-        basis = jnp.where(factored, matmul(basis, root), basis)
-        return basis, jnp.where(factored, damping, 10 * damping), (inflation < 30).all(), rounds + 1
+        factored = xp.isfinite(inflation).all()
+        basis = xp.where(factored, matmul(basis, root), basis)
+        return basis, xp.where(factored, damping, 10 * damping), (inflation < 30).all(), rounds + 1
 
-    start = basis, jnp.asarray(16 * epsilon(basis), basis.dtype), jnp.array(False), jnp.int32(0)
-    basis, _, trusted, _ = lax.while_loop(lambda s: ~s[2] & (s[3] < _MAX_ROUNDS), improve, start)
+    start = basis, xp.full((), 16 * epsilon(basis), basis), NO, count(0)
+    basis, _, trusted, _ = while_loop(lambda s: ~s[2] & (s[3] < _MAX_ROUNDS), improve, start)
     return Whitening(basis, trusted, *_moments(rows, weigh))
 
 
@@ -127,13 +131,13 @@ def whiten_diagonally(
     If `centred`, the scales suit the columns after the intercept's, less their means.
     """
     moments, total = _moments(rows, weigh)
-    (sums, squares), is_resolved = moments, jnp.array(True)
+    (sums, squares), is_resolved = moments, YES
     if centred:
-        about_mean = squares - sums.at[0].set(0) * (sums / total)
+        about_mean = squares - xp.set_at(sums, 0, 0) * (sums / total)
         is_resolved = keeps_curvature(about_mean, squares) | (ridge > 0)
-        squares = jnp.maximum(about_mean, _least_resolved(squares))
-    basis = lax.rsqrt(squares + ridge)
-    return Whitening(basis, (is_resolved & jnp.isfinite(basis) & (basis > 0)).all(), moments, total)
+        squares = xp.maximum(about_mean, _least_resolved(squares))
+    basis = xp.rsqrt(squares + ridge)
+    return Whitening(basis, (is_resolved & xp.isfinite(basis) & (basis > 0)).all(), moments, total)
 
 
 def keeps_curvature(
@@ -182,6 +186,6 @@ def find_aliased(
     uncentred = squares + n * centre**2
     unresolved = 0 if is_refined else epsilon(centre) ** 1.4 * squares
     ridge = rank_cutoff(centre) ** 2 * uncentred + unresolved
-    ridge = jnp.where(uncentred == 0, 1, ridge)
-    basis, certain, *_ = whiten_fully(rows, counts, ridge, jnp.eye(len(ridge), dtype=ridge.dtype))
+    ridge = xp.where(uncentred == 0, 1, ridge)
+    basis, certain, *_ = whiten_fully(rows, counts, ridge, xp.eye(len(ridge), ridge))
     return matmul(ridge, basis**2) > 0.5, certain

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxreg.models.call import MAX_CLASSES
-from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
+from jaxreg.solvers.plan import MAX_HESSIAN_SIZE
 from jaxreg.streaming.source import Batch
 from jaxreg.streaming.triangle import Triangle
 

@@ -7,6 +7,7 @@ from typing import Any, Unpack, get_args
 import jax
 import numpy as np
 
+from jaxreg.backend.programs import is_traced
 from jaxreg.design.dense import safe_centre
 from jaxreg.errors import InputError, Status
 from jaxreg.maths.losses import Params
@@ -14,11 +15,12 @@ from jaxreg.models import diagnosis
 from jaxreg.models.call import Call, Options, default_model, read_call
 from jaxreg.models.fitters import fit_call
 from jaxreg.models.inputs import DEFAULT_TOL, Inputs
-from jaxreg.models.program import run_quickly
-from jaxreg.models.result import Fit, Model, Scheme, labelled
+from jaxreg.models.program import fit_fast
+from jaxreg.models.result import Fit, labelled
+from jaxreg.models.schemes import ModelName, SchemeName
 from jaxreg.models.values import check_values
-from jaxreg.precision import in_precision, is_traced
-from jaxreg.solvers.metric import MAX_HESSIAN_SIZE
+from jaxreg.precision import in_precision, run_in
+from jaxreg.solvers.plan import MAX_HESSIAN_SIZE
 from jaxreg.streaming.census import Census
 from jaxreg.streaming.replay import run_on
 from jaxreg.streaming.route import run_streamed
@@ -31,7 +33,7 @@ _WARM_TOL = 1e-2
 
 def fit_batches(
     batches: Batches,
-    model: Model | None = None,
+    model: ModelName | None = None,
     num_classes: int | None = None,
     firth: bool = False,
     **options: Unpack[Options],
@@ -101,13 +103,13 @@ def fit_batches(
     assert census is not None
     if is_default:
         default_model(source.responses)
-    if model in get_args(Scheme) and num_classes is None:
+    if model in get_args(SchemeName) and num_classes is None:
         num_classes = max(int(np.flatnonzero(census.class_weights)[-1]) + 1, 2)
     call = read(census.sample, num_classes)
     return finish(fit_call(call) if census.is_complete else _Fitter(source, census, call).fit())
 
 
-def _refuse_misuse(batches: Any, model: Model, options: Options) -> None:
+def _refuse_misuse(batches: Any, model: ModelName, options: Options) -> None:
     if is_traced(options):
         raise InputError("fit_batches reads from Python, so it cannot be under jit, vmap or grad.")
     if isinstance(batches, Iterator) and model != "linear":
@@ -149,11 +151,11 @@ class _Fitter:
         elif not spec.firth:
             fit = self._quickly()
         if fit is None:
-            fit, runaway = self._run(np.zeros(self.p, bool), is_careful=True)
+            fit, separating = self._run(np.zeros(self.p, bool), is_careful=True)
             if check:
                 is_separated = fit.status == Status.SEPARATED
                 witnesses = self._extremes() if is_separated else stand_ins
-                diagnosis.raise_for_status(fit, runaway, witnesses, spec)
+                diagnosis.raise_for_status(fit, separating, witnesses, spec)
         if check:
             diagnosis.warn_of_aliasing(fit)
         return fit
@@ -182,7 +184,7 @@ class _Fitter:
         return self._as_returned(fit)
 
     def _quickly(self) -> Fit | None:
-        """The quick route, and once more without the aliased columns if they were in its way."""
+        """The fast method, and once more without the aliased columns if they were in its way."""
         fit = self._run(np.zeros(self.p, bool), is_careful=False)[0]
         may_be_aliased = self.inputs.l1 is None and self.is_free.any() and self.p < MAX_HESSIAN_SIZE
         if fit.status != Status.OK and may_be_aliased:
@@ -202,8 +204,8 @@ class _Fitter:
             stream = Stream(ticket, np.int32(0), sample, share, census.block_length, self.spec)  # type: ignore[arg-type]
             return run_streamed(stand_ins, stream, aliased, is_careful)
 
-        fit, runaway = run_on(self.source, program)
-        return self._as_returned(fit), runaway
+        fit, separating = run_on(self.source, program)
+        return self._as_returned(fit), separating
 
     def _warm_start(self, aliased: np.ndarray) -> Params | None:
         """The sample's fit. A ridge worth about one row makes sure that it has one."""
@@ -217,7 +219,9 @@ class _Fitter:
                 tol=np.asarray(_WARM_TOL, dtype),
                 max_steps=None,
             )
-        fit: Fit = self.call.compute(lambda: run_quickly(inputs, self.spec._replace(firth=False)))
+        fit: Fit = run_in(
+            self.spec.dtype, lambda: fit_fast(inputs, self.spec._replace(firth=False))
+        )
         return fit.params if fit.status == Status.OK else None
 
     def _stand_ins(self) -> Inputs:
@@ -229,7 +233,7 @@ class _Fitter:
         else:
             count = spec.outputs[0] if spec.outputs else 2
             y, weights = np.arange(count), totals[:count]
-        centre = self.call.compute(lambda: jax.jit(safe_centre)(inputs.X, None))
+        centre = run_in(self.spec.dtype, lambda: jax.jit(safe_centre)(inputs.X, None))
         offset = None if inputs.offset is None else np.median(inputs.offset, 0)
         typical = Batch(centre, None, None, offset).map(lambda row: np.stack([row] * len(y)))
         rows = typical._replace(y=y, weights=weights).map(lambda part: part.astype(spec.dtype))
@@ -238,7 +242,7 @@ class _Fitter:
     def _aliased(self, triangle: Triangle) -> np.ndarray:
         is_linear, dtype = self.spec.model == "linear", self.spec.dtype
         return np.asarray(
-            self.call.compute(lambda: triangle.aliased(self.is_free, dtype, is_linear))
+            run_in(self.spec.dtype, lambda: triangle.aliased(self.is_free, dtype, is_linear))
         )
 
     def _unweighted_triangle(self) -> Triangle:
@@ -263,5 +267,7 @@ class _Fitter:
 
     def _as_returned(self, fit: Fit) -> Fit:
         """In the precision and the kind of array that the ordinary fitter would give."""
-        result: Fit = self.call.compute(lambda: jax.device_put(in_precision(self.spec.dtype, fit)))
+        result: Fit = run_in(
+            self.spec.dtype, lambda: jax.device_put(in_precision(self.spec.dtype, fit))
+        )
         return result

@@ -10,17 +10,18 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike
 
-from jaxreg.analysis.inference import Spread, check_options, summarise, tabulate
-from jaxreg.analysis.information import Information, Sample
-from jaxreg.analysis.result import UNCORRECTED, Covariance, Inference
-from jaxreg.analysis.sample import read, refuse_data, refuse_fit, require_room
-from jaxreg.analysis.sandwich import small_sample_factor
-from jaxreg.analysis.saturation import bread_of
+from jaxreg.backend.programs import is_traced
 from jaxreg.errors import InputError
+from jaxreg.inference.infer import Spread, check_options, summarise, tabulate
+from jaxreg.inference.information import Information, Sample
+from jaxreg.inference.result import UNCORRECTED, Covariance, Inference
+from jaxreg.inference.sample import read, refuse_data, refuse_fit, require_room
+from jaxreg.inference.sandwich import small_sample_factor
+from jaxreg.inference.saturation import bread_of
 from jaxreg.models.inputs import read_scalar
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
-from jaxreg.precision import in_precision, is_traced, run_in
+from jaxreg.precision import in_precision, run_in
 from jaxreg.streaming.information import (
     Setting,
     add_block,
@@ -72,7 +73,7 @@ def infer_batches(
         raise InputError("infer_batches reads from Python, so it cannot be under jit or vmap.")
     if isinstance(cov, str) and cov == "cluster":
         raise InputError("cov='cluster' needs all of a cluster's rows at once. Use infer.")
-    source = Source(batches, fit.model, fit.coef.shape[-1] if fit.coef.ndim > 1 else None)
+    source = Source(batches, fit.model, fit.coef.shape[-1] if fit.coef.ndim > 1 else None, fit)
     blocks = source.blocks()
     first = next(blocks)
     given = read(fit, *first, None)
@@ -92,7 +93,7 @@ def infer_batches(
         narrow = jax.device_put(in_precision(dtype, jax.device_get(spread)))
         return tabulate(narrow, np.asarray(level, dtype))
 
-    return replace(run_in(dtype, finish), cov=cov, joint=joint)
+    return replace(run_in(dtype, finish), cov=cov, joint=joint, column_hashes=fit.column_hashes)
 
 
 def _wide(function: Any, *arguments: Any) -> Any:

@@ -7,7 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxreg.analysis.information import (
+from jaxreg.backend.xp import einsum, matmul
+from jaxreg.design.block import Block, add
+from jaxreg.design.dense import Dense, safe_centre
+from jaxreg.inference.information import (
     MAX_SQUARED_GAP,
     Checks,
     Information,
@@ -15,17 +18,15 @@ from jaxreg.analysis.information import (
     keeps_digits,
     slack,
 )
-from jaxreg.analysis.result import UNCORRECTED, Covariance
-from jaxreg.analysis.sandwich import robust_root
-from jaxreg.analysis.saturation import missed_variance
-from jaxreg.design.block import Block, add
-from jaxreg.design.dense import Dense, safe_centre
+from jaxreg.inference.result import UNCORRECTED, Covariance
+from jaxreg.inference.sandwich import robust_root
+from jaxreg.inference.saturation import missed_variance
 from jaxreg.models.program import Spec, as_problem
-from jaxreg.precision import einsum, epsilon, matmul
-from jaxreg.solvers.classes import joint_hessian
-from jaxreg.solvers.frame import Frame, power_of_two
-from jaxreg.solvers.metric import Metric
+from jaxreg.precision import epsilon
+from jaxreg.solvers.kronecker import joint_hessian
 from jaxreg.solvers.objective import Objective
+from jaxreg.solvers.preconditioner import Preconditioner
+from jaxreg.solvers.standardisation import Standardisation, power_of_two
 from jaxreg.solvers.whitening import inverse_root
 from jaxreg.streaming.source import Batch, fit_numbers, own_column
 
@@ -69,13 +70,19 @@ def first_setting(first: Sample, spec: Spec) -> Setting:
     def setting(k: Array) -> Setting:
         theta = own_column(init, k, spec) if spec.has_separate_fits else init
         y = Batch(X, problem.y, problem.weights, None).for_output(k, spec).y
-        unit = power_of_two(jnp.abs(y).max()) if spec.family.quadratic else jnp.ones((), X.dtype)
+        unit = (
+            power_of_two(jnp.abs(y).max())
+            if spec.family.has_constant_curvature
+            else jnp.ones((), X.dtype)
+        )
         # In a baseline fit, a column may be aliased for some pairs of classes only.
         aliased = problem.per_row_of_theta(first.fit.aliased, False) & (theta == 0).all(1)
         size = matmul(problem.per_row_of_theta(jnp.abs(centre), 1), jnp.abs(theta)).max()
-        frame = Frame.centred_on(centre if spec.intercept else None, theta)._replace(unit=unit)
-        theta, basis = frame.inward(theta), jnp.diag(jnp.where(aliased, 0, factor))
-        return Setting(k, frame.centre, unit, theta, aliased, basis, *slack(coarse, size, unit))
+        scaling = Standardisation.centred_on(centre if spec.intercept else None, theta)._replace(
+            unit=unit
+        )
+        theta, basis = scaling.from_user(theta), jnp.diag(jnp.where(aliased, 0, factor))
+        return Setting(k, scaling.centre, unit, theta, aliased, basis, *slack(coarse, size, unit))
 
     return jax.vmap(setting)(fit_numbers(spec))
 
@@ -101,7 +108,9 @@ def _sums(block: Block, setting: Setting, spec: Spec) -> Sums:
     family, theta, weights = spec.family, setting.theta, block.weights
     objective = Objective(block, jnp.zeros_like(theta[:, 0]), family)
     point, z = objective.evaluate(theta), objective.logits(block, theta)
-    metric = Metric(setting.basis, jnp.eye(theta.shape[1], dtype=z.dtype), jnp.ones_like(theta))
+    preconditioner = Preconditioner(
+        setting.basis, jnp.eye(theta.shape[1], dtype=z.dtype), jnp.ones_like(theta)
+    )
     gradient, curvature = point.gradient, weights * family.curvature(z).mean(1)
     if spec.firth:
         # This is right once the basis whitens the Hessian, and so gives the leverages.
@@ -110,7 +119,7 @@ def _sums(block: Block, setting: Setting, spec: Spec) -> Sums:
         gradient -= block.transposed_times(leverage * slope) / 2
     signal = block.times(theta.at[: int(spec.intercept)].set(0))
     return Sums(
-        hessian=joint_hessian(objective, theta, metric, whiten_rows=True),
+        hessian=joint_hessian(objective, theta, preconditioner, whiten_rows=True),
         gradient=gradient,
         loss=point.loss,
         weight=weights.sum(),
@@ -136,7 +145,7 @@ def _conclude(sums: Sums, setting: Setting, spec: Spec) -> tuple[Information, Se
     decrement, rank = matmul(white, white), (~setting.aliased).sum(dtype=theta.dtype)
 
     variance, evidence, df_residual = 1 / total, jnp.maximum(1, sums.rows / total), total - k * rank
-    if spec.family.quadratic:
+    if spec.family.has_constant_curvature:
         theta, squares = theta - matmul(root, white), jnp.maximum(2 * sums.loss - decrement, 0)
         variance = squares / total / jnp.where(df_residual > 0, df_residual, jnp.nan)
         evidence *= total / squares

@@ -11,14 +11,13 @@ from jaxtyping import Array, Bool, Float
 from jaxreg.models.inputs import Inputs
 from jaxreg.models.program import as_fit, as_problem
 from jaxreg.models.result import Fit
-from jaxreg.solvers.careful import careful
-from jaxreg.solvers.frame import rescale
-from jaxreg.solvers.iterate import Guide, Method, iterate
+from jaxreg.solvers.fast import certify, set_out
+from jaxreg.solvers.hessian import HessianApproximation
+from jaxreg.solvers.iterate import Method, Subsample, iterate
 from jaxreg.solvers.objective import Objective
 from jaxreg.solvers.problem import Solution
-from jaxreg.solvers.quick import certify, quick, set_out
+from jaxreg.solvers.standardisation import rescale
 from jaxreg.solvers.steps import before_start, lbfgs
-from jaxreg.solvers.survey import Survey
 from jaxreg.streaming.rows import Stream, Streamed, StreamedProblem
 from jaxreg.streaming.source import Batch, fit_numbers, own_column
 
@@ -30,7 +29,7 @@ _JOINT_PARAMETERS, _JOINT_LOGITS = 1024, 32
 def run_streamed(
     stand_ins: Inputs, stream: Stream, aliased: Bool[Array, " p"], is_careful: bool
 ) -> tuple[Fit, Float[Array, "p K"]]:
-    """The fit and its runaway direction. The quick route leaves out the `aliased` columns."""
+    """The fit and its separating direction. The fast method leaves out the `aliased` columns."""
     spec = stream.spec
     problem = as_problem(stand_ins, spec)
     is_guided = not is_careful and problem.l1 is None
@@ -53,24 +52,24 @@ def run_streamed(
 
 def _guided(problem: StreamedProblem, aliased: Bool[Array, " d"]) -> Solution:
     """L-BFGS with the sample's Hessian, so that a step is one pass."""
-    (d, k), (frame, rows, start) = problem.shape, set_out(problem)
-    frame, rows = rescale(frame, rows, (~aliased).astype(start.dtype))
+    (d, k), (scaling, rows, start) = problem.shape, set_out(problem)
+    scaling, rows = rescale(scaling, rows, (~aliased).astype(start.dtype))
     assert isinstance(rows, Streamed)
     objective = Objective(rows, jnp.where(aliased, 1, problem.ridge), problem.family)
     joint = d * k <= _JOINT_PARAMETERS and k <= _JOINT_LOGITS
-    survey = Survey("once", joint)
+    hessian = HessianApproximation("once", joint)
     if problem.is_matrix_free:
-        survey = Survey("diagonally", False, problem.intercept)
-    is_exact = survey.features == "once" and (k == 1 or joint)
+        hessian = HessianApproximation("diagonally", False, problem.intercept)
+    is_exact = hessian.features == "once" and (k == 1 or joint)
     # Separated data use up every step, and a sample that is large for its columns needs few.
     limit = 400 if not is_exact else 16 if problem.num_rows >= 50 * d * k else 60
     outcome = iterate(
-        Method(lbfgs, survey, problem.intercept, is_exact),
+        Method(lbfgs, hessian, problem.intercept, is_exact),
         objective,
         before_start(jnp.where(aliased[:, None], 0, start)),
         problem.tol,
         problem.limit(limit),
-        Guide(rows.guide(), problem.stream.share) if survey.features == "once" else None,  # type: ignore[arg-type]
+        Subsample(rows.subsample(), problem.stream.share) if hessian.features == "once" else None,  # type: ignore[arg-type]
     )
-    solution = certify(problem, frame, outcome._replace(theta=frame.outward(outcome.theta)))
+    solution = certify(problem, scaling, outcome._replace(theta=scaling.to_user(outcome.theta)))
     return solution._replace(aliased=aliased)

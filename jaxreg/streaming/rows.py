@@ -59,7 +59,7 @@ class StreamedProblem(Problem):
             **_fields_of(held, Dense),
             stream=self.stream,
             total_weight=self.total_weight,
-            unit=self.y.max() if self.family.quadratic else jnp.ones_like(self.tol),
+            unit=self.y.max() if self.family.has_constant_curvature else jnp.ones_like(self.tol),
             base=None if base is None else base[self.weights.argmax(), None],  # type: ignore[union-attr]
         )
 

@@ -12,7 +12,6 @@ from jaxtyping import Array
 from jaxreg.errors import InputError
 from jaxreg.labels import check_columns, check_offset, check_rows, column_names
 from jaxreg.models.arrays import (
-    aligned_zeros,
     as_numbers,
     cast,
     exact_responses,
@@ -22,7 +21,8 @@ from jaxreg.models.arrays import (
 from jaxreg.models.call import MAX_CLASSES
 from jaxreg.models.inputs import Inputs, read_features, read_per_row
 from jaxreg.models.program import Spec
-from jaxreg.models.result import Fit, Model, Scheme
+from jaxreg.models.result import Fit
+from jaxreg.models.schemes import ModelName, SchemeName
 from jaxreg.models.values import check_values
 from jaxreg.progress import track
 
@@ -58,7 +58,7 @@ class Batch(NamedTuple):
                 part[rows] = value
 
     def zeros(self, length: int, dtype: Any = None) -> "Batch":
-        return self.map(lambda part: aligned_zeros((length, *part.shape[1:]), dtype or part.dtype))
+        return self.map(lambda part: np.zeros((length, *part.shape[1:]), dtype or part.dtype))
 
     def unpadded(self) -> "Batch":
         return self.take(slice(np.count_nonzero(self.weights)))
@@ -96,7 +96,7 @@ class Source:
     """
 
     def __init__(
-        self, batches: Batches, model: Model, num_classes: int | None, fit: Fit | None = None
+        self, batches: Batches, model: ModelName, num_classes: int | None, fit: Fit | None = None
     ) -> None:
         if not (isinstance(batches, Iterable) or callable(batches)):
             raise InputError(f"batches is a {type(batches).__name__}. {HOW_TO_REREAD}")
@@ -220,7 +220,7 @@ class Source:
         """Check the rows that begin at row `start` of their batch."""
         if not np.any(rows.weights):
             return
-        outputs = (self.num_classes or MAX_CLASSES,) if self.model in get_args(Scheme) else ()
+        outputs = (self.num_classes or MAX_CLASSES,) if self.model in get_args(SchemeName) else ()
         inputs = Inputs._make([None] * len(Inputs._fields))._replace(**rows._asdict())
         try:
             check_values(inputs, Spec(self.model, outputs, rows.X.dtype, True, False, None))
@@ -229,7 +229,7 @@ class Source:
             raise InputError(_ROW.sub(lambda row: str(start + int(row[0])), str(error))) from None
 
 
-def _read(given: Any, model: Model) -> Batch:
+def _read(given: Any, model: ModelName) -> Batch:
     """One batch, with checked shapes. A memory map is not copied."""
     if not (isinstance(given, tuple | list) and 2 <= len(given) <= 4):
         size = f" of length {len(given)}" if isinstance(given, tuple | list) else ""
@@ -249,7 +249,7 @@ def _read(given: Any, model: Model) -> Batch:
     weights = np.broadcast_to(1, n) if weights is None else read_per_row("weights", weights, (n,))
     if offset is not None:
         offset = as_numbers("offset", offset)
-        outputs = offset.shape[1:2] if model in get_args(Scheme) else outputs
+        outputs = offset.shape[1:2] if model in get_args(SchemeName) else outputs
         offset = read_per_row("offset", offset, (n, *outputs))
     return Batch(X, y, weights, offset).map(np.asarray)
 

@@ -5,14 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from data import K, fitter, reference, simulate, stacked, standardised_error
+from jaxreg.design.borrowed import can_borrow
+from jaxreg.solvers.metric import Metric
 from numpy.testing import assert_allclose
 
 import jaxreg
-from jaxreg.design.borrowed import can_borrow
 from jaxreg.models.call import read_call
 from jaxreg.models.program import run_quickly
 from jaxreg.solvers.conjugate import least_curvature
-from jaxreg.solvers.metric import Metric
 
 ROWS, COLUMNS = 70, 300
 

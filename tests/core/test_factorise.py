@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from data import N, P, fitter
 from jax.test_util import check_grads
+from jaxreg.solvers.factorise import cholesky_inverse
 from numpy.testing import assert_allclose
 
 import jaxreg
-from jaxreg.solvers.factorise import cholesky_inverse
 
 
 @pytest.mark.usefixtures("x64")

@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxreg
-from jaxreg import InputError, metrics
+from jaxreg import InputError, formula, metrics, plot
 
 KEY, N = jax.random.key(0), 40
 _rng = np.random.default_rng(0)
@@ -21,6 +21,7 @@ Y = X.x + _rng.normal(size=N)
 OFFSET, LABELS, ONES = X.u**2, (Y > 0) * 1, 0 * Y + 1
 PARAMS = jaxreg.Params(np.ones(2), 0.0)
 WITH_MODEL = {
+    "bootstrap": lambda X, y, **options: jaxreg.bootstrap(KEY, X, y, replicates=2, **options),
     "fit_path": lambda X, y, **options: jaxreg.fit_path(X, y, l2=[1.0, 0.1], **options),
     "cross_validate": lambda X, y, **options: (
         jaxreg.cross_validate(KEY, X, y, l2=[1.0, 0.1], **options).path
@@ -32,7 +33,7 @@ WITH_MODEL = {
     ),
 }
 MAKERS = {"fit_linear": jaxreg.fit_linear} | {
-    name: WITH_MODEL[name] for name in ("fit_path", "cross_validate", "fit_batches")
+    name: WITH_MODEL[name] for name in ("fit_path", "cross_validate", "fit_batches", "bootstrap")
 }
 
 
@@ -69,6 +70,10 @@ def test_rows_in_another_order(fit, name):
         lambda fit, other: jaxreg.cross_validate(KEY, X, Y, groups=other),
         lambda fit, other: jaxreg.screen(X, other.to_frame(), Y),
         lambda fit, other: jaxreg.screen(X, None, Y, cov="cluster", clusters=other),
+        lambda fit, other: jaxreg.infer(fit, X, Y, cov="cluster", clusters=other),
+        lambda fit, other: jaxreg.bootstrap(KEY, X, Y, clusters=other),
+        lambda fit, other: plot.roc(other, ONES / 2),
+        lambda fit, other: plot.decision_regions(fit, X, other),
         lambda fit, other: jaxreg.fit_line(X.x, other),
         lambda fit, other: jaxreg.squared_loss(Y, y=other),
         lambda fit, other: jaxreg.ols_loss(PARAMS, X, other),
@@ -121,6 +126,24 @@ def test_columns_that_are_not_the_fits(fit, table):
             function(fit, table({"u": u, "x": x}))
         with pytest.raises(InputError, match="column 'w', which the fit was not made with"):
             function(fit, table({"x": x, "w": u}))
+
+
+def test_inference_keeps_the_fits_labels(fit, shifted):
+    swapped = X[["u", "x"]]
+    for inference in (jaxreg.infer(fit, X, Y), jaxreg.infer_batches(fit, [(X, Y)])):
+        wanted = jaxreg.prediction_se(inference, X.to_numpy())
+        assert_array_equal(jaxreg.prediction_se(inference, X), wanted)
+        with pytest.raises(InputError, match="'u' is column 0"):
+            jaxreg.prediction_se(inference, swapped)
+    with pytest.raises(InputError, match="'u' is column 0"):
+        jaxreg.infer_batches(fit, [(swapped, Y)])
+    with pytest.raises(InputError, match="made with an offset"):
+        jaxreg.infer_batches(shifted, [(X, Y)])
+
+
+def test_a_formula_for_labels_needs_a_model():
+    with pytest.raises(InputError, match="model='logistic'"):
+        formula.cross_validate(KEY, "y ~ x", X.assign(y=LABELS))
 
 
 def test_columns_without_names(fit):

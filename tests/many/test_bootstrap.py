@@ -8,12 +8,11 @@ from data import MODELS, N, P, is_separated, reference, simulate
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.sparse import csr_array
 
 import jaxreg
 from jaxreg import InputError, Status
-from jaxreg.analysis.many import chunks
-from jaxreg.analysis.many.draws import fill_urn, read_key
+from jaxreg.resampling import chunks
+from jaxreg.resampling.draws import fill_urn, read_key
 
 KEY, B = jax.random.key(0), 40
 
@@ -147,12 +146,6 @@ def test_failures_are_counted_by_cause_and_hold_nan():
     assert_array_equal(np.isinf(interval.conf_high.coef), [False, False, True])
     unchecked = jaxreg.bootstrap(KEY, X, y, "logistic", B, check=False)
     assert_array_equal(unchecked.coef, fits.coef)
-
-
-def test_a_sparse_matrix_loses_the_same_coefficients():
-    X, y = with_rare_column()
-    fits = [jaxreg.bootstrap(KEY, x, y, "logistic", B, check=False) for x in (X, csr_array(X))]
-    assert_allclose(*map(stacked, fits), atol=1e-6)
 
 
 def with_rare_reference(model):

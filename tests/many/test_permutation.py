@@ -9,8 +9,8 @@ from scipy import special, stats
 
 import jaxreg
 from jaxreg import InputError, permutation_test
-from jaxreg.analysis.many import chunks
-from jaxreg.analysis.many.draws import read_key
+from jaxreg.resampling import chunks
+from jaxreg.resampling.draws import read_key
 
 KEY = jax.random.key(0)
 

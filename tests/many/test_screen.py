@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxreg
 from jaxreg import InputError, Status
-from jaxreg.analysis.many import chunks
+from jaxreg.resampling import chunks
 
 M = 12
 
@@ -84,7 +84,7 @@ def test_bad_candidates_fail_alone(traced, x64):
 def test_results_do_not_depend_on_the_chunks(monkeypatch):
     whole = jaxreg.screen(*study("logistic"), "logistic")
     monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 2 * N)
-    monkeypatch.setattr("jaxreg.analysis.many.screen._GROUP_ELEMENTS", 2 * N)
+    monkeypatch.setattr("jaxreg.resampling.screen._GROUP_ELEMENTS", 2 * N)
     candidates, X, y = study("logistic")
     assert_allclose(
         jaxreg.screen(candidates[:, 1:], X, y, "logistic")[:3], np.array(whole[:3])[:, 1:], 1e-6

@@ -7,7 +7,7 @@ from data import simulate
 from devices import EXPLICIT, assert_close, elsewhere, mesh, processes, split
 
 import jaxreg
-from jaxreg.analysis.many.chunks import over_chunks
+from jaxreg.resampling.chunks import over_chunks
 
 
 @pytest.fixture(scope="module")

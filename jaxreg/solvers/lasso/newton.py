@@ -7,17 +7,24 @@ squares it holds for ever, so a whole path can come from one Gram matrix.
 from functools import partial
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxreg.design.batching import when
-from jaxreg.precision import epsilon, matmul
-from jaxreg.solvers.accuracy import MAX_MOVE, estimate_error, largest_move, rounding_share
-from jaxreg.solvers.lasso.model import Model, choose, is_outside, measure
+from jaxreg.backend import xp
+from jaxreg.backend.control import NO, YES, count, when, while_loop
+from jaxreg.backend.xp import matmul
+from jaxreg.precision import epsilon
+from jaxreg.solvers.convergence import (
+    MAX_MOVE,
+    Verdict,
+    estimate_error,
+    largest_move,
+    rounding_share,
+    verdict,
+)
 from jaxreg.solvers.lasso.penalty import Penalised, Trial, least_slope, pinned
 from jaxreg.solvers.lasso.tableau import Quadratic, Tableau, minimise, sweep_all
 from jaxreg.solvers.lasso.ties import are_ties, doubtful_entries
+from jaxreg.solvers.lasso.working_set import WorkingSet, choose, is_outside, measure
 from jaxreg.solvers.objective import Point, dot
 from jaxreg.solvers.problem import Outcome, Theta
 
@@ -31,7 +38,7 @@ class Memory(NamedTuple):
     """What one run leaves for the next."""
 
     anchor: Trial
-    model: Model
+    model: WorkingSet
     tableau: Tableau
     # The working set's values at the model's last minimum.
     x: Float[Array, " m"]
@@ -39,15 +46,15 @@ class Memory(NamedTuple):
 
     @staticmethod
     def at(point: Point, size: int) -> "Memory":
-        model, infinity = Model.blank(point.theta, size), jnp.full_like(point.loss, jnp.inf)
-        tableau = Tableau(model.hessian, jnp.zeros(size, bool), infinity)
+        model, infinity = WorkingSet.blank(point.theta, size), xp.full_like(point.loss, xp.inf)
+        tableau = Tableau(model.hessian, xp.zeros(size, infinity, bool), infinity)
         x = model.take(point.theta)
-        return Memory(Trial(point, infinity), model, tableau, x, jnp.array(False))
+        return Memory(Trial(point, infinity), model, tableau, x, NO)
 
     def with_more_ridge(self, change: Float[Array, " d"]) -> "Memory":
-        theta, loss, gradient, scatter = self.anchor.point
-        pull = change[:, None] * theta
-        point = Point(theta, loss + dot(pull, theta) / 2, gradient + pull, scatter)
+        theta, loss, gradient, residual_norm = self.anchor.point
+        slope = change[:, None] * theta
+        point = Point(theta, loss + dot(slope, theta) / 2, gradient + slope, residual_norm)
         return self._replace(
             anchor=self.anchor._replace(point=point),
             is_factorised=self.is_factorised & (change == 0).all(),
@@ -66,6 +73,7 @@ class _State(NamedTuple):
 class ProximalNewton(NamedTuple):
     penalised: Penalised
     intercept: bool
+    spreads: Float[Array, " d"] | None
     # Each column's largest magnitude, which bounds a step's move of the logits without a pass.
     extents: Float[Array, " d"] | None
     tol: Array
@@ -74,15 +82,15 @@ class ProximalNewton(NamedTuple):
     def run(self, memory: Memory) -> tuple[Outcome, Memory]:
         """The outcome's loss includes the L1 penalty."""
         loss = memory.anchor.point.loss
-        cannot_start = ~jnp.isfinite(loss) | (self.limit <= 0)
-        first = _State(memory, loss, jnp.int32(0), jnp.array(False), cannot_start)
-        end = lax.while_loop(lambda state: ~state.finished, self._one_round, first)
+        cannot_start = ~xp.isfinite(loss) | (self.limit <= 0)
+        first = _State(memory, loss, count(0), NO, cannot_start)
+        end = while_loop(lambda state: ~state.finished, self._one_round, first)
 
         (point, _), model, tableau, x, _ = end.memory
-        theta = jnp.where(end.converged, model.put(x, point.theta), point.theta)
-        loss = jnp.where(end.converged, end.loss, point.loss) + self.penalised.penalty(theta)
-        geometry = model.geometry(tableau.variances())
-        outcome = Outcome(theta, loss, end.steps, end.converged, jnp.zeros_like(theta), geometry)
+        theta = xp.where(end.converged, model.put(x, point.theta), point.theta)
+        loss = xp.where(end.converged, end.loss, point.loss) + self.penalised.penalty(theta)
+        curvature = model.curvature(tableau.variances())
+        outcome = Outcome(theta, loss, end.steps, end.converged, curvature)
         return outcome, end.memory
 
     def _one_round(self, state: _State) -> _State:
@@ -94,19 +102,19 @@ class ProximalNewton(NamedTuple):
             step = x - model.take(point.theta)
             return model.take(point.gradient) + matmul(model.hessian, step) + ridge * step
 
-        diagonal = jnp.diagonal(model.hessian) + ridge
+        diagonal = xp.diagonal(model.hessian) + ridge
         movable = ~model.take(self._pinned(point.theta))
         quadratic = Quadratic(diagonal, lasso, movable, self._noise(memory))
         x, tableau, solved = minimise(quadratic, tableau, x, gradient_at(x))
         memory = memory._replace(tableau=tableau, x=x)
         gradient = gradient_at(x)
         slopes = model.take(point.gradient) + gradient
-        loss = jnp.maximum(point.loss + dot(slopes, x - model.take(point.theta)) / 2, 0)
+        loss = xp.maximum(point.loss + dot(slopes, x - model.take(point.theta)) / 2, 0)
 
         step = model.put(x, point.theta) - point.theta
         is_accurate = rounding_share(tableau.inflation, model.hessian) < 0.5
         is_missing = self._is_violated_outside(memory)
-        converged, at_rest = self._judge(memory, step, solved & is_accurate & ~is_missing)
+        at_rest, converged = self._judge(memory, step, solved & is_accurate & ~is_missing)
         doubtful = doubtful_entries(quadratic, tableau, x, gradient, self.tol) & converged
         converged &= are_ties(self.penalised.objective, model, tableau, doubtful)
         # The nonzero columns themselves are too nearly collinear, or too many for the working set.
@@ -117,14 +125,14 @@ class ProximalNewton(NamedTuple):
 
         def advance() -> tuple[Trial, Flag]:
             def along(size: Array) -> Theta:
-                return jnp.where(size == 1, model.put(x, point.theta), point.theta + size * step)
+                return xp.where(size == 1, model.put(x, point.theta), point.theta + size * step)
 
             return self.penalised.search(memory.anchor, along, model.origin)
 
-        anchor, moved = when(~at_rest, advance, (memory.anchor, jnp.array(True)))
+        anchor, moved = when(~at_rest, advance, (memory.anchor, YES))
         # A step that failed, or a tableau that lost its digits, calls for a new model.
         is_spent = ~moved | ~is_accurate
-        anchor = anchor._replace(drift=jnp.where(is_spent, jnp.inf, anchor.drift))
+        anchor = anchor._replace(drift=xp.where(is_spent, xp.inf, anchor.drift))
         finished = at_rest | hopeless | (~moved & is_fresh) | (state.steps + 1 >= self.limit)
         return _State(memory._replace(anchor=anchor), loss, state.steps + 1, converged, finished)
 
@@ -136,45 +144,45 @@ class ProximalNewton(NamedTuple):
         is_pinned = self._pinned(point.theta)
         is_needed = ((point.theta != 0) | (lasso == 0)) & ~is_pinned
 
-        def remeasure() -> Model:
-            pull = jnp.minimum(jnp.abs(point.gradient) / jnp.where(lasso > 0, lasso, 1), 1e30)
-            priority = jnp.where(is_needed, jnp.inf, jnp.where(is_pinned, -1, pull))
+        def remeasure() -> WorkingSet:
+            urgency = xp.minimum(abs(point.gradient) / xp.where(lasso > 0, lasso, 1), 1e30)
+            priority = xp.where(is_needed, xp.inf, xp.where(is_pinned, -1, urgency))
             return measure(objective, point.theta, choose(priority, len(x)))
 
         def factorise() -> tuple[Tableau, Array]:
-            hessian = model.hessian + jnp.diag(model.take(objective.ridge))
+            hessian = model.hessian + xp.diag(model.take(objective.ridge))
             return sweep_all(hessian, model.take(is_needed)), model.take(point.theta)
 
         model = when(is_stale, remeasure, model)
         tableau, x = when(is_stale | ~is_factorised, factorise, (tableau, x))
-        anchor = Trial(point, jnp.where(is_stale, 0, drift))
-        return Memory(anchor, model, tableau, x, jnp.array(True)), is_stale
+        anchor = Trial(point, xp.where(is_stale, 0, drift))
+        return Memory(anchor, model, tableau, x, YES), is_stale
 
-    def _judge(self, memory: Memory, step: Theta, is_minimum: Flag) -> tuple[Flag, Flag]:
-        """Whether the model's minimum is within the tolerance, and whether it can get no nearer."""
+    def _judge(self, memory: Memory, step: Theta, is_minimum: Flag) -> Verdict:
+        """The verdict on the model's minimum."""
         (point, drift), model, tableau, _, _ = memory
         objective = self.penalised.objective
         # The step is exact but for the model's errors, each a share of the step.
         mismatch = rounding_share(tableau.inflation, model.hessian) + float(not model.is_complete)
-        if not objective.family.quadratic:
-            mismatch += MAX_MOVE + 1.5 * drift
+        if not objective.family.has_constant_curvature:
+            mismatch = mismatch + MAX_MOVE + 1.5 * drift
         after = point._replace(theta=point.theta + step)
-        geometry = model.geometry(tableau.variances())
-        error = estimate_error(geometry, after, mismatch * step, self.intercept)
-        at_rest = is_minimum & error.is_settled(self.tol)
+        curvature = model.curvature(tableau.variances())
+        error = estimate_error(curvature, after, mismatch * step, self.intercept, self.spreads)
+        is_near, move = is_minimum & error.is_settled(self.tol), xp.zeros_like(mismatch)
         if self.extents is not None:
-            bound = matmul(self.extents, jnp.abs(step)).max()
+            bound = matmul(self.extents, abs(step)).max()
             exactly = partial(largest_move, objective, point.theta, step)
-            at_rest &= when(at_rest & (bound > MAX_MOVE), exactly, bound) <= MAX_MOVE
-        return at_rest & error.is_within(self.tol), at_rest
+            move = when(is_near & (bound > MAX_MOVE), exactly, bound)
+        return verdict(error, self.tol, is_near, move)
 
     def _is_violated_outside(self, memory: Memory) -> Flag:
         """Whether an entry outside the working set fails its optimality condition."""
         point, model = memory.anchor.point, memory.model
         if model.is_complete:
-            return jnp.array(False)
-        lasso, rounding = self.penalised.lasso[:, None], jnp.sqrt(model.moments[1])[:, None]
-        slope = jnp.abs(least_slope(point.theta, point.gradient, lasso))
+            return NO
+        lasso, rounding = self.penalised.lasso[:, None], xp.sqrt(model.moments[1])[:, None]
+        slope = abs(least_slope(point.theta, point.gradient, lasso))
         is_violated = (
             (slope > 2 * self._noise(memory) * rounding) | (lasso == 0) | (point.theta != 0)
         )
@@ -183,11 +191,11 @@ class ProximalNewton(NamedTuple):
     def _noise(self, memory: Memory) -> Float[Array, ""]:
         """The rounding in a gradient's sums and logits, for a column of unit curvature."""
         point, model = memory.anchor.point, memory.model
-        norms = jnp.sqrt(model.moments[1])[:, None]
-        in_sums = point.scatter / jnp.sqrt(model.total)
-        in_logits = jnp.linalg.norm(norms * point.theta)
-        in_model = jnp.where(norms > 0, jnp.abs(point.gradient) / jnp.where(norms > 0, norms, 1), 0)
-        return jnp.multiply(8 * epsilon(norms), in_sums + in_logits + in_model.max())
+        norms = xp.sqrt(model.moments[1])[:, None]
+        in_sums = point.residual_norm / xp.sqrt(model.total)
+        in_logits = xp.norm(norms * point.theta)
+        in_model = xp.where(norms > 0, abs(point.gradient) / xp.where(norms > 0, norms, 1), 0)
+        return xp.multiply(8 * epsilon(norms), in_sums + in_logits + in_model.max())
 
     def _pinned(self, theta: Theta) -> Bool[Array, "d k"]:
         return pinned(self.penalised.lasso, self.penalised.objective.ridge, theta.shape[1])

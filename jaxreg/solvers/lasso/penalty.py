@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxreg.design.batching import select
+from jaxreg.backend import xp
+from jaxreg.backend.control import NO, count, select, while_loop
 from jaxreg.design.block import Block, add
 from jaxreg.precision import epsilon
 from jaxreg.solvers.objective import Objective, Point, dot
@@ -20,8 +20,8 @@ _MAX_TRIALS = 30
 
 def least_slope(theta: Array, gradient: Array, lasso: Array) -> Array:
     """The subgradient nearest to zero. It vanishes at an optimum, and nowhere else."""
-    at_zero = gradient - jnp.clip(gradient, -lasso, lasso)
-    return jnp.where(theta == 0, at_zero, gradient + lasso * jnp.sign(theta))
+    at_zero = gradient - xp.minimum(xp.maximum(gradient, -lasso), lasso)
+    return xp.where(theta == 0, at_zero, gradient + lasso * xp.sign(theta))
 
 
 def is_shiftable(lasso: Float[Array, " d"], ridge: Float[Array, " d"], k: int) -> Array:
@@ -31,13 +31,31 @@ def is_shiftable(lasso: Float[Array, " d"], ridge: Float[Array, " d"], k: int) -
 
 def pinned(lasso: Float[Array, " d"], ridge: Float[Array, " d"], k: int) -> Bool[Array, "d k"]:
     """One entry in each shiftable row. Holding it still makes the others unique."""
-    return is_shiftable(lasso, ridge, k) & (jnp.arange(k) == 0)[None]
+    return is_shiftable(lasso, ridge, k) & (np.arange(k) == 0)[None]
 
 
 def centred(theta: Theta, lasso: Float[Array, " d"], ridge: Float[Array, " d"]) -> Theta:
     """Theta, with each shiftable row summing to zero."""
     shiftable = is_shiftable(lasso, ridge, theta.shape[1])
-    return jnp.where(shiftable, theta - theta.mean(1, keepdims=True), theta)
+    return xp.where(shiftable, theta - theta.mean(1, keepdims=True), theta)
+
+
+def least_penalised(theta: Theta, lasso: Float[Array, " d"], ridge: Float[Array, " d"]) -> Theta:
+    """Shift each softmax row to its least penalty, as the loss is the same for any shift.
+
+    Steps alone may not do it, since a weak penalty's slope can be below their rounding.
+    """
+    k, lasso, ridge = theta.shape[1], lasso[:, None], ridge[:, None]
+    if k == 1:
+        return theta
+    # The penalty's minimum is a median: of its kinks, and of the minima of the pieces between them.
+    slopes = lasso * xp.constant(np.arange(-k, k + 1, 2) / k, theta)[None]
+    turns = xp.where(slopes == 0, 0, slopes / xp.where(slopes == 0, 1, ridge))
+    # Without a ridge the middle piece of an even row is flat, and its nearer end gives a zero.
+    middle = xp.where(ridge > 0, theta.mean(1, keepdims=True), 0)
+    shift = xp.sort(xp.concatenate([theta, middle + turns], axis=1), axis=1)[:, k, None]
+    nearest = xp.take_along_axis(theta, abs(theta - shift).argmin(1, keepdims=True), axis=1)
+    return theta - xp.where(lasso > 0, xp.where(ridge > 0, shift, nearest), 0)
 
 
 class Trial(NamedTuple):
@@ -53,20 +71,23 @@ class Penalised(NamedTuple):
     lasso: Float[Array, " d"]
 
     def penalty(self, theta: Theta) -> Scalar:
-        return (self.lasso[:, None] * jnp.abs(theta)).sum()
+        return (self.lasso[:, None] * abs(theta)).sum()
+
+    def both_penalties(self, theta: Theta) -> Scalar:
+        return self.penalty(theta) + dot(self.objective.ridge[:, None] * theta, theta) / 2
 
     def evaluate(self, theta: Theta, origin: Theta | None) -> Trial:
         """The smooth part at theta and, in the same pass, the logits' drift from `origin`."""
         objective = self.objective
-        if origin is None or objective.family.quadratic:
-            return Trial(objective.evaluate(theta), jnp.zeros((), theta.dtype))
+        if origin is None or objective.family.has_constant_curvature:
+            return Trial(objective.evaluate(theta), xp.zeros((), theta))
 
         def visit(block: Block) -> tuple[Any, Scalar]:
-            moves = jnp.where(block.weights[:, None] > 0, jnp.abs(block.times(theta - origin)), 0)
+            moves = xp.where(block.weights[:, None] > 0, abs(block.times(theta - origin)), 0)
             return objective.sums(theta, block), moves.max()
 
         sums, drift = objective.rows.reduce(
-            visit, lambda a, b: (add(a[0], b[0]), jnp.maximum(a[1], b[1]))
+            visit, lambda a, b: (add(a[0], b[0]), xp.maximum(a[1], b[1]))
         )
         return Trial(objective.point(theta, sums), drift)
 
@@ -80,7 +101,7 @@ class Penalised(NamedTuple):
             _, size, _, trials = state
             trial = self.evaluate(along(size), origin)
             step = trial.point.theta - theta
-            shrinkage = (self.lasso[:, None] * (jnp.abs(trial.point.theta) - jnp.abs(theta))).sum()
+            shrinkage = (self.lasso[:, None] * (abs(trial.point.theta) - abs(theta))).sum()
             promised, rise = dot(gradient, step) + shrinkage, trial.point.loss - loss + shrinkage
             # Near the optimum, rounding hides the change in the loss but not that in the slope.
             hidden = rise <= 1000 * epsilon(rise) * (loss + self.penalty(theta))
@@ -89,8 +110,8 @@ class Penalised(NamedTuple):
             accepted = (rise <= 1e-4 * promised) | (hidden & (bend <= rounding - 1.8 * promised))
             return trial, size / 3, accepted & (step != 0).any(), trials + 1
 
-        first = start, jnp.ones_like(loss), jnp.array(False), jnp.int32(0)
-        trial, _, accepted, _ = lax.while_loop(
+        first = start, xp.ones_like(loss), NO, count(0)
+        trial, _, accepted, _ = while_loop(
             lambda state: ~state[2] & (state[3] < _MAX_TRIALS), attempt, first
         )
         return select(accepted, trial, start), accepted

@@ -7,14 +7,14 @@ inverse by one outer product: the sweep operator of stepwise regression.
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxreg.design.batching import select
-from jaxreg.precision import epsilon, matmul
-from jaxreg.solvers.factorise import cholesky_inverse
+from jaxreg.backend import xp
+from jaxreg.backend.control import NO, cond, count, select, while_loop
+from jaxreg.backend.linalg import cholesky_inverse
+from jaxreg.backend.xp import matmul
+from jaxreg.precision import epsilon
 from jaxreg.solvers.lasso.penalty import least_slope
 
 Vector = Float[Array, " m"]
@@ -34,19 +34,19 @@ class Tableau(NamedTuple):
 
     def variances(self) -> Vector:
         """The diagonal of inv(A), and zeros."""
-        return jnp.where(self.swept, jnp.abs(jnp.diagonal(self.matrix)), 0)
+        return xp.where(self.swept, abs(self.matrix.diagonal()), 0)
 
 
 def sweep_all(hessian: Square, chosen: Bool[Array, " m"]) -> Tableau:
     """Sweep the chosen coordinates at once, or none if they are not independent."""
     both = chosen[:, None] & chosen[None]
-    root = cholesky_inverse(jnp.where(both, hessian, jnp.eye(len(chosen), dtype=hessian.dtype)))
-    root = jnp.where(both, root, 0)
-    half = matmul(jnp.where(chosen[:, None], 0, hessian), root) - root
-    rest = jnp.where(chosen[:, None] | chosen[None], 0, hessian)
-    inflation = matmul((root**2).sum(1), jnp.diagonal(hessian))
+    root = cholesky_inverse(xp.where(both, hessian, xp.eye(len(chosen), hessian)))
+    root = xp.where(both, root, 0)
+    half = matmul(xp.where(chosen[:, None], 0, hessian), root) - root
+    rest = xp.where(chosen[:, None] | chosen[None], 0, hessian)
+    inflation = matmul((root**2).sum(1), xp.diagonal(hessian))
     tableau = Tableau(rest - matmul(half, half.T), chosen, inflation)
-    unswept = Tableau(hessian, jnp.zeros_like(chosen), jnp.zeros_like(inflation))
+    unswept = Tableau(hessian, xp.zeros_like(chosen), xp.zeros_like(inflation))
     return select(100 * epsilon(hessian) * inflation < 1, tableau, unswept)
 
 
@@ -59,18 +59,18 @@ class _Pivot(NamedTuple):
 
     @staticmethod
     def on(tableau: Tableau, index: Array, wanted: Array, diagonal: Vector) -> "_Pivot":
-        is_pivot = (jnp.arange(len(diagonal), dtype=index.dtype) == index) & wanted
+        is_pivot = (xp.arange(len(diagonal), index) == index) & wanted
         row, is_leaving = tableau.matrix[index], tableau.swept[index]
         floor = epsilon(row) * diagonal[index]
-        pivot = jnp.where(is_leaving, row[index], jnp.maximum(row[index], floor))
-        row = jnp.where(is_pivot, jnp.where(is_leaving, 1, -1).astype(row.dtype), row)
-        return _Pivot(is_pivot, row, jnp.where(wanted, row / pivot, 0))
+        pivot = xp.where(is_leaving, row[index], xp.maximum(row[index], floor))
+        row = xp.where(is_pivot, xp.where(is_leaving, 1, -1).astype(row.dtype), row)
+        return _Pivot(is_pivot, row, xp.where(wanted, row / pivot, 0))
 
     def apply(self, tableau: Tableau, diagonal: Vector) -> Tableau:
         kept = 1 - self.is_pivot.astype(diagonal.dtype)
         matrix = tableau.matrix * kept[:, None] * kept[None] - self.left[:, None] * self.right[None]
         after = Tableau(matrix, tableau.swept ^ self.is_pivot, tableau.inflation)
-        inflation = jnp.maximum(tableau.inflation, matmul(after.variances(), diagonal))
+        inflation = xp.maximum(tableau.inflation, matmul(after.variances(), diagonal))
         return after._replace(inflation=inflation)
 
 
@@ -108,19 +108,19 @@ def minimise(
         is_sound = epsilon(x) * tableau.inflation < 0.1
         state = state._replace(
             tableau=tableau,
-            driver=jnp.where(state.has_arrived, candidate, state.driver),
+            driver=xp.where(state.has_arrived, candidate, state.driver),
             solved=state.has_arrived & ~exists,
-            moves=jnp.where(is_sound, state.moves + 1, limit),
+            moves=xp.where(is_sound, state.moves + 1, limit),
         )
         return _move(quadratic, state, unfinished(state))
 
     def unfinished(state: _State) -> Array:
         return ~state.solved & (state.moves < limit)
 
-    no, limit = jnp.array(False), 4 * len(x) + 20
-    idle = _Pivot(jnp.zeros(len(x), bool), jnp.zeros_like(x), jnp.zeros_like(x))
-    start = _State(x, gradient, tableau, idle, jnp.int32(-1), no, no, jnp.int32(0))
-    end = lax.while_loop(unfinished, one_round, start)
+    limit = 4 * len(x) + 20
+    idle = _Pivot(xp.zeros_like(x, bool), xp.zeros_like(x), xp.zeros_like(x))
+    start = _State(x, gradient, tableau, idle, count(-1), NO, NO, count(0))
+    end = while_loop(unfinished, one_round, start)
     return end.x, end.tableau, end.solved
 
 
@@ -128,31 +128,31 @@ def _move(quadratic: Quadratic, state: _State, wanted: Bool[Array, ""]) -> _Stat
     """Go downhill until the slope vanishes, or until a coordinate reaches zero and must leave."""
     (x, gradient, tableau, _, driver, *_), (diagonal, lasso, _, _) = state, quadratic
     swept, slope, is_driven = tableau.swept, least_slope(x, gradient, lasso), driver >= 0
-    positions = jnp.arange(len(x), dtype=driver.dtype)
+    positions = xp.arange(len(x), driver)
     # The tableau maps the changes of the swept gradients and the other coordinates to the rest.
-    push = jnp.where(positions == driver, jnp.where(slope > 0, -1, 1), 0).astype(x.dtype)
-    given = jnp.where(is_driven, push, jnp.where(swept, -slope, 0))
-    found = lax.cond(
+    push = xp.where(positions == driver, xp.where(slope > 0, -1, 1), 0).astype(x.dtype)
+    given = xp.where(is_driven, push, xp.where(swept, -slope, 0))
+    found = cond(
         is_driven,
         lambda: push[driver] * tableau.matrix[driver],
         lambda: matmul(tableau.matrix, given),
     )
-    dx, dg = jnp.where(swept, -found, given), jnp.where(swept, given, found)
+    dx, dg = xp.where(swept, -found, given), xp.where(swept, given, found)
 
-    curvature = jnp.maximum(push * dg, epsilon(x) * diagonal)[driver]
-    best = jnp.where(is_driven, jnp.abs(slope[driver]) / curvature, 1)
+    curvature = xp.maximum(push * dg, epsilon(x) * diagonal)[driver]
+    best = xp.where(is_driven, abs(slope[driver]) / curvature, 1)
     # A swept coordinate at zero has the sign that its gradient opposes.
-    sign = jnp.sign(jnp.where(swept & (x == 0), -gradient, x))
-    room = jnp.where((lasso > 0) & (sign * dx < 0), -x / jnp.where(dx == 0, 1, dx), jnp.inf)
+    sign = xp.sign(xp.where(swept & (x == 0), -gradient, x))
+    room = xp.where((lasso > 0) & (sign * dx < 0), -x / xp.where(dx == 0, 1, dx), xp.inf)
     blocker = room.argmin().astype(driver.dtype)
     blocked = wanted & (room[blocker] < best)
-    length = jnp.where(wanted, jnp.minimum(room[blocker], best), 0)
+    length = xp.where(wanted, xp.minimum(room[blocker], best), 0)
 
     leaves, enters = blocked & swept[blocker], wanted & is_driven & ~blocked
     return state._replace(
-        x=jnp.where(blocked & (positions == blocker), 0, x + length * dx),
+        x=xp.where(blocked & (positions == blocker), 0, x + length * dx),
         gradient=gradient + length * dg,
-        pivot=_Pivot.on(tableau, jnp.where(blocked, blocker, driver), leaves | enters, diagonal),
+        pivot=_Pivot.on(tableau, xp.where(blocked, blocker, driver), leaves | enters, diagonal),
         has_arrived=~leaves,
     )
 
@@ -163,13 +163,13 @@ def _most_promising(
     """The unswept coordinate that is furthest from its optimality condition, if any is."""
     diagonal, lasso, movable, noise = quadratic
     smallest = float(np.finfo(x.dtype).tiny) / epsilon(x) ** 2
-    norms = jnp.sqrt(jnp.maximum(diagonal, smallest))
-    violation = jnp.abs(least_slope(x, gradient, lasso)) / norms
+    norms = xp.sqrt(xp.maximum(diagonal, smallest))
+    violation = abs(least_slope(x, gradient, lasso)) / norms
     # The share of a column that the swept ones cannot reproduce. With none, it can only tie them.
-    own = jnp.diagonal(tableau.matrix) / norms**2
+    own = tableau.matrix.diagonal() / norms**2
     is_dependent = own < epsilon(x) ** (2 / 3)
-    is_violated = violation > noise * jnp.where(is_dependent, 2, own)
+    is_violated = violation > noise * xp.where(is_dependent, 2, own)
     must_enter = (lasso == 0) | ((x != 0) & ~is_dependent)
-    score = jnp.where(must_enter, jnp.inf, jnp.where(is_violated, violation, 0))
-    score = jnp.where(movable & ~tableau.swept, score, 0)
-    return score.argmax().astype(jnp.int32), score.max() > 0
+    score = xp.where(must_enter, xp.inf, xp.where(is_violated, violation, 0))
+    score = xp.where(movable & ~tableau.swept, score, 0)
+    return score.argmax().astype(np.int32), score.max() > 0

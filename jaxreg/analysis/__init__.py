@@ -1,1 +1,0 @@
-"""What follows a fit: standard errors, tests, influence and metrics."""

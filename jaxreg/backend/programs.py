@@ -1,0 +1,102 @@
+"""Compiling a function, with a bound on how many compiled programs the process keeps."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+from jaxreg.backend.xp import holds_jax
+
+T = TypeVar("T")
+
+# A program holds hundreds of memory maps, and Linux ends a process that has about 65,000.
+MAX_PROGRAMS = 48
+_ALIGNMENT = 64
+
+_jitted: dict[Any, Any] = {}
+_num_programs = 0
+
+_OUTSIDE_TRACES = get_opaque_trace_state()
+_staged_false = jax.jit(lambda: False)
+
+
+def holds_tracer(values: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def is_staged() -> bool:
+    """Whether JAX is recording a program, as it is under `jit` or `scan`."""
+    return get_opaque_trace_state() != _OUTSIDE_TRACES and holds_tracer(_staged_false())
+
+
+def is_traced(*values: Any) -> bool:
+    """Whether a computation on these pytrees would be traced, and so cannot be inspected."""
+    return get_opaque_trace_state() != _OUTSIDE_TRACES and (holds_tracer(values) or is_staged())
+
+
+def run_at_once(function: Callable[..., T], *arrays: Any, **static: Any) -> T:
+    """As in JAX, overflow and NaN are for the code to detect, and raise no warning."""
+    with np.errstate(all="ignore"):
+        return function(*arrays, **static)
+
+
+def run_compiled(function: Callable[..., T], *arrays: Any, **static: Any) -> T:
+    """`function` as one program. Its keyword arguments are static."""
+    if _num_programs > MAX_PROGRAMS:
+        forget_programs()
+    if not is_staged():
+        # JAX returns before it has read NumPy's memory, which the caller may then change.
+        leaves, structure = jax.tree.flatten(arrays)
+        if np.ndarray in map(type, leaves):
+            arrays = jax.tree.unflatten(structure, map(_private_copy, leaves))
+    return cast(T, _jit(function, tuple(static), is_program=True)(*arrays, **static))
+
+
+def traced_once(function: Callable[..., T]) -> Callable[..., T]:
+    """A part of many programs, which JAX need not trace anew for each."""
+
+    @functools.wraps(function)
+    def call(*arrays: Any) -> Any:
+        return (_jit(function, (), is_program=False) if holds_jax(arrays) else function)(*arrays)
+
+    return call
+
+
+def forget_programs() -> None:
+    global _num_programs
+    _num_programs = 0
+    for jitted in list(_jitted.values()):
+        jitted.clear_cache()
+
+
+def _jit(function: Callable[..., Any], static: tuple[str, ...], is_program: bool) -> Any:
+    if (key := (function, static, is_program)) not in _jitted:
+
+        @functools.wraps(function)
+        def counted(*arrays: Any, **options: Any) -> Any:
+            global _num_programs
+            _num_programs += is_program
+            return function(*arrays, **options)
+
+        _jitted[key] = jax.jit(counted, static_argnames=static)
+    return _jitted[key]
+
+
+def _private_copy(x: Any) -> Any:
+    if type(x) is not np.ndarray:
+        return x
+    if x.nbytes < 2**16:
+        return x.copy()
+    copy = aligned_empty(x.shape, x.dtype)
+    copy[...] = x
+    return copy
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An array whose memory JAX can use without a copy of its own, which is slower than NumPy's."""
+    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % _ALIGNMENT)

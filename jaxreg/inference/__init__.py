@@ -1,0 +1,1 @@
+"""Standard errors, tests and influence, for one fit and its data."""

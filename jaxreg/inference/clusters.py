@@ -1,0 +1,74 @@
+"""Cluster labels as an order of the rows, so that no shape depends on their number."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxreg.design.mesh import gathered
+from jaxreg.errors import InputError
+from jaxreg.models.host import Values, namespace
+
+
+class Clusters(NamedTuple):
+    """The rows sorted by cluster."""
+
+    order: Int[Values, " n"]
+    # For each position in that order, whether a new cluster begins there.
+    starts: Bool[Values, " n"]
+    # For each row, whether it has a label.
+    labelled: Bool[Values, " n"]
+
+    def starts_at(self, position: Int[Array, " b"]) -> Bool[Array, " b"]:
+        starts: Array = self.starts.at[position].get(mode="fill", fill_value=False)
+        return starts
+
+    def codes(self) -> Int[Values, " n"]:
+        """Each row's cluster, numbered from 0."""
+        cluster = namespace(self.starts).cumsum(self.starts, dtype=np.int32)
+        if isinstance(cluster, jax.Array):
+            return jnp.zeros_like(cluster).at[self.order].set(cluster, unique_indices=True)
+        codes = np.empty_like(cluster)
+        codes[self.order] = cluster
+        return codes
+
+    def number(self, counted: Bool[Array, " n"], dtype: Any) -> Float[Array, ""]:
+        """How many clusters hold any of the counted rows."""
+        cluster = jnp.cumsum(self.starts, dtype=jnp.int32)
+        present = jnp.zeros(len(cluster), bool).at[cluster].max(counted[self.order])
+        return present.sum(dtype=dtype)
+
+
+def read_clusters(labels: Any, n: int) -> Clusters:
+    """Sort labels of any type. NumPy does it unless they are traced."""
+    if isinstance(labels, jax.Array):
+        labels = gathered(labels)
+    else:
+        # Left to itself, NumPy would read a missing value among strings as the text "nan".
+        labels = np.asarray(labels, dtype=None if hasattr(labels, "dtype") else object)
+    if labels.shape != (n,):
+        raise InputError(
+            f"clusters has shape {labels.shape}, but needs one label for each of {n} rows."
+        )
+    if labels.dtype == object:
+        labels = _codes(labels)
+    xp = namespace(labels)
+    order = xp.argsort(labels).astype(np.int32)
+    in_order = labels[order]
+    return Clusters(order, xp.pad(in_order[1:] != in_order[:-1], (1, 0)), labels == labels)
+
+
+def _codes(labels: np.ndarray) -> np.ndarray:
+    """A number for each distinct object, and NaN for None and for whatever is unequal to itself."""
+    codes = {
+        label: np.nan if label is None or _is_missing(label) else code
+        for code, label in enumerate(dict.fromkeys(labels))
+    }
+    return np.fromiter(map(codes.__getitem__, labels), float, len(labels))
+
+
+def _is_missing(label: Any) -> bool:
+    same = label == label
+    return not (isinstance(same, bool | np.bool_) and same)

@@ -1,0 +1,160 @@
+"""The result of inference: a table of estimates, and their covariance as a square root."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxreg.maths.losses import Params
+from jaxreg.models.host import Values, namespace, on_host
+
+Covariance = Literal["classical", "HC0", "HC1", "HC2", "HC3", "cluster"]
+
+UNCORRECTED = ("HC0", "HC1", "cluster")
+"""The robust covariances that do not allow for leverage."""
+# An error is unknown if more than this share of its variance lies in saturated directions.
+MAX_SATURATED_SHARE = 0.01
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Inference:
+    """Estimates with their errors, tests and intervals: a frozen pytree, made by :func:`infer`.
+
+    A model has ``m`` *outcomes*, each with an intercept and ``p`` coefficients: one for a single
+    response, one per response for several, K for one-vs-rest, and for softmax and baseline the
+    K - 1 contrasts with class 0. Where parameters form one vector, the *flat order* is outcome by
+    outcome with the intercept first, so coefficient ``j`` of outcome ``k`` is number
+    ``k * (p + 1) + 1 + j``. An aliased coefficient, or an intercept that was not fitted, keeps its
+    place with an estimate of 0 and NaN for the rest. An estimate that rests on a single row under
+    HC0 or HC1, or on a single cluster, has NaN for the rest too.
+
+    Attributes
+    ----------
+    estimate
+        The parameters, as a :class:`Params`. The next six have the same form.
+    se
+        Their standard errors.
+    statistic
+        ``estimate / se``.
+    p_value
+        Two-sided, for the hypothesis that the parameter is 0.
+    log_p_value
+        Its natural logarithm, which does not underflow.
+    conf_low
+        The lower end of the confidence interval.
+    conf_high
+        The upper end.
+    level
+        The coverage of the intervals.
+    nobs
+        The total frequency of the rows.
+    rank
+        How many parameters were estimated per outcome. For baseline, one number for each fit.
+    df_residual
+        ``nobs`` less the parameters of one fit. For baseline, one for each, on its own rows.
+    df_test
+        The degrees of freedom of the t tests. Infinite in a classifier, whose tests are normal.
+    dispersion
+        The residual variance of each linear response, and 1 in a classifier.
+    num_clusters
+        How many clusters have any weight, or 0 without clustering.
+    estimated
+        For each outcome's intercept and coefficients, whether it was estimated.
+    centre
+        A point near the rows of ``X``, or the origin if there is no intercept.
+    root
+        ``root @ root.T`` is the covariance when the intercept is replaced by the linear predictor
+        at ``centre``. Unlike :attr:`covariance`, this loses nothing on columns far from zero.
+    cov
+        The kind of covariance.
+    joint
+        Whether the covariance between outcomes is known.
+    bread
+        For HC0, HC1 and clusters: like ``root`` for the inverse Hessian, and then its part in the
+        directions that one row or cluster fits exactly. If there are none, it is zeros or None.
+    column_hashes
+        The fit's, for :func:`prediction_se` to check a frame against.
+
+    Examples
+    --------
+    >>> import jaxreg
+    >>> X, y = [[1.0], [2.0], [3.0], [4.0]], [1.0, 3.0, 2.0, 4.0]
+    >>> inference = jaxreg.infer(jaxreg.fit_linear(X, y), X, y)
+    >>> inference.covariance.round(4).tolist()
+    [[1.35, -0.45], [-0.45, 0.18]]
+    """
+
+    estimate: Params
+    se: Params
+    statistic: Params
+    p_value: Params
+    log_p_value: Params
+    conf_low: Params
+    conf_high: Params
+    level: Float[Values, "*batch"]
+    nobs: Float[Values, "*batch"]
+    rank: Float[Values, "..."]
+    df_residual: Float[Values, "..."]
+    df_test: Float[Values, "*batch"]
+    dispersion: Float[Values, "..."]
+    num_clusters: Float[Values, "*batch"]
+    estimated: Bool[Values, "*batch m q"]
+    centre: Float[Values, "*batch p"]
+    root: Float[Values, "*batch m q r"]
+    cov: Covariance = field(metadata={"static": True})
+    joint: bool = field(metadata={"static": True})
+    bread: Float[Values, "*batch 2 m q s"] | None = None
+    column_hashes: Int[Values, "*batch p"] | None = None
+
+    @property
+    def covariance(self) -> Float[Values, "*batch mq mq"]:
+        """The covariance of all the parameters, in the flat order. NaN where it is unknown."""
+        return _covariance(self.root, self.centre, self.estimated, self.joint, self.bread)
+
+
+def uncentred(
+    root: Float[Values, "*batch m q r"], centre: Float[Values, "*batch p"]
+) -> Float[Values, "*batch m q r"]:
+    """Move the intercept's row of a covariance's root from ``centre`` back to the origin."""
+    intercept = root[..., :1, :] - centre[..., None, None, :] @ root[..., 1:, :]
+    return namespace(root).concatenate([intercept, root[..., 1:, :]], axis=-2)
+
+
+def norm(x: Float[Values, "... r"]) -> Float[Values, "..."]:
+    """Scaled, so that a length whose square would overflow or underflow survives."""
+    xp = namespace(x)
+    largest = xp.maximum(abs(x).max(-1), xp.finfo(x.dtype).tiny)
+    return largest * xp.linalg.norm(x / largest[..., None], axis=-1)
+
+
+def is_saturated(bread: Float[Values, "2 ... s"]) -> Bool[Values, "..."]:
+    """Whether these combinations of the rows of `Inference.bread` rest on one row or cluster."""
+    return norm(bread[1]) > MAX_SATURATED_SHARE**0.5 * norm(bread[0])
+
+
+def has_error(estimated: Values, centre: Values, bread: Values) -> Bool[Values, "*batch m q"]:
+    if bread is None:
+        return estimated
+    return estimated & ~is_saturated(uncentred(namespace(bread).moveaxis(bread, -4, 0), centre))
+
+
+def stacked(params: Params) -> Float[Values, "m q"]:
+    """One row for each outcome, with the intercept first."""
+    rows = namespace(params.coef).concatenate([params.intercept[None], params.coef])
+    return rows.reshape(len(rows), -1).T
+
+
+@on_host
+def _covariance(
+    root: Values, centre: Values, estimated: Values, joint: Values, bread: Values
+) -> Values:
+    xp, estimated = namespace(root), has_error(estimated, centre, bread)
+    *batch, m, q, r = root.shape
+    root = xp.where(estimated[..., None], uncentred(root, centre), xp.nan)
+    root = root.reshape(*batch, m * q, r)
+    outcome = np.arange(m * q) // q
+    known = (outcome[:, None] == outcome) | (joint != 0)
+    return xp.where(known, root @ root.mT, xp.nan)

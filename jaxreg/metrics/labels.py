@@ -1,0 +1,210 @@
+"""Metrics of predicted classes."""
+
+import math
+from typing import Literal, NamedTuple, get_args
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxreg.errors import InputError
+from jaxreg.metrics.rows import Rows, totals
+from jaxreg.models.host import Values, namespace, on_host
+
+Average = Literal["binary", "macro", "weighted", None]
+
+# A confusion matrix grows with the square of this, and labels so large are usually identifiers.
+_MOST_INFERRED_CLASSES = 4096
+
+
+class ClassScores(NamedTuple):
+    """What a confusion matrix says about each class, and about all of them.
+
+    Attributes
+    ----------
+    precision
+        For each class, the share of the rows predicted to be in it that are.
+    recall
+        For each class, the share of its rows that were predicted to be in it.
+    f1
+        The harmonic mean of the two.
+    support
+        The weight of the rows that are truly in each class.
+    accuracy
+        The share of all rows that were classified rightly.
+
+    Examples
+    --------
+    >>> from jaxreg import metrics
+    >>> metrics.classification_scores([[3, 1], [2, 4]]).support.tolist()
+    [4.0, 6.0]
+    """
+
+    precision: Float[Values, "*batch K"]
+    recall: Float[Values, "*batch K"]
+    f1: Float[Values, "*batch K"]
+    support: Float[Values, "*batch K"]
+    accuracy: Float[Values, "*batch"]
+
+
+@on_host
+def confusion_matrix(
+    y: Values, predicted: Values, num_classes: int | None = None, *, weights: Values | None = None
+) -> Float[Values, "K K"]:
+    """The weight of the rows with each true class (row) and predicted class (column).
+
+    ``num_classes`` is needed under a trace, and above 4,096 classes.
+
+    Examples
+    --------
+    >>> from jaxreg import metrics
+    >>> metrics.confusion_matrix([0, 0, 1, 1], [0, 1, 1, 1]).tolist()
+    [[1.0, 1.0], [0.0, 2.0]]
+    """
+    rows = Rows(y, predicted, weights)
+    if num_classes is None and rows.xp is not np:
+        raise InputError("num_classes is needed when the labels are traced.")
+    if num_classes is not None and not (
+        isinstance(num_classes, int | np.integer) and num_classes >= 2
+    ):
+        raise InputError(f"num_classes is {num_classes!r}, but must be an integer, at least 2.")
+    y = rows.labels("y", y, num_classes or _MOST_INFERRED_CLASSES)
+    predicted = rows.labels("predicted", predicted, num_classes or _MOST_INFERRED_CLASSES)
+    size = int(num_classes or max(y.max(), predicted.max(), 1) + 1)
+    cell = y.astype(int) * size + predicted.astype(int)
+    return totals(cell, rows.weights, size**2).reshape(size, size)
+
+
+@on_host
+def classification_scores(confusion: Values) -> ClassScores:
+    """Precision, recall, F1, support and accuracy, from a :func:`confusion_matrix`.
+
+    Examples
+    --------
+    >>> from jaxreg import metrics
+    >>> scores = metrics.classification_scores([[3, 1], [2, 4]])
+    >>> scores.precision.tolist(), float(scores.accuracy)
+    ([0.6, 0.8], 0.7)
+    """
+    if confusion.ndim != 2 or confusion.shape[0] != confusion.shape[1]:
+        raise InputError(f"confusion has shape {confusion.shape}, but must be square.")
+    right = namespace(confusion).diagonal(confusion)
+    support, called = confusion.sum(1), confusion.sum(0)
+    return ClassScores(
+        precision=right / called,
+        recall=right / support,
+        f1=2 * right / (support + called),
+        support=support,
+        accuracy=right.sum() / support.sum(),
+    )
+
+
+@on_host
+def accuracy(y: Values, predicted: Values, *, weights: Values | None = None) -> Float[Values, ""]:
+    """The share of rows whose predicted class is the true one.
+
+    Examples
+    --------
+    >>> from jaxreg import metrics
+    >>> float(metrics.accuracy([0, 1, 2], [0, 1, 1], weights=[2, 1, 1]))
+    0.75
+    """
+    rows = Rows(y, predicted, weights)
+    right = rows.labels("y", y, math.inf) == rows.labels("predicted", predicted, math.inf)
+    return rows.mean(right)
+
+
+@on_host
+def precision(
+    y: Values,
+    predicted: Values,
+    num_classes: int | None = None,
+    *,
+    average: Average = "binary",
+    weights: Values | None = None,
+) -> Float[Values, "..."]:
+    """Of the rows predicted to be in a class, the share that are.
+
+    Parameters
+    ----------
+    y, predicted
+        True and predicted classes, shape ``(n,)``.
+    num_classes
+        Needed under a trace, unless ``average`` is ``"binary"``.
+    average
+        ``"binary"`` reports class 1 of two, ``None`` every class, ``"macro"`` their mean, and
+        ``"weighted"`` their mean weighted by each class's true size.
+    weights
+        Frequencies, shape ``(n,)``.
+
+    Examples
+    --------
+    >>> from jaxreg import metrics
+    >>> float(metrics.precision([0, 0, 0, 1], [0, 0, 1, 1]))
+    0.5
+    """
+    return _averaged("precision", y, predicted, num_classes, average, weights)
+
+
+@on_host
+def recall(
+    y: Values,
+    predicted: Values,
+    num_classes: int | None = None,
+    *,
+    average: Average = "binary",
+    weights: Values | None = None,
+) -> Float[Values, "..."]:
+    """Of the rows in a class, the share predicted to be. Arguments as for :func:`precision`.
+
+    Examples
+    --------
+    >>> from jaxreg import metrics
+    >>> metrics.recall([0, 1, 2, 2], [0, 1, 1, 2], average=None).tolist()
+    [1.0, 1.0, 0.5]
+    """
+    return _averaged("recall", y, predicted, num_classes, average, weights)
+
+
+@on_host
+def f1(
+    y: Values,
+    predicted: Values,
+    num_classes: int | None = None,
+    *,
+    average: Average = "binary",
+    weights: Values | None = None,
+) -> Float[Values, "..."]:
+    """The harmonic mean of precision and recall. Arguments as for :func:`precision`.
+
+    Examples
+    --------
+    >>> from jaxreg import metrics
+    >>> float(metrics.f1([0, 1, 1, 1], [0, 0, 0, 1]))
+    0.5
+    """
+    return _averaged("f1", y, predicted, num_classes, average, weights)
+
+
+def _averaged(
+    name: str,
+    y: Values,
+    predicted: Values,
+    num_classes: int | None,
+    average: Average,
+    weights: Values | None,
+) -> Float[Values, "..."]:
+    if average not in get_args(Average):
+        raise InputError(f"average is {average!r}, but must be one of {get_args(Average)}.")
+    xp = namespace(y)
+    if average == "binary" and xp is not np:
+        num_classes = num_classes or 2
+    scores = classification_scores(confusion_matrix(y, predicted, num_classes, weights=weights))
+    values, support = getattr(scores, name), scores.support
+    if average == "binary" and len(values) > 2:
+        raise InputError(
+            f"average='binary' needs classes 0 and 1, but these run to {len(values) - 1}. "
+            "Pass average=None, 'macro' or 'weighted'."
+        )
+    if average == "weighted":
+        return xp.where(support == 0, 0, support * values).sum() / support.sum()
+    return {"binary": values[1], "macro": values.mean(), None: values}[average]

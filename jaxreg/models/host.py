@@ -1,0 +1,107 @@
+"""One body of code for two array libraries: NumPy when concrete, ``jax.numpy`` under a trace.
+
+Metrics and tail probabilities are little arithmetic on arrays of ever-changing length. Compiling
+them would take a thousand times as long as running them, and XLA sorts slowly on a CPU.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreg.backend.programs import is_traced
+from jaxreg.errors import InputError
+from jaxreg.labels import check_columns, check_rows
+from jaxreg.models.arrays import as_numbers
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+Values: TypeAlias = Any
+"""A NumPy array or a JAX one."""
+
+_STATIC = ("average", "bins", "num_classes", "strategy")
+
+
+def namespace(x: Values) -> Any:
+    """The library that holds ``x``."""
+    return jnp if isinstance(x, jax.Array) else np
+
+
+def on_host(function: Callable[P, T]) -> Callable[P, T]:
+    """Pass ``function`` arrays of one library and, Booleans aside, of one floating-point type.
+
+    A concrete call computes in NumPy's float64, and answers in the caller's precision and library.
+    """
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        check_rows(**bound.arguments)
+        check_columns(bound.arguments.get("inference"), bound.arguments.get("X"))
+        given = {k: _read(k, v) for k, v in bound.arguments.items() if k not in _STATIC}
+        leaves = jax.tree.leaves(given)
+
+        def call(xp: Any, dtype: Any) -> T:
+            arrays = jax.tree.map(lambda x: _convert(xp, x, dtype), given)
+            return cast(Callable[..., T], function)(**{**bound.arguments, **arrays})
+
+        if is_traced(leaves):
+            with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
+                return call(jnp, jax.dtypes.canonicalize_dtype(_precision(leaves)))
+        with np.errstate(all="ignore"):
+            return _as_given(call(np, np.float64), leaves)
+
+    return wrapper
+
+
+def _read(name: str, value: Any) -> Any:
+    """Read lists and data frames as arrays of numbers, and leave pytrees alone."""
+    is_sequence = type(value) in (list, tuple, range, str)
+    if isinstance(value, jax.Array) or not (is_sequence or hasattr(value, "__array__")):
+        return value
+    return as_numbers(name, value)
+
+
+def _convert(xp: Any, x: Any, dtype: Any) -> Values:
+    is_boolean = getattr(x, "dtype", None) == np.bool_
+    return xp.asarray(x, dtype=None if is_boolean else dtype)
+
+
+def _precision(leaves: list[Any]) -> Any:
+    """The widest floating-point type given, at least single. Python's numbers have no say."""
+    sizes = [
+        x.dtype.itemsize
+        for x in leaves
+        if hasattr(x, "dtype")
+        and jnp.issubdtype(x.dtype, jnp.floating)
+        and not getattr(x, "weak_type", False)
+    ]
+    if sizes:
+        return np.float64 if max(sizes) >= 8 else np.float32
+    from_jax = any(isinstance(x, jax.Array) for x in leaves)
+    return jax.dtypes.canonicalize_dtype(np.float64) if from_jax else np.float64
+
+
+def _as_given(result: T, leaves: list[Any]) -> T:
+    dtype = _precision(leaves)
+    from_jax = any(isinstance(x, jax.Array) for x in leaves)
+    to_jax = from_jax and jax.dtypes.canonicalize_dtype(dtype) == dtype
+
+    result = jax.tree.map(lambda x: _convert(np, x, dtype)[()], result)
+    return cast(T, jax.device_put(result)) if to_jax else result
+
+
+def nan_unless(holds: Values, complaint: Callable[[], str]) -> Values:
+    """Refuse a concrete failure. Under a trace, give a factor of NaN for it, and otherwise 1."""
+    if isinstance(holds, jax.Array):
+        return jnp.where(holds, 1.0, jnp.nan)
+    if not np.all(holds):
+        raise InputError(complaint())
+    return 1.0

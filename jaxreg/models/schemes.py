@@ -1,0 +1,163 @@
+"""How a model's outputs split into fits and combine into predictions; and the models by name."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import ClassVar, Literal, NamedTuple, Self
+
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxreg.backend import xp
+from jaxreg.maths.families import Bernoulli, Categorical, Family, Gaussian
+from jaxreg.maths.links import plain_log_sigmoid
+
+SchemeName = Literal["softmax", "one_vs_rest", "baseline"]
+ModelName = Literal["linear", "logistic", SchemeName]
+
+
+class Targets(NamedTuple):
+    """What a fit needs of each row, beside its features."""
+
+    y: Array
+    weights: Float[Array, " n"] | None
+    offset: Float[Array, "n K"] | None
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """One fit, of one response."""
+
+    # That of each fit.
+    family: Family
+    # The shape of one row's logits: () or (K,).
+    outputs: tuple[int, ...] = ()
+
+    # Whether y is a label from 0 to K - 1, and whether it may have a column for each output.
+    is_multiclass: ClassVar[bool] = False
+    takes_columns: ClassVar[bool] = False
+    # Whether only differences of the logits matter, so that tables show contrasts with class 0.
+    is_relative: ClassVar[bool] = False
+    # Whether each fit has rows of its own.
+    has_own_rows: ClassVar[bool] = False
+
+    def sized(self, outputs: tuple[int, ...]) -> Self:
+        return replace(self, outputs=outputs)
+
+    @property
+    def responses(self) -> Family:
+        """The family that says what y may be, and scores predictions of it."""
+        return Categorical(self.outputs[0]) if self.is_multiclass else self.family
+
+    @property
+    def num_classes(self) -> int | None:
+        return self.responses.num_classes
+
+    @property
+    def has_separate_fits(self) -> bool:
+        return bool(self.outputs)
+
+    @property
+    def fit_numbers(self) -> np.ndarray:
+        """The k of each separate fit, or a lone 0."""
+        return np.arange(self.outputs[0] if self.has_separate_fits else 1, dtype=np.int32)
+
+    def targets(self, k: Array, targets: Targets) -> Targets:
+        """The rows as fit k sees them."""
+        return targets
+
+    def column(self, k: Array, values: Array) -> Array:
+        """Fit k's part of something that has a column for each output."""
+        return values[:, k, None] if self.has_separate_fits else values
+
+    def join(self, columns: Float[Array, "d fits"]) -> Float[Array, "d K"]:
+        """A column for each output, from a column for each fit."""
+        return columns
+
+    def joint_logits(self, z: Float[Array, "n K"]) -> Float[Array, "n K"]:
+        """The fits' logits, as `responses` takes them."""
+        return z
+
+    def mean(self, z: Float[Array, "n K"]) -> Float[Array, "n K"]:
+        """The expected responses, or the probabilities."""
+        return self.responses.mean(self.joint_logits(z))
+
+    def _offset(self, k: Array, offset: Array | None) -> Array | None:
+        return None if offset is None else self.column(k, offset)
+
+
+class Responses(Scheme):
+    """A fit for each column of y, if it has columns."""
+
+    takes_columns = True
+
+    def targets(self, k: Array, targets: Targets) -> Targets:
+        y, weights, offset = targets
+        return Targets(y[:, k], weights, self._offset(k, offset)) if self.outputs else targets
+
+
+class Softmax(Scheme):
+    """One fit, with a logit for each class."""
+
+    is_multiclass = is_relative = True
+
+    def sized(self, outputs: tuple[int, ...]) -> Self:
+        return replace(self, family=Categorical(outputs[0]), outputs=outputs)
+
+    @property
+    def has_separate_fits(self) -> bool:
+        return False
+
+
+class OneVsRest(Scheme):
+    """A binary fit of each class against all the others."""
+
+    is_multiclass = True
+
+    def targets(self, k: Array, targets: Targets) -> Targets:
+        y, weights, offset = targets
+        # A stray label becomes NaN, and keeps its weight, so that the binary fit refuses it.
+        is_own = (y == k.astype(y.dtype)).astype(y.dtype)
+        y = xp.where(self.responses.accepts(y), is_own, xp.nan)
+        return Targets(y, weights, self._offset(k, offset))
+
+    def joint_logits(self, z: Float[Array, "n K"]) -> Float[Array, "n K"]:
+        return plain_log_sigmoid(z)
+
+
+class Baseline(OneVsRest):
+    """A binary fit of each class against class 0, on those two classes' rows."""
+
+    is_relative = has_own_rows = True
+
+    @property
+    def fit_numbers(self) -> np.ndarray:
+        return super().fit_numbers[1:]
+
+    def targets(self, k: Array, targets: Targets) -> Targets:
+        own = super().targets(k, targets)
+        weights = xp.ones_like(own.y) if own.weights is None else own.weights
+        return own._replace(weights=xp.where((own.y != 0) | (targets.y == 0), weights, 0))
+
+    def column(self, k: Array, values: Array) -> Array:
+        return values[:, k, None] - values[:, :1]
+
+    def join(self, columns: Float[Array, "d fits"]) -> Float[Array, "d K"]:
+        return xp.prepend(0, columns, axis=1)
+
+    def joint_logits(self, z: Float[Array, "n K"]) -> Float[Array, "n K"]:
+        return z
+
+
+# A family needs only its line here, to be fitted, predicted, tested, tuned, resampled and streamed.
+MODELS: dict[str, Scheme] = {
+    "linear": Responses(Gaussian()),
+    "logistic": Scheme(Bernoulli()),
+    "softmax": Softmax(Categorical(2)),
+    "one_vs_rest": OneVsRest(Bernoulli()),
+    "baseline": Baseline(Bernoulli()),
+}
+
+
+@lru_cache(64)
+def scheme_for(model: str, outputs: tuple[int, ...]) -> Scheme:
+    return MODELS[model].sized(outputs)

@@ -1,0 +1,238 @@
+"""Permutation tests, of all the columns or of some given the others."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from jaxreg.backend.programs import is_traced
+from jaxreg.errors import InputError, SeparationError
+from jaxreg.labels import check_per_column, check_rows
+from jaxreg.models.call import Call, Options, read_call
+from jaxreg.models.diagnosis import listed
+from jaxreg.models.host import Values, namespace
+from jaxreg.models.inputs import read_features
+from jaxreg.models.result import Fit
+from jaxreg.models.schemes import ModelName, SchemeName
+from jaxreg.models.values import check_values
+from jaxreg.precision import run_in
+from jaxreg.resampling.calls import fit_null, unsharded, with_precisions
+from jaxreg.resampling.chunks import chunk_size, over_chunks, read_count
+from jaxreg.resampling.draws import are_counts, list_rows, listed_length, read_key
+from jaxreg.resampling.scores import Null, score_statistic, survey_null
+from jaxreg.solvers.plan import MAX_HESSIAN_SIZE
+
+_MAX_ELEMENTS = 2**28
+
+
+class PermutationTest(NamedTuple):
+    """The result of :func:`permutation_test`.
+
+    Attributes
+    ----------
+    statistic
+        The score statistic for adding the tested columns. In a linear model it is the number of
+        observations times the share of the residual sum of squares that they explain.
+    df
+        How many coefficients are tested, not counting those of collinear columns.
+    p_value
+        The share of the statistics, the observed one included, that are at least as large as it.
+    null
+        The statistic under each permutation.
+
+    Examples
+    --------
+    >>> import jax, jaxreg
+    >>> X, y = [[1.0], [2.0], [3.0], [4.0]], [1.0, 3.0, 2.0, 4.0]
+    >>> test = jaxreg.permutation_test(jax.random.key(0), X, y, "linear")
+    >>> print(f"{test.statistic:.2f} {test.df} {test.p_value:.1f}", test.null.shape)
+    2.56 1 0.3 (9999,)
+    """
+
+    statistic: Float[Array, ""]
+    df: Int[Array, ""]
+    p_value: Float[Array, ""]
+    null: Float[Array, " permutations"]
+
+
+def permutation_test(
+    key: PRNGKeyArray,
+    X: ArrayLike,
+    y: ArrayLike,
+    model: ModelName | None = None,
+    columns: Any = None,
+    permutations: int = 9999,
+    *,
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    intercept: bool = True,
+    num_classes: int | None = None,
+) -> PermutationTest:
+    """Test whether some columns say anything about ``y`` that the other columns do not.
+
+    The part of the tested columns that the others do not explain is shuffled among the rows. With
+    no others, the test is exact in a sample of any size. Only the model without the tested columns
+    is fitted, so no permutation can fail, and those columns may separate the classes.
+
+    Parameters
+    ----------
+    key
+        A JAX random key.
+    X, y
+        The data, with independent rows and one response.
+    model
+        ``"linear"``, ``"logistic"`` or a multiclass scheme. The schemes all ask the same question,
+        and get the softmax test. The default is as in :func:`fit_path`.
+    columns
+        The number of the column to test, or several numbers, or a mask. The default is all.
+    permutations
+        The number of shuffles. The smallest possible p-value is ``1 / (permutations + 1)``.
+    weights
+        Whole frequencies: a row of weight 3 is shuffled as three rows. If they are traced, they
+        may add up to no more than the number of rows.
+    offset, intercept, num_classes
+        As in the fitters.
+
+    Raises
+    ------
+    InputError, SeparationError, ConvergenceError
+        If the fit without the tested columns fails, or they add nothing to the others, or there
+        are as many parameters as observations. A trace gives NaN instead.
+
+    Examples
+    --------
+    >>> import jax, numpy as np, jaxreg
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.normal(size=(200, 2))
+    >>> y = X[:, 0] + rng.normal(size=200)
+    >>> for columns in (0, 1):
+    ...     test = jaxreg.permutation_test(jax.random.key(0), X, y, "linear", columns)
+    ...     print(test.p_value < 0.001)
+    True
+    False
+    """
+    key, permutations = read_key(key), read_count("permutations", permutations)
+    model = "softmax" if isinstance(model, str) and model in get_args(SchemeName) else model
+    X, y, weights, offset = map(unsharded, (X, y, weights, offset))
+    check_rows(X=X, y=y, weights=weights, offset=offset)
+    if getattr(columns, "dtype", None) == np.bool_:
+        check_per_column(X, columns=columns)
+    options = Options(weights=weights, offset=offset, intercept=intercept)
+    call = read_call(model, read_features(X), y, options, num_classes)
+    if call.spec.model == "linear" and call.spec.outputs:
+        raise InputError("y must be one response. To test each of several, use jax.vmap.")
+    tested, traced = _read_columns(columns, call.inputs.X.shape[1]), is_traced(key, call.inputs)
+    if not traced:
+        check_values(call.inputs, call.spec)
+    call, frequencies = with_precisions(call.compiled(traced), None)
+    rows, is_valid = _observations(call, frequencies, tested)
+    fit = _fit_without(call, tested, traced)
+
+    def test() -> PermutationTest:
+        null = survey_null(call.inputs, fit, rows, is_valid, tuple(tested.tolist()), call.spec)
+        if not traced:
+            _refuse_degenerate(null)
+        size = chunk_size(permutations, null.tested.size * null.slopes.shape[1] ** 2)
+        members, description = np.arange(permutations), None if traced else "Permutations"
+        shuffled = over_chunks(partial(_chunk, key, null), members, size, description)
+        return _conclude(null, shuffled)  # type: ignore[no-any-return]
+
+    return test() if traced else run_in(call.spec.dtype, test)
+
+
+def _read_columns(columns: Any, p: int) -> Bool[np.ndarray, " p"]:
+    if isinstance(columns, jax.core.Tracer):
+        raise InputError("columns must be fixed, and not traced.")
+    chosen = np.arange(p) if columns is None else np.atleast_1d(columns)
+    if chosen.dtype == bool and chosen.shape == (p,):
+        chosen = np.flatnonzero(chosen)
+    if not chosen.size:
+        raise InputError("There is no column to test.")
+    if (
+        chosen.ndim > 1
+        or chosen.dtype.kind not in "iu"
+        or not np.all((-p <= chosen) & (chosen < p))
+    ):
+        raise InputError(
+            f"columns must be numbers from 0 to {p - 1}, or a mask of {p}, but is {columns!r}."
+        )
+    return np.isin(np.arange(p), chosen % p)
+
+
+def _observations(
+    call: Call, frequencies: Any, tested: np.ndarray
+) -> tuple[Int[Values, " length"], Bool[Values, ""]]:
+    """The row of each observation to shuffle, then padding; and whether that list is right."""
+    (n, p), k = call.inputs.X.shape, call.spec.family.num_free
+    counts = np.ones(n) if frequencies is None else frequencies
+    is_valid = are_counts(counts, "Rows with other weights cannot be exchanged.")
+    length = listed_length(counts.round().sum(), n) if namespace(counts) is np else n
+    elements = length * max(p, int(tested.sum()) * k * k)
+    if (p + 1) * k > MAX_HESSIAN_SIZE or elements > _MAX_ELEMENTS:
+        raise InputError(
+            f"A permutation test is limited to {MAX_HESSIAN_SIZE:,} parameters and arrays of "
+            f"{_MAX_ELEMENTS:,} numbers, and this one needs {(p + 1) * k:,} and {elements:,}. "
+            "With so many observations, wald_test is accurate."
+        )
+    return list_rows(counts, length), is_valid & (counts.round().sum() <= length)
+
+
+def _fit_without(call: Call, tested: np.ndarray, traced: bool) -> Fit:
+    """The null model, with coefficients of 0 for the tested columns."""
+    X, others = call.inputs.X, np.flatnonzero(~tested)
+    # A fit needs an intercept or a column, and one of zeros stands for none.
+    kept = X[:, others] if others.size or call.spec.intercept else np.zeros((len(X), 1), np.float32)
+    try:
+        fit = fit_null(call._replace(inputs=call.inputs._replace(X=kept)), traced)
+    except SeparationError as error:
+        if not error.columns:
+            raise
+        columns = others[list(error.columns)].tolist()
+        raise SeparationError(
+            f"The classes are separated by {listed('column', columns)} of X, so the model without "
+            "the tested columns has no estimate. Test those columns too, or drop them.",
+            tuple(columns),
+            error.classes,
+        ) from None
+    xp = jnp if traced else np
+    position = np.where(tested, len(fit.coef), np.cumsum(~tested) - 1)
+    coef = xp.pad(xp.asarray(fit.coef), [(0, 1), (0, 0)][: fit.coef.ndim])[position]
+    return replace(fit, params=fit.params._replace(coef=coef))
+
+
+def _refuse_degenerate(null: Null) -> None:
+    if not null.df:
+        raise InputError("The tested columns are constant or repeat the others: there is no test.")
+    if not null.is_valid:
+        raise InputError(
+            f"The test needs more observations than parameters, and X has rank {int(null.rank)} "
+            f"on {int(null.used.sum())} observations, or too near a lower rank to tell."
+        )
+
+
+@jax.jit
+def _chunk(key: PRNGKeyArray, null: Null, members: Int[Array, " size"]) -> Float[Array, " size"]:
+    def shuffled(number: Array) -> Array:
+        order = jax.random.permutation(jax.random.fold_in(key, number), len(null.used))
+        # The observations come first in the list, so dropping the padding leaves their shuffle.
+        is_used = null.used[order]
+        place = jnp.where(is_used, jnp.cumsum(is_used) - 1, len(order))
+        order = jnp.zeros_like(order).at[place].set(order, mode="drop")
+        return score_statistic(null, null.tested[order])
+
+    return jax.vmap(shuffled)(members)
+
+
+@jax.jit
+def _conclude(null: Null, shuffled: Float[Array, " permutations"]) -> PermutationTest:
+    observed = score_statistic(null, null.tested)
+    # Discrete data tie often, and a tie must not be lost to rounding.
+    least = observed - np.finfo(observed.dtype).eps ** 0.5 * (1 + observed)
+    extreme = (~(shuffled < least)).sum().astype(observed.dtype)
+    valid = jnp.where(null.is_valid & ~jnp.isnan(observed), jnp.ones_like(observed), jnp.nan)
+    p_value = (1 + extreme) / (1 + len(shuffled))
+    return PermutationTest(observed * valid, null.df, p_value * valid, shuffled * valid)
