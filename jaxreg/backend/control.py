@@ -14,7 +14,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool
 
-from jaxreg.backend.xp import either, holds_jax, is_jax
+from jaxreg.backend.xp import either, holds_jax, is_jax, set_at, where
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -34,6 +34,15 @@ def while_loop(goes_on: Callable[[T], Any], step: Callable[[T], T], state: T) ->
         return lax.while_loop(goes_on, step, state)
     while goes_on(state):
         state = step(state)
+    return state
+
+
+def repeat(times: Any, step: Callable[[Any, T], T], state: T) -> T:
+    """`step(index, state)`, a number of times that may be traced."""
+    if holds_jax((times, state)):
+        return cast(T, lax.fori_loop(0, times, step, state))
+    for index in range(times):
+        state = step(index, state)
     return state
 
 
@@ -67,6 +76,42 @@ def vmap(function: Callable[..., T], in_axes: Any = 0, out_axes: int = 0) -> Cal
         return cast(T, _stack(results, out_axes))
 
     return mapped
+
+
+def vectorised(function: Callable[..., T]) -> Callable[..., T]:
+    """`vmap` of a function that broadcasts, so that NumPy can take all the members at once."""
+    return cast(Callable[..., T], either(function, jax.vmap(function)))
+
+
+def in_lockstep(
+    goes_on: Callable[[T], Bool[Array, " b"]], step: Callable[[A, T], T], members: A, state: T
+) -> T:
+    """A loop for each member along the first axis, whose steps are taken together.
+
+    An array of `members` may have one entry for all. NumPy steps only the members that go on.
+    """
+    if holds_jax(state):
+
+        def advance(state: T) -> T:
+            return select_members(goes_on(state), step(members, state), state)
+
+        return lax.while_loop(lambda state: goes_on(state).any(), advance, state)
+    while (active := goes_on(state)).any():
+        if active.all():
+            state = step(members, state)
+        else:
+            some = step(*jax.tree.map(lambda x: x[active] if len(x) > 1 else x, (members, state)))
+            state = jax.tree.map(lambda old, new: set_at(old, active, new), state, some)
+    return state
+
+
+def select_members(flags: Bool[Array, " b"], chosen: T, otherwise: T) -> T:
+    """`select` for each member along the first axis."""
+
+    def pick(a: Array, b: Array) -> Array:
+        return where(flags.reshape(-1, *[1] * (a.ndim - 1)), a, b)
+
+    return cast(T, jax.tree.map(pick, chosen, otherwise))
 
 
 def _unstack(stacked: T, axis: int = 0) -> list[T]:

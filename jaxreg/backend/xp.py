@@ -152,6 +152,14 @@ def _largest(x: np.ndarray, count: int) -> np.ndarray:
     return np.argsort(-x, kind="stable")[:count].astype(np.int32)
 
 
+def _segment_sum(values: np.ndarray, segments: np.ndarray, count: int) -> np.ndarray:
+    """Each run of rows in one segment is summed first, as `add.at` is slow."""
+    starts = np.flatnonzero(_prepend(True, segments[1:] != segments[:-1]))
+    totals = np.zeros((count, *values.shape[1:]), values.dtype)
+    np.add.at(totals, segments[starts], np.add.reduceat(values, starts))
+    return totals
+
+
 # GPUs would otherwise round float32 operands to TF32's ten bits.
 matmul = either(np.matmul, partial(jnp.matmul, precision=lax.Precision.HIGHEST))
 einsum = either(
@@ -173,3 +181,9 @@ prepend = either(_prepend, _prepend_in_jax)
 row_major = either(np.ascontiguousarray, _row_major_in_jax)
 # The positions of the largest few. XLA's CPU kernel for this is fast in float32 only.
 largest = either(_largest, lambda x, count: lax.top_k(x.astype(jnp.float32), count)[1])
+segment_sum = either(_segment_sum, jax.ops.segment_sum)
+# The positions of at most so many true flags. JAX pads them with zeros.
+first_true = either(
+    lambda flags, count: np.flatnonzero(flags)[:count],
+    lambda flags, count: jnp.flatnonzero(flags, size=count),
+)

@@ -215,6 +215,11 @@ def two_sided_log_p(t: Values, df: Values) -> Float[Values, "..."]:
     return log_tail(2 * xp.log(xp.abs(t)), xp.full_like(df, 0.5), df / 2)
 
 
+def two_sided_critical_value(level: Values, df: Values) -> Float[Values, "..."]:
+    """The t with P(|T| < t) = level."""
+    return t_isf(namespace(level).where((level > 0) & (level < 1), 1 - level, np.nan) / 2, df)
+
+
 def _scaled_f_logsf(x: Values, scale: Values, df1: Values, df2: Values) -> Float[Values, "..."]:
     """ln P(scale F > x)."""
     xp = namespace(x)

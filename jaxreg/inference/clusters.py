@@ -3,42 +3,35 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxreg.backend import xp
 from jaxreg.design.mesh import gathered
 from jaxreg.errors import InputError
-from jaxreg.models.host import Values, namespace
 
 
 class Clusters(NamedTuple):
     """The rows sorted by cluster."""
 
-    order: Int[Values, " n"]
+    order: Int[Array, " n"]
     # For each position in that order, whether a new cluster begins there.
-    starts: Bool[Values, " n"]
+    starts: Bool[Array, " n"]
     # For each row, whether it has a label.
-    labelled: Bool[Values, " n"]
+    labelled: Bool[Array, " n"]
 
     def starts_at(self, position: Int[Array, " b"]) -> Bool[Array, " b"]:
-        starts: Array = self.starts.at[position].get(mode="fill", fill_value=False)
-        return starts
+        return xp.take(self.starts, position, mode="clip") & (position < len(self.starts))
 
-    def codes(self) -> Int[Values, " n"]:
+    def codes(self) -> Int[Array, " n"]:
         """Each row's cluster, numbered from 0."""
-        cluster = namespace(self.starts).cumsum(self.starts, dtype=np.int32)
-        if isinstance(cluster, jax.Array):
-            return jnp.zeros_like(cluster).at[self.order].set(cluster, unique_indices=True)
-        codes = np.empty_like(cluster)
-        codes[self.order] = cluster
-        return codes
+        cluster = self.starts.cumsum(dtype=np.int32)
+        return xp.set_at(cluster, self.order, cluster)
 
     def number(self, counted: Bool[Array, " n"], dtype: Any) -> Float[Array, ""]:
         """How many clusters hold any of the counted rows."""
-        cluster = jnp.cumsum(self.starts, dtype=jnp.int32)
-        present = jnp.zeros(len(cluster), bool).at[cluster].max(counted[self.order])
-        return present.sum(dtype=dtype)
+        cluster, n = self.starts.cumsum(dtype=np.int32), len(counted)
+        return (xp.segment_sum(counted[self.order].astype(dtype), cluster, n) > 0).sum(dtype=dtype)
 
 
 def read_clusters(labels: Any, n: int) -> Clusters:
@@ -54,10 +47,9 @@ def read_clusters(labels: Any, n: int) -> Clusters:
         )
     if labels.dtype == object:
         labels = _codes(labels)
-    xp = namespace(labels)
     order = xp.argsort(labels).astype(np.int32)
     in_order = labels[order]
-    return Clusters(order, xp.pad(in_order[1:] != in_order[:-1], (1, 0)), labels == labels)
+    return Clusters(order, xp.prepend(False, in_order[1:] != in_order[:-1]), labels == labels)
 
 
 def _codes(labels: np.ndarray) -> np.ndarray:

@@ -3,17 +3,15 @@
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxreg.backend.xp import einsum
-from jaxreg.inference.information import Information, Sample
+from jaxreg.backend import xp
+from jaxreg.inference.call import read, run
+from jaxreg.inference.information import Estimate, Fits, Information
 from jaxreg.inference.leverage import leverage
-from jaxreg.inference.sample import read, run
+from jaxreg.inference.sample import Sample
 from jaxreg.inference.terms import Terms, on_shards, scan_rows
 from jaxreg.maths.families import Family
-from jaxreg.maths.losses import is_class
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
 
@@ -66,40 +64,48 @@ def influence(
     >>> jaxreg.influence(jaxreg.fit_linear(X, y), X, y).cooks_distance.round(4).tolist()
     [0.3889, 0.2755, 0.2755, 0.3889]
     """
-    return run(_influence, read(fit, X, y, weights, offset, var_weights), per_row=True)
+    given = read(fit, X, y, weights, offset, var_weights)
+    return given.spec.returned(run(_influence, given, per_row=True))
 
 
 def _influence(
-    sample: Sample, information: Information, applies: Bool[Array, ""], _: None, spec: Spec
+    _: Estimate,
+    sample: Sample,
+    information: Information,
+    applies: Bool[Array, ""],
+    extra: None,
+    spec: Spec,
 ) -> Influence:
-    def visit(carry: None, terms: Terms, position: Array) -> tuple[None, Influence]:
-        each_fit = jax.vmap(partial(_measures, family=spec.family), out_axes=1)
-        return carry, each_fit(terms, information)
+    def by_row(carry: None, measures: Influence, position: Array) -> tuple[None, Any]:
+        return carry, [x.T for x in measures]
 
     def of_shard(sample: Sample, information: Information) -> Any:
-        return scan_rows(visit, None, sample, information, spec)[1]
+        of_fit = partial(_measures, family=spec.family)
+        return scan_rows(of_fit, by_row, None, sample, information, spec)[1]
 
     measures = on_shards(of_shard, sample, information)
     column = slice(None) if spec.has_separate_fits else 0
-    return Influence(*(jnp.where(applies, x[:, column], jnp.nan) for x in measures))
+    return Influence(*(xp.where(applies, x[:, column], xp.nan) for x in measures))
 
 
-def _measures(terms: Terms, one: Information, family: Family) -> Influence:
-    reach, h, left_out = leverage(terms, one.root, family, halfway=False)
-    precision = terms.share / one.variance
-    num_parameters = one.estimated.sum(dtype=h.dtype) * family.num_free
-    distance = precision * einsum("bk,bkl,bl->b", left_out, reach, left_out) / num_parameters
+def _measures(terms: Terms, fit: Fits, family: Family) -> Influence:
+    reach, h, left_out = leverage(terms, fit.root, family, halfway=False)
+    precision = terms.share / fit.variance
+    num_parameters = fit.estimated.sum(dtype=h.dtype) * family.num_free
+    shift = (left_out[:, :, None] * reach * left_out[:, None]).sum((1, 2))
 
     # The squared standardised residual is r' D⁻¹ r*, with r* the residual of a row left out.
-    if family.has_constant_curvature:
-        residual = left_out[:, 0] * jnp.sqrt(precision * (1 - h))
-    elif family.num_logits == 1:
-        sign = 2 * terms.y - 1
-        odds_against = jnp.exp(-sign * terms.logits[:, 0])
-        residual = sign * jnp.sqrt(precision * odds_against / (1 - h)) + 0 * left_out[:, 0]
+    # Where a residual has underflowed to 0, so has its curvature.
+    curvature = family.curvature(terms.logits, terms.y)
+    if family.num_logits == 1:
+        deviation = xp.sqrt(xp.where(terms.residuals == 0, 1, curvature))
+        residual = (left_out / deviation)[:, 0] * xp.sqrt(precision * (1 - h))
     else:
-        ratios = family.expand(left_out) / family.mean(terms.logits)
-        own = jnp.where(is_class(terms.y, family.num_logits), ratios, 0).sum(1)
-        residual = jnp.sqrt(precision * jnp.maximum(own, 0))
+        # D is a diagonal matrix less c c', and the inverse of that matrix serves for D's.
+        slopes = family.gradient(terms.logits, terms.y)
+        diagonal = xp.where(slopes == 0, 1, curvature + family.coupling(terms.logits) ** 2)
+        square = -(slopes / diagonal * family.expand(left_out)).sum(1)
+        residual = xp.sqrt(precision * xp.maximum(square, 0))
     counts = terms.share > 0
-    return Influence(h, jnp.where(counts, distance, 0), jnp.where(counts, residual, jnp.nan))
+    distance = xp.where(counts, precision * shift / num_parameters, 0)
+    return Influence(h, distance, xp.where(counts, residual, xp.nan))

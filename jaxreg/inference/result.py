@@ -7,8 +7,9 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jaxreg.backend import xp
 from jaxreg.maths.losses import Params
-from jaxreg.models.host import Values, namespace, on_host
+from jaxreg.models.host import Values, on_host
 
 Covariance = Literal["classical", "HC0", "HC1", "HC2", "HC3", "cluster"]
 
@@ -120,14 +121,13 @@ def uncentred(
 ) -> Float[Values, "*batch m q r"]:
     """Move the intercept's row of a covariance's root from ``centre`` back to the origin."""
     intercept = root[..., :1, :] - centre[..., None, None, :] @ root[..., 1:, :]
-    return namespace(root).concatenate([intercept, root[..., 1:, :]], axis=-2)
+    return xp.concatenate([intercept, root[..., 1:, :]], axis=-2)
 
 
 def norm(x: Float[Values, "... r"]) -> Float[Values, "..."]:
     """Scaled, so that a length whose square would overflow or underflow survives."""
-    xp = namespace(x)
-    largest = xp.maximum(abs(x).max(-1), xp.finfo(x.dtype).tiny)
-    return largest * xp.linalg.norm(x / largest[..., None], axis=-1)
+    largest = xp.maximum(abs(x).max(-1), np.finfo(x.dtype).tiny)
+    return largest * xp.sqrt(((x / largest[..., None]) ** 2).sum(-1))
 
 
 def is_saturated(bread: Float[Values, "2 ... s"]) -> Bool[Values, "..."]:
@@ -138,12 +138,12 @@ def is_saturated(bread: Float[Values, "2 ... s"]) -> Bool[Values, "..."]:
 def has_error(estimated: Values, centre: Values, bread: Values) -> Bool[Values, "*batch m q"]:
     if bread is None:
         return estimated
-    return estimated & ~is_saturated(uncentred(namespace(bread).moveaxis(bread, -4, 0), centre))
+    return estimated & ~is_saturated(uncentred(xp.moveaxis(bread, -4, 0), centre))
 
 
 def stacked(params: Params) -> Float[Values, "m q"]:
     """One row for each outcome, with the intercept first."""
-    rows = namespace(params.coef).concatenate([params.intercept[None], params.coef])
+    rows = xp.concatenate([params.intercept[None], params.coef])
     return rows.reshape(len(rows), -1).T
 
 
@@ -151,7 +151,7 @@ def stacked(params: Params) -> Float[Values, "m q"]:
 def _covariance(
     root: Values, centre: Values, estimated: Values, joint: Values, bread: Values
 ) -> Values:
-    xp, estimated = namespace(root), has_error(estimated, centre, bread)
+    estimated = has_error(estimated, centre, bread)
     *batch, m, q, r = root.shape
     root = xp.where(estimated[..., None], uncentred(root, centre), xp.nan)
     root = root.reshape(*batch, m * q, r)

@@ -1,196 +1,130 @@
-"""Reading a fit with its data, running a program on them, and refusing where no formula applies."""
+"""The rows that were fitted, and the centred and scaled coordinates that inference reads them in."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.custom_batching import sequential_vmap
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxreg.backend.platform import for_platform
-from jaxreg.backend.programs import is_traced
-from jaxreg.design.batching import across_devices, in_chunks
-from jaxreg.design.mesh import gathered, is_sharded, partitioned
-from jaxreg.errors import InputError, Status
-from jaxreg.inference.information import Checks, Information, Sample, measure
-from jaxreg.labels import check_columns, check_offset, check_rows
-from jaxreg.models.arrays import Numbers, cast, working_dtype
-from jaxreg.models.host import namespace
-from jaxreg.models.inputs import read_features, read_offset, read_options, read_per_row
+from jaxreg.backend import xp
+from jaxreg.design.batching import rows_in_use
+from jaxreg.design.block import Block, add
+from jaxreg.design.dense import Dense, safe_centre
 from jaxreg.models.program import Spec
-from jaxreg.models.result import Fit
-from jaxreg.models.values import check_values, require
-from jaxreg.precision import run_in
-from jaxreg.solvers.plan import MAX_HESSIAN_SIZE
+from jaxreg.models.schemes import Targets
+from jaxreg.solvers.standardisation import column_extents, power_of_two
 
 T = TypeVar("T")
 
-_ELEMENTS_PER_CHUNK = 2**22
+
+class Sample(NamedTuple):
+    """Rows in memory. The weights are those that were fitted: frequencies times precisions."""
+
+    X: Float[Array, "n p"]
+    y: Float[Array, "n ..."]
+    weights: Float[Array, " n"] | None
+    offset: Float[Array, "n ..."] | None
+    frequencies: Float[Array, " n"] | None
+
+    def map(self, function: Callable[[Any], Any]) -> "Sample":
+        return Sample(*(None if part is None else function(part) for part in self))
+
+    @property
+    def first(self) -> "Sample":
+        return self
+
+    def reduce(self, visit: Callable[["Sample"], T], combine: Callable[[T, T], T] = add) -> T:
+        return visit(self)
 
 
-class Given(NamedTuple):
-    """A call's arguments, with checked shapes."""
+class Samples(Protocol):
+    """The seam between inference and the data: one sample, or a stream of them."""
 
-    sample: Sample
-    spec: Spec
-    weights: dict[str, Numbers]
-    traced: bool
+    @property
+    def first(self) -> Sample:
+        """Some of the rows, to choose coordinates by."""
 
-
-def read(
-    fit: Fit, X: Any, y: Any, weights: Any, offset: Any, var_weights: Any, *others: Any
-) -> Given:
-    """Check the shapes against the fit's. `others` only count towards whether a call is traced."""
-    if not isinstance(fit, Fit):
-        raise InputError(f"fit must be a Fit, and come before X, but is a {type(fit).__name__}.")
-    if np.ndim(fit.status):
-        raise InputError("fit is a batch of fits: map over it with jax.vmap.")
-    check_rows(X=X, y=y, weights=weights, offset=offset, var_weights=var_weights)
-    check_columns(fit, X)
-    X, (p, *rest) = read_features(X), fit.coef.shape
-    n, outputs = len(X), tuple(rest)
-    if X.shape[1] != p:
-        raise InputError(f"X has {X.shape[1]} columns, but the fit was made with {p}.")
-    y = read_per_row("y", y, (n, *outputs) if fit.model == "linear" else (n,))
-    offset = read_offset(offset, (n, *outputs))
-    kinds = {"weights": weights, "var_weights": var_weights}
-    kinds = {name: read_per_row(name, w, (n,)) for name, w in kinds.items() if w is not None}
-
-    traced = is_traced(fit, X, y, offset, kinds, others)
-    dtype = working_dtype(traced, X, fit.coef)
-    kinds = {name: cast(name, w, dtype) for name, w in kinds.items()}
-    product = _product(list(kinds.values()), traced)
-    options = {"weights": product, "offset": offset, "init": fit, "tol": None, "max_steps": None}
-    inputs = read_options(X, y, outputs, dtype, False, l2=0.0, **options)
-    spec = Spec(fit.model, outputs, dtype, fit.has_intercept, fit.firth, None, False)
-    return Given(Sample(fit, inputs, kinds.get("weights")), spec, kinds, traced)
+    def reduce(self, visit: Callable[[Sample], T], combine: Callable[[T, T], T] = add) -> T:
+        """One pass over all of the rows."""
 
 
-def _product(weights: list[Numbers], traced: bool) -> Any:
-    """0 if either weight is, whatever the other holds, and otherwise negative if either is."""
-    if len(weights) < 2:
-        return weights[0] if weights else None
-    stay = traced or all(map(is_sharded, weights))
-    a, b = (jnp.asarray(x) if stay else gathered(x) for x in weights)
-    xp, dropped = namespace(a), (a == 0) | (b == 0)
-    return xp.where(dropped, 0, a) * xp.where(dropped, 0, xp.where(a < 0, abs(b), b))
+class Coordinates(NamedTuple):
+    """What is taken out of the data, so that sums over rows neither overflow nor lose digits."""
+
+    # The columns are `(X - centre) * factor`.
+    centre: Float[Array, " p"] | None
+    factor: Float[Array, " p"] | None
+    # Moves from y, or from the offset, into the intercept.
+    level: Float[Array, "..."] | None
+    # Those of y, if it is in the logits' units, and of the weights.
+    unit: Float[Array, "..."]
+    weight_unit: Float[Array, ""]
 
 
-def require_room(given: Given, joint: bool = False) -> None:
-    """Refuse at once a covariance that would take minutes and gigabytes."""
-    spec, p = given.spec, given.sample.inputs.X.shape[1]
-    coupled = spec.family.num_free
-    if joint and spec.outputs and spec.model != "softmax":
-        coupled = spec.outputs[0] - (spec.model == "baseline")
-    if (size := coupled * (p + spec.intercept)) > MAX_HESSIAN_SIZE:
-        raise InputError(
-            f"This needs the covariance of {size:,} parameters, and the limit is "
-            f"{MAX_HESSIAN_SIZE:,}."
-        )
+def choose_coordinates(sample: Sample, spec: Spec, scaled: bool) -> Coordinates:
+    """It takes a pass over X to have the columns `scaled`."""
+    X, y, weights, offset, _ = sample
+    level, unit = None, xp.ones((), y)
+    weight_unit = unit if weights is None else power_of_two(xp.stop_gradient(weights).max())
+    if spec.family.has_identity_link:
+        low, high = _range(y if offset is None else y - offset, weights)
+        level, unit = _nearest_zero(low, high), power_of_two(xp.maximum(high, -low))
+    elif offset is not None:
+        level = -_nearest_zero(*_range(offset, weights))
+    centre = safe_centre(X, rows_in_use(X, weights)) if spec.intercept else None
+    coordinates = Coordinates(centre, None, level if spec.intercept else None, unit, weight_unit)
+    if not scaled:
+        return coordinates
+    extents = column_extents(standardised(sample, coordinates, spec))[int(spec.intercept) :]
+    # A value that is not finite leaves NaN here.
+    return coordinates._replace(factor=1 / power_of_two(extents))
 
 
-def run(
-    program: Callable[..., T],
-    given: Given,
-    extra: Any = None,
-    per_row: bool = False,
-    **options: Any,
-) -> T:
-    """`program(sample, information, applies, extra, spec, **options)`, compiled.
+def standardised(
+    sample: Sample, coordinates: Coordinates, spec: Spec, is_shared: bool = True
+) -> Dense:
+    """The rows of all the separate fits. Those without weight read as zeros.
 
-    Under a trace, `applies` says whether its formulas do. A concrete call raises if they do not.
-    Results that are `per_row` stay on the devices that hold their rows.
+    Under `vmap`, a batch with one X reads each block once if it `is_shared`.
     """
-    require_room(given)
-    sample, spec = given.sample, given.spec
-    check_offset(sample.fit, sample.inputs.offset)
-    compiled = partial(_run, sample, extra, program, spec, tuple(options.items()), per_row)
-    if given.traced:
-        result: T = compiled(thorough=True)[0]
-        return result
-
-    refuse_fit(sample.fit)
-    is_hard = spec.model == "baseline" and np.any(sample.fit.aliased)
-    for thorough in [True] if is_hard else [False, True]:
-        result, checks = run_in(spec.dtype, partial(compiled, thorough=thorough))
-        if np.all(checks):
-            return result
-        if not checks.valid:
-            _check_weights(given.weights)
-        check_values(sample.inputs, spec)
-        refuse_data(checks)
-    raise InputError(
-        f"The information in these data is singular in {spec.dtype}. Check that they are the "
-        "data that were fitted, and work in float64."
-    )
+    (X, y, weights, offset, _), (centre, factor, level, unit, weight_unit) = sample, coordinates
+    if spec.family.has_identity_link:
+        y, offset = y if offset is None else y - offset, None
+        y = (y if level is None else y - level[None]) / unit[None]
+    elif offset is not None:
+        offset = (offset if level is None else offset + level[None]).reshape(len(y), -1)
+    workspace = spec.family.num_free**2 + len(spec.scheme.fit_numbers) - 1
+    if weights is None:
+        return Dense(X, y, weight_unit, offset, None, centre, factor, spec.intercept, workspace)
+    counts = weights > 0
+    in_use = rows_in_use(X, weights) if is_shared or not xp.is_jax(X) else counts
+    y, offset = _only(counts, y, 0), None if offset is None else _only(counts, offset, 0)
+    weights = weights / weight_unit
+    rows = Dense(X, y, weights, offset, in_use, centre, factor, spec.intercept, workspace)
+    if factor is None or not xp.is_jax(in_use):
+        return rows
+    # A batch shares its rows, so one member's bad row must not reach the others.
+    return replace(rows, in_use=in_use & xp.isfinite(X).all(1))
 
 
-@partial(jax.jit, static_argnames=("program", "spec", "options", "per_row", "thorough"))
-def _run(
-    sample: Sample,
-    extra: Any,
-    program: Callable[..., Any],
-    spec: Spec,
-    options: tuple[tuple[str, Any], ...],
-    per_row: bool,
-    thorough: bool,
-) -> tuple[Any, Checks]:
-    def one(arguments: tuple[Sample, Any]) -> tuple[Any, Checks]:
-        sample, extra = arguments
-        information = measure(sample, spec, thorough)
-        applies = _applies(sample.fit, information) & check_offset(sample.fit, sample.inputs.offset)
-        checks = jax.tree.map(jnp.all, information.checks)
-        return program(sample, information, applies, extra, spec, **dict(options)), checks
-
-    n, p = sample.inputs.X.shape
-    elements = n * (p + 1) * int(np.prod(spec.outputs))
-    chunked = in_chunks(one, lambda _: for_platform(_ELEMENTS_PER_CHUNK) // elements)
-    spread = across_devices(chunked, lambda arguments: arguments[0].inputs.X)
-    return partitioned(_one_tangent_at_a_time(spread), (sample, extra), per_row=(per_row, False))
+def own_rows(block: Block, number: Int[Array, ""], spec: Spec) -> Block:
+    """The rows as one of the separate fits sees them."""
+    if not spec.has_separate_fits:
+        return block
+    targets = spec.scheme.targets(number, Targets(*block[1:]))
+    return block._replace(**targets._asdict())
 
 
-def _one_tangent_at_a_time(function: Callable[[Any], T]) -> Callable[[Any], T]:
-    """`jacfwd` batches the tangents alone, which a custom rule for `vmap` cannot follow."""
-    wrapped = jax.custom_jvp(function)
-    slope = sequential_vmap(lambda primals, tangents: jax.jvp(function, primals, tangents)[1])
-    wrapped.defjvp(lambda primals, tangents: (wrapped(*primals), slope(primals, tangents)))
-    return wrapped
+def _range(values: Array, weights: Float[Array, " n"] | None) -> tuple[Array, Array]:
+    if weights is None:
+        return values.min(0), values.max(0)
+    return _only(weights > 0, values, xp.inf).min(0), _only(weights > 0, values, -xp.inf).max(0)
 
 
-def _applies(fit: Fit, information: Information) -> Bool[Array, ""]:
-    return (fit.status == Status.OK) & ~fit.penalised & jnp.stack(information.checks).all()
+def _nearest_zero(low: Array, high: Array) -> Array:
+    """Subtracting this point of a range loses no digits."""
+    return xp.minimum(xp.maximum(low, 0), high)
 
 
-def refuse_fit(fit: Fit) -> None:
-    if (status := Status(int(fit.status))) != Status.OK:
-        raise InputError(f"The fit failed with status {status.name}, so there is no estimate.")
-    if fit.penalised:
-        raise InputError(
-            "The fit is penalised, so its estimates are biased and the usual formulas do not "
-            "apply. Fit without a penalty, or for separated data with firth=True."
-        )
-
-
-def refuse_data(checks: Checks) -> None:
-    if checks.accurate and not checks.at_optimum:
-        raise InputError(
-            "These are not the data that were fitted: the fit is not at their optimum. Pass the "
-            "same X, y, weights and offset. With var_weights, fit with weights * var_weights. "
-            "If the fit had a loose tol, tighten it."
-        )
-    if not checks.enough:
-        raise InputError(
-            "weights count observations, and these add up to fewer than the parameters. If they "
-            "are relative weights, pass them as var_weights."
-        )
-
-
-def _check_weights(given: dict[str, Numbers]) -> None:
-    weights = {name: gathered(w) for name, w in given.items()}
-    dropped = np.any([w == 0 for w in weights.values()], axis=0)
-    for name, w in weights.items():
-        good = dropped | (np.isfinite(w) & (w > 0))
-        require(name, w, good, "weights must be finite and not negative.")
+def _only(counts: Bool[Array, " n"], values: Array, otherwise: float) -> Array:
+    return xp.where(counts if values.ndim == 1 else counts[:, None], values, otherwise)

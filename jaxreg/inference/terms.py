@@ -5,37 +5,42 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxreg.backend import xp
+from jaxreg.backend.control import scan, vmap
 from jaxreg.backend.platform import for_platform
-from jaxreg.design.dense import Dense
 from jaxreg.design.mesh import Axes, auto_axes, mesh_of, on_each_device
-from jaxreg.inference.information import Information, Sample
-from jaxreg.maths.families import Family
+from jaxreg.inference.information import Fits, Information
+from jaxreg.inference.sample import Sample, own_rows, standardised
 from jaxreg.models.program import Spec
 
 C = TypeVar("C")
+T = TypeVar("T")
 
 _BLOCK_ELEMENTS = 2**16
 
 
 class Terms(NamedTuple):
-    """A block of rows as one fit sees it. Rows without weight are zero throughout."""
+    """A block of rows as one fit sees it. Rows without weight have no residuals and no share."""
 
     Z: Float[Array, "b d"]
     y: Float[Array, " b"]
     logits: Float[Array, "b K"]
     residuals: Float[Array, "b k"]
     frequencies: Float[Array, " b"]
-    # The share of the total weight that one copy of the row has.
+    # The weight of one copy of the row, in the coordinates' unit.
     share: Float[Array, " b"]
+
+    def whitened(self, root: Float[Array, "d k r"]) -> Float[Array, "b k r"]:
+        """The rows in coordinates where the information is the identity."""
+        return xp.matmul(self.Z, root.reshape(len(root), -1)).reshape(-1, *root.shape[1:])
 
 
 def row_axes(sample: Sample) -> Axes:
     """The axes of the mesh that `on_shards` splits the rows along. None on one device."""
-    return auto_axes(mesh_of(sample.inputs.X), len(sample.inputs.X))
+    return auto_axes(mesh_of(sample.X), len(sample.X)) if xp.is_jax(sample.X) else ()
 
 
 def on_shards(
@@ -45,70 +50,72 @@ def on_shards(
     arguments = sample, information, *per_row
     if not (axes := row_axes(sample)):
         return function(*arguments)
-    of_sample, of_fits = jax.tree.map(lambda _: None, (sample, information))
-    inputs = of_sample.inputs._replace(X=0, y=0, weights=0, offset=0)
-    dimensions = (
-        of_sample._replace(fit=None, inputs=inputs, frequencies=0),
-        of_fits._replace(y=1, offset=1, shares=1 if information.shares.ndim > 1 else None),
-        *[0] * len(per_row),
-    )
-    return on_each_device(function, arguments, dimensions, axes)
+    return on_each_device(function, arguments, (0, None, *[0] * len(per_row)), axes)
 
 
 def block_length(n: int, information: Information) -> int:
     """How many of n rows to take at a time, in blocks of equal length."""
-    g, d, k = information.theta.shape
-    longest = max(for_platform(_BLOCK_ELEMENTS) // (g * d * k * k), 4 * d * k)
+    g, d, k = information.fits.theta.shape
+    # NumPy takes the fits in turn, and the compiler all at once.
+    width = d * k * k * (g if xp.is_jax(information.nobs) else 1)
+    longest = max(for_platform(_BLOCK_ELEMENTS) // width, 4 * d * k)
     return math.ceil(n / math.ceil(n / longest))
 
 
 def scan_rows(
-    visit: Callable[[C, Terms, Int[Array, " b"]], tuple[C, Any]],
+    of_fit: Callable[[Terms, Fits], T],
+    visit: Callable[[C, T, Int[Array, " b"]], tuple[C, Any]],
     start: C,
     sample: Sample,
     information: Information,
     spec: Spec,
     order: Int[Array, " n"] | None = None,
 ) -> tuple[C, Any]:
-    """`lax.scan` over blocks of rows, taken in `order`. `visit` also gets their positions.
+    """Scan blocks of rows, taken in `order`. `visit` gets their `for_each_fit`, and positions.
 
-    The terms have a leading axis over the fits. What `visit` emits for each row is joined up.
+    What it emits for each row is joined up.
     """
-    n = len(sample.inputs.X)
+    n = len(sample.X)
     length = block_length(n, information)
-    count = math.ceil(n / length)
+    within = xp.arange(length, sample.y, np.int32)
 
     def step(carry: C, first: Array) -> tuple[C, Any]:
-        position = first + jnp.arange(length, dtype=first.dtype)
-        rows = jnp.minimum(position, n - 1)
+        position = first + within
+        rows = xp.minimum(position, n - 1)
         rows = rows if order is None else order[rows]
-        return visit(carry, terms_of(rows, position < n, sample, information, spec), position)
+        values = for_each_fit(of_fit, rows, position < n, sample, information, spec)
+        return visit(carry, values, position)
 
-    carry, emitted = lax.scan(step, start, length * jnp.arange(count, dtype=jnp.int32))
+    if length == n:
+        return step(start, within[0])
+    carry, emitted = scan(step, start, length * xp.arange(-(-n // length), within))
     return carry, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:n], emitted)
 
 
-def terms_of(
+def for_each_fit(
+    function: Callable[[Terms, Fits], T],
     rows: Int[Array, " b"],
     exists: Bool[Array, " b"],
     sample: Sample,
     information: Information,
     spec: Spec,
-) -> Terms:
-    """These rows as each fit sees them, along a leading axis."""
-    return jax.vmap(lambda one: _terms(sample, one, spec, rows, exists))(information)
+) -> T:
+    """`function` of these rows as each fit sees them, stacked along a leading axis."""
+    family, part = spec.family, sample.map(lambda x: xp.take(x, rows, axis=0, mode="clip"))
+    weights = (
+        exists.astype(spec.dtype) if part.weights is None else xp.where(exists, part.weights, 0)
+    )
+    shared = standardised(part._replace(weights=weights), information.coordinates, spec, False)
+    block = shared.whole()
 
+    def of_fit(fit: Fits) -> T:
+        own = own_rows(block, fit.number, spec)
+        logits, counts = own.logits(family.expand(fit.theta)), own.weights > 0
+        residuals = xp.where(counts[:, None], -family.contract(family.gradient(logits, own.y)), 0)
+        frequencies, share = counts.astype(spec.dtype), own.weights
+        if part.frequencies is not None:
+            frequencies = xp.where(counts, part.frequencies, 0)
+            share = share / xp.where(counts, frequencies, 1)
+        return function(Terms(own.Z, own.y, logits, residuals, frequencies, share), fit)
 
-def _terms(sample: Sample, one: Information, spec: Spec, rows: Array, exists: Array) -> Terms:
-    family: Family = spec.family
-    shares = jnp.where(exists, one.shares[rows] if one.shares.ndim else one.shares, 0)
-    counts = shares > 0
-    X = sample.inputs.X[rows].astype(spec.dtype)
-    offset = None if one.offset is None else one.offset[rows]
-    block = Dense(X, one.y[rows], shares, offset, counts, one.centre, None, spec.intercept).whole()
-    logits = block.logits(family.expand(one.theta))
-    residuals = jnp.where(counts[:, None], -family.contract(family.gradient(logits, block.y)), 0)
-    frequencies = jnp.ones_like(shares) if sample.frequencies is None else sample.frequencies[rows]
-    frequencies = jnp.where(counts, frequencies, 0).astype(spec.dtype)
-    share = shares / jnp.where(counts, frequencies, 1)
-    return Terms(block.Z, block.y, logits, residuals, frequencies, share)
+    return vmap(of_fit)(information.fits)

@@ -1,37 +1,30 @@
 """Standard errors, tests and intervals from a source of batches."""
 
+import functools
 import itertools
-from collections.abc import Iterable
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
-import jax
 import numpy as np
 from jaxtyping import ArrayLike
 
-from jaxreg.backend.programs import is_traced
+from jaxreg.backend.control import YES
+from jaxreg.backend.programs import is_traced, run_at_once
+from jaxreg.design.block import add
 from jaxreg.errors import InputError
-from jaxreg.inference.infer import Spread, check_options, summarise, tabulate
-from jaxreg.inference.information import Information, Sample
-from jaxreg.inference.result import UNCORRECTED, Covariance, Inference
-from jaxreg.inference.sample import read, refuse_data, refuse_fit, require_room
-from jaxreg.inference.sandwich import small_sample_factor
-from jaxreg.inference.saturation import bread_of
+from jaxreg.inference.call import estimate_of, read, refuse_data, require_room
+from jaxreg.inference.infer import check_options, tabulate
+from jaxreg.inference.information import measure
+from jaxreg.inference.result import Covariance, Inference
+from jaxreg.inference.sample import Sample
+from jaxreg.inference.sandwich import NO_ROW
+from jaxreg.inference.spread import spread_of
 from jaxreg.models.inputs import read_scalar
-from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
-from jaxreg.precision import in_precision, run_in
-from jaxreg.streaming.information import (
-    Setting,
-    add_block,
-    conclude,
-    first_setting,
-    robust_root_of_block,
-)
+from jaxreg.precision import in_precision
 from jaxreg.streaming.source import Batch, Batches, Source
 
-_MAX_ROUNDS = 5
+T = TypeVar("T")
 
 
 def infer_batches(
@@ -76,94 +69,45 @@ def infer_batches(
     source = Source(batches, fit.model, fit.coef.shape[-1] if fit.coef.ndim > 1 else None, fit)
     blocks = source.blocks()
     first = next(blocks)
-    given = read(fit, *first, None)
+    # The source has checked the offset, which a linear model's y then comes without.
+    given = read(fit, first.X, first.y, first.weights, 0.0, None)
     joint = check_options(given.spec, cov, None, level, joint)
     require_room(given, joint)
-    refuse_fit(fit)
+    estimate = estimate_of(given)
 
-    spec, dtype = given.spec._replace(dtype=np.dtype(np.float64)), given.spec.dtype
-    blocks_read = itertools.chain([first], blocks)
-    information, setting = _measure(source, blocks_read, given.sample, spec)
-    robust = None
-    if cov != "classical":
-        robust = _robust_root(source, given.sample, information, setting, spec, cov, joint)
-    spread = _wide(_spread, fit, information, robust, source.total_weight, spec, cov, joint)
-
-    def finish() -> Inference:
-        narrow = jax.device_put(in_precision(dtype, jax.device_get(spread)))
-        return tabulate(narrow, np.asarray(level, dtype))
-
-    return replace(run_in(dtype, finish), cov=cov, joint=joint, column_hashes=fit.column_hashes)
-
-
-def _wide(function: Any, *arguments: Any) -> Any:
-    """Call in float64. Between calls the source runs under the caller's own setting."""
-    with jax.enable_x64(True):
-        return function(*arguments)
+    stream, spec = _Stream(source, first, blocks), given.spec._replace(dtype=np.dtype(np.float64))
+    information = spec.run(measure, estimate, stream, thorough=True)
+    refuse_data(information.checks)
+    if not information.checks.accurate:
+        raise InputError(
+            "The information in these data is singular. Check that they are the data that were "
+            "fitted."
+        )
+    arguments = estimate, stream, information, YES, None
+    spread, obstacles = spec.run(spread_of, *arguments, cov=cov, joint=joint)
+    if obstacles.saturated_row < NO_ROW:
+        raise InputError(
+            f"A row has a leverage of 1, so {cov} is undefined: it alone determines a "
+            "parameter, as the only row of a category does. Merge the category, or use HC1."
+        )
+    return tabulate(in_precision(given.spec.dtype, spread), level, given, cov, joint)
 
 
-def _measure(
-    source: Source, blocks: Iterable[Batch], first: Sample, spec: Spec
-) -> tuple[Information, Setting]:
-    """Sum the Hessian, and again in a basis that whitens it for as long as it is inaccurate."""
-    setting = _wide(first_setting, first, spec)
-    for done in range(_MAX_ROUNDS):
-        sums = None
-        for block in blocks:
-            # Wait for the block before, or blocks would queue up in memory.
-            sums = _wide(add_block, jax.block_until_ready(sums), block, setting, spec)
-        information, setting = _wide(conclude, sums, setting, spec)
-        checks = jax.tree.map(lambda x: np.asarray(x).all(), information.checks)
-        if checks.accurate and (done or not spec.firth):
-            refuse_data(checks)
-            return information, setting
-        blocks = source.blocks()
-    raise InputError(
-        "The information in these data is singular. Check that they are the data that were fitted."
-    )
+class _Stream:
+    """A source as `Samples` in float64. Its first pass has begun."""
+
+    def __init__(self, source: Source, first: Batch, rest: Iterator[Batch]) -> None:
+        self.first = _as_sample(first)
+        later = (source.blocks() for _ in itertools.count())
+        self._passes = itertools.chain([itertools.chain([first], rest)], later)
+        self._errors = np.geterr()
+
+    def reduce(self, visit: Callable[[Sample], T], combine: Callable[[T, T], T] = add) -> T:
+        # The caller's code, which reads the batches, keeps the caller's own warnings.
+        with np.errstate(**self._errors):
+            parts = (run_at_once(visit, _as_sample(block)) for block in next(self._passes))
+            return functools.reduce(functools.partial(run_at_once, combine), parts)
 
 
-def _robust_root(
-    source: Source,
-    first: Sample,
-    information: Information,
-    setting: Setting,
-    spec: Spec,
-    cov: Covariance,
-    joint: bool,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The blocks' sandwiches add up, so their roots stack, and QR keeps the stack square."""
-    g, d, k, size = information.root.shape
-    groups, width = (1, g * size) if joint else (g, size)
-    triangle, missed = np.zeros((groups, 0, width)), np.zeros((g, size, size))
-    for block in source.blocks():
-        arguments = block, first, information, setting, spec, cov, joint
-        root, own, is_saturated = map(np.asarray, _wide(robust_root_of_block, *arguments))
-        missed += own
-        if is_saturated:
-            raise InputError(
-                f"A row has a leverage of 1, so {cov} is undefined: it alone determines a "
-                "parameter, as the only row of a category does. Merge the category, or use HC1."
-            )
-        stack = np.concatenate([triangle, root.reshape(groups, width, width).mT], axis=1)
-        triangle = np.asarray(np.linalg.qr(stack, mode="r"))
-    return triangle.mT.reshape(g, d, k, width), missed
-
-
-@partial(jax.jit, static_argnums=(4, 5, 6))
-def _spread(
-    fit: Fit,
-    information: Information,
-    robust: Any,
-    nobs: Any,
-    spec: Spec,
-    cov: Covariance,
-    joint: bool,
-) -> Spread:
-    variance, bread = information.variance, None
-    if cov in UNCORRECTED:
-        bread = bread_of(information.root, robust[1], joint)
-    if robust is not None:
-        variance = small_sample_factor(information, spec, cov, 0)
-        information = information._replace(root=robust[0])
-    return summarise(fit, information, variance, bread, nobs, True, spec)
+def _as_sample(block: Batch) -> Sample:
+    return Sample(*block, block.weights).map(lambda x: np.asarray(x, np.float64))
