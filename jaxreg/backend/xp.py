@@ -181,6 +181,7 @@ prepend = either(_prepend, _prepend_in_jax)
 row_major = either(np.ascontiguousarray, _row_major_in_jax)
 # The positions of the largest few. XLA's CPU kernel for this is fast in float32 only.
 largest = either(_largest, lambda x, count: lax.top_k(x.astype(jnp.float32), count)[1])
+cummin = either(np.minimum.accumulate, lax.cummin)
 segment_sum = either(_segment_sum, jax.ops.segment_sum)
 # The positions of at most so many true flags. JAX pads them with zeros.
 first_true = either(

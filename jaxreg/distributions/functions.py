@@ -1,12 +1,15 @@
 """The functions of :mod:`jaxreg.distributions`, each as a case of the F distribution."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 from jaxtyping import Float
+from scipy import special
 
+from jaxreg.backend import xp
 from jaxreg.distributions.tails import inverse_tail, log_tail, lower_constant
-from jaxreg.models.host import Values, namespace, on_host
+from jaxreg.models.host import Values, on_host
 
 
 @on_host
@@ -46,12 +49,10 @@ def normal_isf(q: Values) -> Float[Values, "..."]:
     1.959964
     """
     # A quantile plot asks for one value per row, where the libraries' rational approximation is
-    # far quicker than root finding. They are slow to import, so they wait until they are needed.
-    if namespace(q) is np:
-        import scipy.special
-
-        return 0 - scipy.special.ndtri(q)
-    import jax.scipy.special
+    # far quicker than root finding.
+    if not xp.is_jax(q):
+        return 0 - special.ndtri(q)
+    import jax.scipy.special  # It is slow to import.
 
     return 0 - jax.scipy.special.ndtri(q)
 
@@ -66,7 +67,7 @@ def t_sf(x: Values, df: Values) -> Float[Values, "..."]:
     >>> print(f"{distributions.t_sf(1.0, df=1):.6f}")
     0.250000
     """
-    return namespace(x).exp(t_logsf(x, df))
+    return xp.exp(t_logsf(x, df))
 
 
 @on_host
@@ -79,13 +80,12 @@ def t_logsf(x: Values, df: Values) -> Float[Values, "..."]:
     >>> print(f"{distributions.t_logsf(100.0, df=1000):.4f}")
     -1203.2731
     """
-    xp = namespace(x)
 
     def by_tail(x: Values) -> Values:
-        beyond = two_sided_log_p(x, df) - xp.log(2.0)
+        beyond = two_sided_log_p(x, df) - math.log(2)
         return xp.where(x > 0, beyond, xp.log1p(-xp.exp(beyond)))
 
-    if xp is np:
+    if not xp.is_jax(x):
         return by_tail(x)
     peak, third, fifth, reach = _about_zero(df)
 
@@ -105,13 +105,12 @@ def t_isf(q: Values, df: Values) -> Float[Values, "..."]:
     >>> print(f"{distributions.t_isf(0.025, df=10):.6f}")
     2.228139
     """
-    xp = namespace(q)
 
     def by_tail(q: Values) -> Values:
         log_square = inverse_tail(2 * xp.minimum(q, 1 - q), xp.full_like(df, 0.5), df / 2)
         return xp.sign(0.5 - q) * xp.exp(log_square / 2)
 
-    if xp is np:
+    if not xp.is_jax(q):
         return by_tail(q)
     peak, third, fifth, reach = _about_zero(df)
 
@@ -132,7 +131,7 @@ def chi2_sf(x: Values, df: Values) -> Float[Values, "..."]:
     >>> print(f"{distributions.chi2_sf(2.0, df=2):.6f}")  # exp(-1)
     0.367879
     """
-    return namespace(x).exp(chi2_logsf(x, df))
+    return xp.exp(chi2_logsf(x, df))
 
 
 @on_host
@@ -145,7 +144,7 @@ def chi2_logsf(x: Values, df: Values) -> Float[Values, "..."]:
     >>> print(f"{distributions.chi2_logsf(10_000.0, df=2):.4f}")
     -5000.0000
     """
-    return _scaled_f_logsf(x, df, df, namespace(x).asarray(np.inf, df.dtype))
+    return _scaled_f_logsf(x, df, df, xp.constant(np.inf, df))
 
 
 @on_host
@@ -171,7 +170,7 @@ def f_sf(x: Values, df1: Values, df2: Values) -> Float[Values, "..."]:
     >>> print(f"{distributions.f_sf(3.0, df1=2, df2=2):.6f}")  # 1 / (1 + x)
     0.250000
     """
-    return namespace(x).exp(f_logsf(x, df1, df2))
+    return xp.exp(f_logsf(x, df1, df2))
 
 
 @on_host
@@ -197,7 +196,6 @@ def f_isf(q: Values, df1: Values, df2: Values) -> Float[Values, "..."]:
     >>> print(f"{distributions.f_isf(0.05, df1=3, df2=20):.6f}")
     3.098391
     """
-    xp = namespace(q)
     a, b = xp.where(df1 < xp.inf, df1 / 2, xp.nan), df2 / 2
 
     def by_tail(q: Values) -> Values:
@@ -206,23 +204,43 @@ def f_isf(q: Values, df1: Values, df2: Values) -> Float[Values, "..."]:
     def at_one(q: Values) -> Values:
         return (1 - q) ** (1 / a) * lower_constant(a, b) ** (-1 / a)
 
-    return by_tail(q) if xp is np else _either(q == 1, q, at_one, 0, by_tail, 0.5)
+    return _either(q == 1, q, at_one, 0, by_tail, 0.5) if xp.is_jax(q) else by_tail(q)
 
 
 def two_sided_log_p(t: Values, df: Values) -> Float[Values, "..."]:
     """ln P(|T| > |t|): the square of T is F on 1 and ``df`` degrees of freedom."""
-    xp = namespace(t)
-    return log_tail(2 * xp.log(xp.abs(t)), xp.full_like(df, 0.5), df / 2)
+
+    def by_quadrature(t: Values, df: Values) -> Values:
+        return log_tail(2 * xp.log(abs(t)), xp.full_like(df, 0.5), df / 2)
+
+    if xp.is_jax(t) or not _suits_scipy(df):
+        return by_quadrature(t, df)
+    p = 2 * (special.ndtr(-abs(t)) if df == np.inf else special.stdtr(df, -abs(t)))
+    # Near underflow, and near 1, the logarithm needs digits that p has lost.
+    log_p, is_hard = np.asarray(np.log(p)), (p < 1e-250) | (p > 0.999) | (abs(t) > 1e100)
+    if is_hard.any():
+        log_p[is_hard] = by_quadrature(np.asarray(t)[is_hard], df)
+    return log_p
 
 
 def two_sided_critical_value(level: Values, df: Values) -> Float[Values, "..."]:
     """The t with P(|T| < t) = level."""
-    return t_isf(namespace(level).where((level > 0) & (level < 1), 1 - level, np.nan) / 2, df)
+    if xp.is_jax(level) or not (_suits_scipy(df) and 0 < level < 1):
+        return t_isf(xp.where((level > 0) & (level < 1), 1 - level, np.nan) / 2, df)
+    if df == np.inf:
+        return math.sqrt(2) * special.erfinv(level)
+    # These are t² / (df + t²) and 1 less that. Each keeps its digits where it is small.
+    share, rest = special.betaincinv(0.5, df / 2, level), special.betaincinv(df / 2, 0.5, 1 - level)
+    return np.sqrt(df * share / rest)
+
+
+def _suits_scipy(df: Values) -> bool:
+    """A table has one df, for which SciPy is many times quicker than quadrature."""
+    return not (xp.is_jax(df) or df.ndim) and bool(1 <= df <= 1e9 or df == np.inf)
 
 
 def _scaled_f_logsf(x: Values, scale: Values, df1: Values, df2: Values) -> Float[Values, "..."]:
     """ln P(scale F > x)."""
-    xp = namespace(x)
     a, b = xp.where(df1 < xp.inf, df1 / 2, xp.nan), df2 / 2
 
     def by_tail(x: Values) -> Values:
@@ -232,7 +250,9 @@ def _scaled_f_logsf(x: Values, scale: Values, df1: Values, df2: Values) -> Float
         power = _either(x == 0, x, lambda x: x**a, 1, xp.zeros_like, 1)
         return xp.where(x > 0, -xp.inf, 0) - power * lower_constant(a, b) / scale**a
 
-    return by_tail(x) if xp is np else _either((x <= 0) | (x == xp.inf), x, at_ends, -1, by_tail, 1)
+    if not xp.is_jax(x):
+        return by_tail(x)
+    return _either((x <= 0) | (x == xp.inf), x, at_ends, -1, by_tail, 1)
 
 
 def _about_zero(df: Values) -> tuple[Values, ...]:
@@ -240,8 +260,8 @@ def _about_zero(df: Values) -> tuple[Values, ...]:
 
     The tails are found from ln |x|, whose slope is infinite at 0.
     """
-    xp, r = namespace(df), 1 / df
-    reach = float(xp.finfo(df.dtype).eps) ** (1 / 6) / xp.sqrt(1 + r)
+    r = 1 / df
+    reach = float(np.finfo(df.dtype).eps) ** (1 / 6) / xp.sqrt(1 + r)
     peak = lower_constant(xp.full_like(df, 0.5), df / 2) / 2
     return peak, (1 + r) / 6, (1 + r) * (1 + 3 * r) / 40, reach
 
@@ -255,9 +275,8 @@ def _either(
     safe_for_second: float,
 ) -> Values:
     """Each branch sees a safe x where it is not chosen, or its NaN slope would leak through."""
-    where = namespace(x).where
-    return where(
+    return xp.where(
         is_first,
-        first(where(is_first, x, safe_for_first)),
-        second(where(is_first, safe_for_second, x)),
+        first(xp.where(is_first, x, safe_for_first)),
+        second(xp.where(is_first, safe_for_second, x)),
     )

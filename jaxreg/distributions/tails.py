@@ -17,7 +17,9 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Float
 
-from jaxreg.models.host import Values, namespace
+from jaxreg.backend import xp
+from jaxreg.backend.control import repeat
+from jaxreg.models.host import Values
 
 # The trapezoid rule after s = exp(t - exp(-t)), which makes both ends decay double-exponentially.
 _STEP = 1 / 16
@@ -42,7 +44,6 @@ class _Density(NamedTuple):
 
 def log_tail(u: Values, a: Values, b: Values) -> Float[Values, "..."]:
     """ln P(ln F > u), for F on 2a and 2b degrees of freedom."""
-    xp = namespace(u)
 
     def evaluate(u: Values, a: Values, b: Values) -> Values:
         limit = xp.where(u > 0, -xp.inf, 0)
@@ -54,7 +55,7 @@ def log_tail(u: Values, a: Values, b: Values) -> Float[Values, "..."]:
 
 def lower_constant(a: Values, b: Values) -> Float[Values, "..."]:
     """The c for which P(F < x) approaches c x^a as x falls to 0, where ln F is of no use."""
-    xp, density = namespace(a), _density(a, b)
+    density = _density(a, b)
     # At u = -inf, ln density(u) - a u is (a + b) ln(1 + a / b).
     b = xp.where(density.sign > 0, density.total - a, b)
     return xp.exp(density.total * xp.log1p(a / b) - density.log_area) / a
@@ -62,7 +63,6 @@ def lower_constant(a: Values, b: Values) -> Float[Values, "..."]:
 
 def inverse_tail(q: Values, a: Values, b: Values) -> Float[Values, "..."]:
     """The u at which P(ln F > u) = q."""
-    xp = namespace(q)
 
     def evaluate(q: Values, a: Values, b: Values) -> Values:
         # Solve in the smaller tail: the lower tail of ln F is the upper tail of ln (1 / F).
@@ -76,7 +76,6 @@ def inverse_tail(q: Values, a: Values, b: Values) -> Float[Values, "..."]:
 
 def _solve(log_q: Values, a: Values, b: Values) -> Float[Values, "..."]:
     """Newton's method, which cannot overshoot a concave function's root from the far side."""
-    xp = namespace(log_q)
     density = _density(a, b)
 
     def step(_: Any, u: Values) -> Values:
@@ -88,15 +87,11 @@ def _solve(log_q: Values, a: Values, b: Values) -> Float[Values, "..."]:
 
     # Chernoff's bounds on the numerator and the denominator of F start it on the far side.
     u = xp.log1p(deviation(a)) + deviation(b)
-    if xp is np:
-        for count in range(_NEWTON_STEPS):
-            u = step(count, u)
-        return u
-    return lax.fori_loop(0, _NEWTON_STEPS, step, u)
+    return repeat(_NEWTON_STEPS, step, u)
 
 
 def _density(a: Values, b: Values) -> _Density:
-    is_single = namespace(a) is np and a.ndim == b.ndim == 0
+    is_single = not (xp.is_jax(a) or xp.is_jax(b)) and a.ndim == b.ndim == 0
     return _kept_density(a[()], b[()]) if is_single else _integrate(a, b)
 
 
@@ -107,13 +102,12 @@ def _kept_density(a: np.float64, b: np.float64) -> _Density:
 
 
 def _integrate(a: Values, b: Values) -> _Density:
-    xp = namespace(a)
     sign = xp.where(a > b, -1, 1).astype(a.dtype)
     # At a tie, minimum and maximum would share out the slopes.
     a, b = xp.where(a > b, b, a), xp.where(a > b, a, b)
     a = xp.where((a > 0) & (a < xp.inf), a, xp.nan)
     # As good as infinite, yet leaving a / b room above the underflow threshold.
-    huge = float(xp.finfo(a.dtype).tiny / xp.finfo(a.dtype).eps ** 1.5) ** -1
+    huge = float(np.finfo(a.dtype).tiny / np.finfo(a.dtype).eps ** 1.5) ** -1
     total = a + xp.minimum(b, huge)
     both_ways = xp.asarray([-1, 1], a.dtype)
     halves = _area(a[..., None], total[..., None], (a / total)[..., None], both_ways)
@@ -121,7 +115,7 @@ def _integrate(a: Values, b: Values) -> _Density:
 
 
 def _log_tail_and_density(density: _Density, u: Values) -> tuple[Values, Values]:
-    return _evaluate(density, u)[:2] if namespace(u) is np else _differentiable(density, u)
+    return _differentiable(density, u) if xp.is_jax(u) else _evaluate(density, u)[:2]
 
 
 @jax.custom_jvp
@@ -148,7 +142,6 @@ def _(primals: tuple[_Density, Values], tangents: tuple[_Density, Values]) -> An
 
 def _evaluate(density: _Density, u: Values) -> tuple[Values, Values, Values]:
     """The logarithms of the tail, the density and their ratio, which is the hazard."""
-    xp = namespace(u)
     sign, a, total, b_is_infinite, log_area = density
     v, share = sign * u, a / total
     gamma_limit = a * (v - xp.expm1(xp.where(b_is_infinite, v, 0)))
@@ -166,9 +159,8 @@ def _evaluate(density: _Density, u: Values) -> tuple[Values, Values, Values]:
 
 def _area(a: Values, total: Values, share: Values, direction: Values) -> Float[Values, "..."]:
     """The area to one side of a point, in units of the density there."""
-    xp = namespace(a)
     slope, curvature = a - total * share, total * share * (1 - share)
-    width = 1 / (xp.abs(slope) + xp.sqrt(curvature + xp.finfo(a.dtype).tiny))
+    width = 1 / (xp.abs(slope) + xp.sqrt(curvature + np.finfo(a.dtype).tiny))
     steps = (direction * width)[..., None] * xp.asarray(_NODES, a.dtype)
     heights = xp.exp(_log_ratio(a[..., None], total[..., None], share[..., None], steps))
     return width * (heights @ xp.asarray(_WEIGHTS, a.dtype))
@@ -176,9 +168,8 @@ def _area(a: Values, total: Values, share: Values, direction: Values) -> Float[V
 
 def _log_ratio(a: Values, total: Values, share: Values, step: Values) -> Float[Values, "..."]:
     """ln density(u + step) - ln density(u), where ``share`` is a e^u / (b + a e^u)."""
-    xp = namespace(a)
     near = xp.log1p(share * xp.expm1(xp.minimum(step, _LARGE_EXPONENT)))
-    far = xp.logaddexp(0, xp.log(xp.maximum(share, xp.finfo(a.dtype).tiny)) + step)
+    far = xp.logaddexp(0, xp.log(xp.maximum(share, np.finfo(a.dtype).tiny)) + step)
     return a * step - total * xp.where(step < _LARGE_EXPONENT, near, far)
 
 
@@ -186,7 +177,7 @@ def _in_chunks(evaluate: Callable[..., Values], *arrays: Values) -> Float[Values
     """NumPy stores every value's quadrature nodes, so give it a few values at a time."""
     shape = np.broadcast_shapes(*(x.shape for x in arrays))
     size = int(np.prod(shape))
-    if namespace(arrays[0]) is not np or size <= _VALUES_PER_CHUNK:
+    if xp.is_jax(arrays[0]) or size <= _VALUES_PER_CHUNK:
         return evaluate(*arrays)
     flat = [np.broadcast_to(x, shape).ravel() if x.ndim else x for x in arrays]
     chunks = [

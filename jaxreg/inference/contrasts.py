@@ -1,17 +1,17 @@
 """Combinations of the parameters: their standard errors, and joint tests of them."""
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Float
 
-from jaxreg.backend.linalg import one_at_a_time
+from jaxreg.backend import xp
+from jaxreg.backend.linalg import qr_triangle, solve_lower
 from jaxreg.distributions.functions import f_logsf
 from jaxreg.errors import InputError
 from jaxreg.inference.result import MAX_SATURATED_SHARE, Inference, is_saturated, stacked
-from jaxreg.models.host import Values, namespace, nan_unless, on_host
+from jaxreg.models.host import Values, nan_unless, on_host
 
 _ROWS_PER_BLOCK = 4096
 
@@ -64,28 +64,27 @@ def prediction_se(inference: Inference, X: Values) -> Float[Values, "n ..."]:
     >>> jaxreg.prediction_se(inference, [[2.5], [10.0]]).round(4).tolist()
     [0.4743, 3.2171]
     """
-    xp = namespace(X)
     _, q = _outcomes_and_parameters(inference)
     if X.shape[1:] != (q - 1,):
         raise InputError(f"X has shape {X.shape}, but needs shape (n, {q - 1}).")
     root, bread = inference.root, inference.bread
-    if xp is np and bread is not None and not bread.any():
+    if not xp.is_jax(X) and bread is not None and not bread.any():
         bread = None
     if root.shape[2] > q:
-        root = one_at_a_time(partial(xp.linalg.qr, mode="r"), root.mT).mT
+        root = qr_triangle(root.mT).mT
 
     def errors(rows: Values) -> Values:
         def at_rows(root: Values) -> Values:
             return root[..., :1, :] + (rows - inference.centre) @ root[..., 1:, :]
 
         spread = at_rows(root)
-        se = xp.sqrt(xp.einsum("mnr,mnr->nm", spread, spread))
+        se = xp.sqrt(xp.einsum("mnr,mnr->nm", spread, spread, optimize=False))
         return se if bread is None else xp.where(is_saturated(at_rows(bread)).T, xp.nan, se)
 
-    if xp is np:
-        se = np.concatenate([errors(x) for x in np.array_split(X, 1 + len(X) // _ROWS_PER_BLOCK)])
-    else:
+    if xp.is_jax(X):
         se = jax.lax.map(errors, X[:, None], batch_size=_ROWS_PER_BLOCK)
+    else:
+        se = np.concatenate([errors(x) for x in np.array_split(X, 1 + len(X) // _ROWS_PER_BLOCK)])
     return se.reshape(len(X), *inference.estimate.intercept.shape)
 
 
@@ -105,12 +104,11 @@ def contrast_se(inference: Inference, contrasts: Values) -> Float[Values, "..."]
     >>> round(float(jaxreg.contrast_se(inference, [0, 3])), 4)  # the rise over three units
     1.2728
     """
-    xp = namespace(contrasts)
     contrasts = _by_outcome(inference, "contrasts", contrasts)
     known = _covariance_is_known(
         inference, (contrasts != 0).any(-1) & xp.isfinite(contrasts).all(-1)
     )
-    se = xp.linalg.norm(_spread(inference, contrasts), axis=-1) * known
+    se = xp.norm(_spread(inference, contrasts), axis=-1) * known
     if inference.bread is None:
         return se
     return xp.where(is_saturated(_bread(inference, contrasts)), xp.nan, se)
@@ -147,9 +145,8 @@ def wald_test(inference: Inference, restrictions: Values, value: Values = 0.0) -
     >>> round(float(test.statistic), 4), round(float(test.p_value), 4)
     (0.1111, 0.9)
     """
-    xp = namespace(restrictions)
     matrix, value, tested = _restrictions(inference, restrictions, value)
-    gap = xp.einsum("smq,mq->s", matrix, stacked(inference.estimate)) - value
+    gap = (matrix * stacked(inference.estimate)).sum((1, 2)) - value
     eps = _rounding(inference.root)
     distance = _squared_distance(gap, _spread(inference, matrix), tested, eps)
     if inference.bread is not None:
@@ -168,7 +165,6 @@ def wald_test(inference: Inference, restrictions: Values, value: Values = 0.0) -
 
 def _restrictions(inference: Inference, given: Values, value: Values) -> tuple[Values, ...]:
     """The matrix and the values, and which rows count: under a trace none can be dropped."""
-    xp = namespace(given)
     is_mask = given.dtype == bool and given.ndim == 1
     matrix = _by_outcome(inference, "restrictions", xp.diag(given) if is_mask else given)
     matrix = matrix.reshape(-1, *matrix.shape[-2:])
@@ -181,19 +177,18 @@ def _restrictions(inference: Inference, given: Values, value: Values) -> tuple[V
     if is_mask:
         matrix = matrix * inference.estimated.astype(matrix.dtype)
         tested = matrix.any((1, 2))
-        keep = tested if xp is np else slice(None)
+        keep = slice(None) if xp.is_jax(tested) else tested
         return matrix[keep], xp.where(tested, value, 0)[keep], tested[keep]
     testable = nan_unless(
         ((matrix == 0) | inference.estimated).all(),
         lambda: "restrictions involve an aliased coefficient, or an intercept that was not fitted.",
     )
-    return matrix, value * testable, xp.ones(len(matrix), bool)
+    return matrix, value * testable, xp.ones(len(matrix), matrix, bool)
 
 
 def _rounding(x: Values) -> Float[Values, ""]:
     """The precision that `x` was computed in, though it may since have been widened."""
-    xp = namespace(x)
-    is_single = (x.astype(xp.float32).astype(x.dtype) == x).all()
+    is_single = (x.astype(np.float32).astype(x.dtype) == x).all()
     return xp.where(is_single, float(np.finfo(np.float32).eps), float(np.finfo(np.float64).eps))
 
 
@@ -201,14 +196,13 @@ def _squared_distance(
     gap: Values, spread: Float[Values, "s r"], tested: Values, eps: Values
 ) -> Values:
     """gap' (spread spread')⁻¹ gap, without forming the product. Its trace, for a matrix."""
-    xp = namespace(gap)
     # A row that is not tested gets a direction of its own, in which its gap is 0.
     spread = xp.concatenate([spread, xp.diag(~tested).astype(gap.dtype)], axis=1)
-    size = xp.linalg.norm(spread, axis=1)
-    triangle = one_at_a_time(partial(xp.linalg.qr, mode="r"), (spread / size[:, None]).T)
+    size = xp.norm(spread, axis=1)
+    triangle = qr_triangle((spread / size[:, None]).T)
     regular = (abs(xp.diagonal(triangle)) > eps ** (2 / 3)).all()
-    triangle = xp.where(regular, triangle, xp.eye(len(gap), dtype=gap.dtype))
-    white = one_at_a_time(xp.linalg.solve, triangle.T, (gap.T / size).T)
+    triangle = xp.where(regular, triangle, xp.eye(len(gap), gap))
+    white = solve_lower(triangle.T, (gap if gap.ndim > 1 else gap[:, None]) / size[:, None])
     return xp.where(regular, (white**2).sum(), xp.nan)
 
 
@@ -216,14 +210,13 @@ def _spread(
     inference: Inference, contrasts: Float[Values, "... m q"], root: Values = None
 ) -> Float[Values, "... r"]:
     """A square root of the contrasts' covariance, or their product with another such `root`."""
-    xp = namespace(contrasts)
-    centred = contrasts - contrasts[..., :1] * xp.pad(inference.centre, (1, 0))
+    centred = contrasts - contrasts[..., :1] * xp.prepend(0, inference.centre)
     return xp.tensordot(centred, inference.root if root is None else root, axes=2)
 
 
 def _bread(inference: Inference, contrasts: Float[Values, "... m q"]) -> Float[Values, "2 ... s"]:
     parts: Values = inference.bread
-    return namespace(contrasts).stack([_spread(inference, contrasts, part) for part in parts])
+    return xp.stack([_spread(inference, contrasts, part) for part in parts])
 
 
 def _by_outcome(inference: Inference, name: str, flat: Values) -> Float[Values, "... m q"]:

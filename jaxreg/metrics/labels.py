@@ -6,9 +6,10 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 from jaxtyping import Float
 
+from jaxreg.backend import xp
 from jaxreg.errors import InputError
 from jaxreg.metrics.rows import Rows, totals
-from jaxreg.models.host import Values, namespace, on_host
+from jaxreg.models.host import Values, on_host
 
 Average = Literal["binary", "macro", "weighted", None]
 
@@ -61,7 +62,7 @@ def confusion_matrix(
     [[1.0, 1.0], [0.0, 2.0]]
     """
     rows = Rows(y, predicted, weights)
-    if num_classes is None and rows.xp is not np:
+    if num_classes is None and xp.is_jax(y):
         raise InputError("num_classes is needed when the labels are traced.")
     if num_classes is not None and not (
         isinstance(num_classes, int | np.integer) and num_classes >= 2
@@ -87,7 +88,7 @@ def classification_scores(confusion: Values) -> ClassScores:
     """
     if confusion.ndim != 2 or confusion.shape[0] != confusion.shape[1]:
         raise InputError(f"confusion has shape {confusion.shape}, but must be square.")
-    right = namespace(confusion).diagonal(confusion)
+    right = xp.diagonal(confusion)
     support, called = confusion.sum(1), confusion.sum(0)
     return ClassScores(
         precision=right / called,
@@ -195,8 +196,7 @@ def _averaged(
 ) -> Float[Values, "..."]:
     if average not in get_args(Average):
         raise InputError(f"average is {average!r}, but must be one of {get_args(Average)}.")
-    xp = namespace(y)
-    if average == "binary" and xp is not np:
+    if average == "binary" and xp.is_jax(y):
         num_classes = num_classes or 2
     scores = classification_scores(confusion_matrix(y, predicted, num_classes, weights=weights))
     values, support = getattr(scores, name), scores.support

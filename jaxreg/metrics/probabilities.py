@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 from jaxtyping import Float
 
+from jaxreg.backend import xp
 from jaxreg.errors import InputError
 from jaxreg.metrics.ranking import sweep
 from jaxreg.metrics.rows import Rows, totals
@@ -51,7 +52,6 @@ def log_loss(y: Values, probability: Values, *, weights: Values | None = None) -
     0.6931
     """
     rows = Rows(y, probability, weights)
-    xp = rows.xp
     y, probability = _checked(rows, y, probability)
     if probability.ndim == 1:
         positive = y == 1
@@ -80,9 +80,9 @@ def brier_score(
     y, probability = _checked(rows, y, probability)
     if probability.ndim == 1:
         return rows.mean((probability - y) ** 2)
-    happened = y[:, None] == rows.xp.arange(probability.shape[1], dtype=y.dtype)
+    happened = y[:, None] == xp.arange(probability.shape[1], y)
     errors = probability - happened.astype(y.dtype)
-    return rows.mean(rows.xp.einsum("nk,nk->n", errors, errors))
+    return rows.mean(xp.einsum("nk,nk->n", errors, errors, optimize=False))
 
 
 @on_host
@@ -122,13 +122,12 @@ def calibration_curve(
     if probability.ndim != 1:
         raise InputError(f"probability has shape {probability.shape}, but needs one value per row.")
     rows = Rows(y, probability, weights)
-    xp = rows.xp
     y, probability = _checked(rows, y, probability)
     if strategy == "uniform":
         weight, positive = rows.weights, rows.weights * y
         # In single precision, so that 0.3 lies on the same side of an edge in both precisions.
-        edges = xp.asarray(np.arange(1, bins) / bins, xp.float32)
-        index = xp.searchsorted(edges, probability.astype(xp.float32))
+        edges = xp.asarray(np.arange(1, bins) / bins, np.float32)
+        index = xp.searchsorted(edges, probability.astype(np.float32))
     else:
         # A tie's weight all arrives at one of its rows, which is binned by its middle rank.
         false, true, threshold = sweep(y == 1, probability, rows)

@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Float
 
+from jaxreg.backend import xp
+from jaxreg.backend.control import vmap
 from jaxreg.errors import InputError
 from jaxreg.metrics.rows import Rows
-from jaxreg.models.host import Values, namespace, nan_unless, on_host
+from jaxreg.models.host import Values, nan_unless, on_host
 
 
 class RocCurve(NamedTuple):
@@ -87,10 +88,7 @@ def roc_auc(y: Values, score: Values, *, weights: Values | None = None) -> Float
     def against_rest(label: Values, column: Values) -> Float[Values, ""]:
         return _area(sweep(y == label, column, rows))
 
-    labels = rows.xp.arange(score.shape[1], dtype=y.dtype)
-    if rows.xp is np:
-        return np.array(list(map(against_rest, labels, np.ascontiguousarray(score.T))))
-    return jax.vmap(against_rest)(labels, score.T)
+    return vmap(against_rest)(xp.arange(score.shape[1], y), xp.row_major(score.T))
 
 
 @on_host
@@ -115,7 +113,6 @@ def best_threshold(
     >>> float(metrics.best_threshold(y, score, false_negative_cost=5).threshold)
     0.25
     """
-    xp = namespace(y)
     if false_positive_cost.ndim or false_negative_cost.ndim:
         raise InputError("false_positive_cost and false_negative_cost must be single numbers.")
     false, true, threshold = _binary_sweep(y, score, weights)
@@ -126,7 +123,7 @@ def best_threshold(
     highest_out = xp.where(threshold < lowest_in, threshold, -xp.inf).max()
     middle = lowest_in / 2 + highest_out / 2
     # Between neighbouring single-precision numbers, the middle would round to one of them.
-    parts_them = middle.astype(xp.float32) < lowest_in.astype(xp.float32)
+    parts_them = middle.astype(np.float32) < lowest_in.astype(np.float32)
     middle = xp.where(parts_them | xp.isinf(middle), middle, highest_out)
     are_probabilities = (threshold[1] <= 1) & (threshold[-1] >= 0) & (lowest_in > 0)
     middle = xp.where(are_probabilities, xp.clip(middle, 0, 1), middle)
@@ -151,21 +148,17 @@ def cost_threshold(
 
 def sweep(positive: Values, score: Float[Values, " n"], rows: Rows) -> Sweep:
     """Lower a threshold through the scores, taking in tied rows all at once."""
-    xp = rows.xp
     # Rows of zero weight tie with the lowest score, and so add no threshold of their own.
     score = xp.where(rows.counted, score, xp.where(rows.counted, score, xp.inf).min())
     order = xp.argsort(-score, stable=False)
-    threshold = xp.concatenate([xp.full(1, xp.inf, score.dtype), score[order]])
+    threshold = xp.prepend(xp.inf, score[order])
     # One gather serves both classes: the sign carries the label.
     signed = xp.where(positive, rows.weights, -rows.weights)[order]
-    false, true = (xp.pad(xp.maximum(w, 0).cumsum(), (1, 0)) for w in (-signed, signed))
+    false, true = (xp.prepend(0, xp.maximum(w, 0).cumsum()) for w in (-signed, signed))
 
-    ends_a_tie = xp.pad(threshold[1:] != threshold[:-1], (0, 1), constant_values=True)
-    ends = xp.where(ends_a_tie, xp.arange(len(threshold)), len(threshold))
-    if xp is np:
-        end = xp.minimum.accumulate(ends[::-1])[::-1]
-    else:
-        end = jax.lax.cummin(ends, reverse=True)
+    ends_a_tie = xp.append(threshold[1:] != threshold[:-1], True)
+    ends = xp.where(ends_a_tie, xp.arange(len(threshold), score, int), len(threshold))
+    end = xp.cummin(ends[::-1])[::-1]
     return Sweep(false[end], true[end], threshold)
 
 

@@ -2,6 +2,7 @@
 
 from jaxtyping import Float
 
+from jaxreg.backend import xp
 from jaxreg.metrics.rows import Rows
 from jaxreg.models.host import Values, on_host
 
@@ -23,7 +24,7 @@ def r2(y: Values, predicted: Values, *, weights: Values | None = None) -> Float[
     # Measured from one of its own values, a constant response has a variance of exactly 0.
     shifted = y - y[rows.counted.argmax()]
     variance = rows.mean((shifted - rows.mean(shifted)) ** 2)
-    return 1 - rows.mean((y - predicted) ** 2) / rows.xp.where(variance > 0, variance, rows.xp.nan)
+    return 1 - rows.mean((y - predicted) ** 2) / xp.where(variance > 0, variance, xp.nan)
 
 
 @on_host
@@ -38,4 +39,4 @@ def rmse(y: Values, predicted: Values, *, weights: Values | None = None) -> Floa
     """
     rows = Rows(y, predicted, weights)
     errors = rows.numbers("y", y, y.shape) - rows.numbers("predicted", predicted, y.shape)
-    return rows.xp.sqrt(rows.mean(errors**2))
+    return xp.sqrt(rows.mean(errors**2))

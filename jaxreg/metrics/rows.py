@@ -2,12 +2,12 @@
 
 import math
 
-import jax
 import numpy as np
 from jaxtyping import Float
 
+from jaxreg.backend import xp
 from jaxreg.errors import InputError
-from jaxreg.models.host import Values, namespace, nan_unless
+from jaxreg.models.host import Values, nan_unless
 
 
 class Rows:
@@ -17,13 +17,12 @@ class Rows:
     """
 
     def __init__(self, y: Values, predictions: Values, weights: Values | None) -> None:
-        self.xp = xp = namespace(y)
         if y.ndim == 0 or y.shape[0] == 0:
             raise InputError(f"y has shape {y.shape}, but needs at least one row.")
         given = [x for x in (y, predictions, weights) if x is not None]
         self.dtype = xp.result_type(*given, 1.0)
-        self._is_unweighted = xp is np and weights is None
-        self.weights = xp.ones(len(y), self.dtype) if weights is None else weights
+        self._is_unweighted = not xp.is_jax(y) and weights is None
+        self.weights = xp.ones(len(y), y, self.dtype) if weights is None else weights
         _require_shape("weights", self.weights, y.shape[:1])
         self.weights = self.weights.astype(self.dtype, copy=False)
         self.counted = self.weights != 0
@@ -37,12 +36,12 @@ class Rows:
 
     def numbers(self, name: str, values: Values, shape: tuple[int, ...]) -> Float[Values, "n ..."]:
         values = self._read(name, values, shape)
-        self._require(name, values, self.xp.isfinite(values), "finite")
+        self._require(name, values, xp.isfinite(values), "finite")
         return values
 
     def labels(self, name: str, values: Values, num_classes: float) -> Float[Values, " n"]:
         values = self._read(name, values, self.weights.shape)
-        valid = (values >= 0) & (values < num_classes) & (values == self.xp.floor(values))
+        valid = (values >= 0) & (values < num_classes) & (values == xp.floor(values))
         last = "" if num_classes == math.inf else f" to {num_classes - 1}"
         self._require(name, values, valid, f"a class, numbered from 0{last}")
         return values
@@ -52,7 +51,7 @@ class Rows:
         values = self._read(name, values, self.per_row(name, values))
         self._require(name, values, (values >= 0) & (values <= 1), "between 0 and 1")
         if values.ndim == 2:
-            sums = values @ self.xp.ones(values.shape[1], self.dtype)
+            sums = values @ xp.ones(values.shape[1], values)
             # Loose enough for probabilities that were saved to a few decimals.
             whole = (abs(sums - 1) <= 0.01) | ~self.counted
             self._require(f"The sum of {name}", sums, whole, "1")
@@ -76,9 +75,9 @@ class Rows:
     def _read(self, name: str, values: Values, shape: tuple[int, ...]) -> Values:
         _require_shape(name, values, shape)
         values = values.astype(self.dtype, copy=False)
-        if self.xp is np and self.counted.all():
+        if not xp.is_jax(values) and self.counted.all():
             return values
-        return self.xp.where(_per_row(self.counted, values), values, 0)
+        return xp.where(_per_row(self.counted, values), values, 0)
 
     def _require(self, name: str, values: Values, valid: Values, rule: str) -> None:
         def complaint() -> str:
@@ -86,20 +85,19 @@ class Rows:
             return f"{name}[{', '.join(map(str, index))}] is {values[index]:g}, but must be {rule}."
 
         factor = nan_unless(valid.all(), complaint)
-        if self.xp is not np:
+        if xp.is_jax(factor):
             self.weights = self.weights * factor
 
 
 def totals(index: Values, values: Float[Values, " n"], length: int) -> Float[Values, " length"]:
     """Sum ``values`` by ``index``, which runs from 0 to ``length`` - 1. One NaN spoils them all."""
-    xp = namespace(values)
     index = index.astype(int)
-    if xp is np:
+    if not xp.is_jax(values):
         return np.bincount(index, values, length)
     # Adding a million terms one by one would lose half of float32's digits.
     lanes = max(1, min(math.isqrt(len(values)), len(values) // length))
-    index = index * lanes + xp.arange(len(values)) % lanes
-    sums = jax.ops.segment_sum(values, index, length * lanes).reshape(length, lanes).sum(1)
+    index = index * lanes + xp.arange(len(values), index) % lanes
+    sums = xp.segment_sum(values, index, length * lanes).reshape(length, lanes).sum(1)
     return sums + 0 * values.sum()
 
 

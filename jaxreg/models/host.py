@@ -1,4 +1,4 @@
-"""One body of code for two array libraries: NumPy when concrete, ``jax.numpy`` under a trace.
+"""Functions that run on NumPy whenever they are concrete, even if their arrays are JAX's.
 
 Metrics and tail probabilities are little arithmetic on arrays of ever-changing length. Compiling
 them would take a thousand times as long as running them, and XLA sorts slowly on a CPU.
@@ -6,14 +6,15 @@ them would take a thousand times as long as running them, and XLA sorts slowly o
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend.programs import is_traced
+from jaxreg.backend.programs import is_staged, is_traced, run_at_once, run_compiled
+from jaxreg.backend.xp import is_jax
 from jaxreg.errors import InputError
 from jaxreg.labels import check_columns, check_rows
 from jaxreg.models.arrays import as_numbers
@@ -46,32 +47,36 @@ def on_host(function: Callable[P, T]) -> Callable[P, T]:
         check_rows(**bound.arguments)
         check_columns(bound.arguments.get("inference"), bound.arguments.get("X"))
         given = {k: _read(k, v) for k, v in bound.arguments.items() if k not in _STATIC}
-        leaves = jax.tree.leaves(given)
-
-        def call(xp: Any, dtype: Any) -> T:
-            arrays = jax.tree.map(lambda x: _convert(xp, x, dtype), given)
-            return cast(Callable[..., T], function)(**{**bound.arguments, **arrays})
-
-        if is_traced(leaves):
-            with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
-                return call(jnp, jax.dtypes.canonicalize_dtype(_precision(leaves)))
-        with np.errstate(all="ignore"):
-            return _as_given(call(np, np.float64), leaves)
+        options = tuple((k, v) for k, v in bound.arguments.items() if k in _STATIC)
+        leaves, structure = jax.tree.flatten(given)
+        if not is_traced(leaves):
+            wide = jax.tree.unflatten(structure, [_convert(np, x, np.float64) for x in leaves])
+            return _as_given(run_at_once(function, **wide, **dict(options)), leaves)
+        dtype = jax.dtypes.canonicalize_dtype(_precision(leaves))
+        # An option that cannot be static is for the function to refuse.
+        if is_staged() or not all(isinstance(v, Hashable) and not is_jax(v) for _, v in options):
+            return _in_jax(given, function, options, dtype)
+        return run_compiled(_in_jax, given, body=function, options=options, dtype=dtype)
 
     return wrapper
+
+
+def _in_jax(given: dict[str, Any], body: Callable[..., T], options: Any, dtype: Any) -> T:
+    with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
+        return body(**jax.tree.map(lambda x: _convert(jnp, x, dtype), given), **dict(options))
 
 
 def _read(name: str, value: Any) -> Any:
     """Read lists and data frames as arrays of numbers, and leave pytrees alone."""
     is_sequence = type(value) in (list, tuple, range, str)
-    if isinstance(value, jax.Array) or not (is_sequence or hasattr(value, "__array__")):
+    if is_jax(value) or not (is_sequence or hasattr(value, "__array__")):
         return value
     return as_numbers(name, value)
 
 
-def _convert(xp: Any, x: Any, dtype: Any) -> Values:
+def _convert(library: Any, x: Any, dtype: Any) -> Values:
     is_boolean = getattr(x, "dtype", None) == np.bool_
-    return xp.asarray(x, dtype=None if is_boolean else dtype)
+    return library.asarray(x, dtype=None if is_boolean else dtype)
 
 
 def _precision(leaves: list[Any]) -> Any:
@@ -80,18 +85,18 @@ def _precision(leaves: list[Any]) -> Any:
         x.dtype.itemsize
         for x in leaves
         if hasattr(x, "dtype")
-        and jnp.issubdtype(x.dtype, jnp.floating)
+        and (x.dtype.kind == "f" or jnp.issubdtype(x.dtype, jnp.floating))
         and not getattr(x, "weak_type", False)
     ]
     if sizes:
         return np.float64 if max(sizes) >= 8 else np.float32
-    from_jax = any(isinstance(x, jax.Array) for x in leaves)
+    from_jax = any(map(is_jax, leaves))
     return jax.dtypes.canonicalize_dtype(np.float64) if from_jax else np.float64
 
 
 def _as_given(result: T, leaves: list[Any]) -> T:
     dtype = _precision(leaves)
-    from_jax = any(isinstance(x, jax.Array) for x in leaves)
+    from_jax = any(map(is_jax, leaves))
     to_jax = from_jax and jax.dtypes.canonicalize_dtype(dtype) == dtype
 
     result = jax.tree.map(lambda x: _convert(np, x, dtype)[()], result)
@@ -100,7 +105,7 @@ def _as_given(result: T, leaves: list[Any]) -> T:
 
 def nan_unless(holds: Values, complaint: Callable[[], str]) -> Values:
     """Refuse a concrete failure. Under a trace, give a factor of NaN for it, and otherwise 1."""
-    if isinstance(holds, jax.Array):
+    if is_jax(holds):
         return jnp.where(holds, 1.0, jnp.nan)
     if not np.all(holds):
         raise InputError(complaint())
