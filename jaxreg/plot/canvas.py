@@ -61,7 +61,7 @@ def name_held(ax: Axes, model: Any, shown: Sequence[str], at: Mapping[str, Any] 
 def _rounded(value: Any) -> str:
     if not isinstance(value, float | np.floating):
         return str(value)
-    return f"{value:.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
+    return f"{value:.0f}" if 1e4 <= abs(float(value)) < 1e15 else f"{value:.4g}"
 
 
 def name_ticks(axis: Axis, labels: Sequence[object]) -> None:

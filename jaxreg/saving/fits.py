@@ -79,11 +79,13 @@ def read_path(record: Record) -> Path:
 
 def write_inference(inference: Inference) -> Document:
     arrays = (*_NUMBERS, *_NUMBERS_BY_OUTCOME, "estimated", "centre", "root")
+    bread = {} if inference.bread is None else {"bread": np.asarray(inference.bread)}
     return {
         "cov": inference.cov,
         "joint": inference.joint,
         **{name: _write_params(getattr(inference, name)) for name in _TABLES},
         **{name: np.asarray(getattr(inference, name)) for name in arrays},
+        **bread,
     }
 
 
@@ -100,6 +102,7 @@ def read_inference(record: Record, fit: Fit) -> Inference:
         root=record["root"].array("float", (m, p + 1, None)),
         cov=record["cov"].one_of(get_args(Covariance)),
         joint=record["joint"].flag(),
+        bread=record["bread"].array("float", (2, m, p + 1, None)) if record.has("bread") else None,
         column_hashes=fit.column_hashes,
     )
 

@@ -42,6 +42,7 @@ def write_model(model: Model) -> Document:
             "by_column": _write_named(dropped.by_column),
         },
         "frames": model.backend,
+        **({"indicators": list(model.indicators)} if model.indicators else {}),
     }
 
 
@@ -57,6 +58,7 @@ def read_model(record: Record) -> Model:
         out_of=record["incomplete"]["out_of"].whole(),
         by_column=_read_named(record["incomplete"]["by_column"], Record.whole),
     )
+    indicators = record["indicators"].items() if record.has("indicators") else []
     model = Model(
         specification=specification,
         fit=fit,
@@ -68,6 +70,7 @@ def read_model(record: Record) -> Model:
         dropped=dropped,
         backend=record["frames"].one_of(_FRAMES),
         training=None,
+        indicators=tuple(name.one_of(specification.levels) for name in indicators),
     )
     try:
         # Which statistics a model needs is the report's to know.

@@ -210,13 +210,12 @@ class _Run(NamedTuple):
             needs_probe = settled & ~state.is_near & ~state.by_ridge
             state = state._replace(floor=when(needs_probe, partial(self.probe, state), state.floor))
 
-        # Where a few rows' slopes are below the gradient's rounding, a step is short only by luck.
-        noise = gradient_rounding(curvature, point) * xp.constant(
-            np.sign(standard_normal(step.shape)), step
-        )
-        move = self.move(
-            state, step / state.floor + curvature.preconditioner.unwhiten(noise), settled
-        )
+        move = self.move(state, step / state.floor, settled)
+        if self.method.seeks_separation:
+            # Where a few rows' slopes are below the gradient's rounding, a step is short by luck.
+            noise = xp.constant(np.sign(standard_normal(step.shape)), step)
+            noise = gradient_rounding(curvature, point) * curvature.preconditioner.unwhiten(noise)
+            move = move + self.move(state, noise, settled & (move <= MAX_MOVE))
         at_rest, converged = verdict(self.error(state, point), self.tol, settled, move)
         separating = state.separating
         if self.method.seeks_separation:

@@ -293,3 +293,13 @@ def test_formula_results_survive_pickle_and_joblib(send):
     results = [model, model.evaluate(NEW_ROWS), model.outcomes(), model.summary()]
     assert_same(send(results), results)
     assert send(model).vif().equals(model.vif())
+
+
+def test_a_loaded_model_knows_its_lone_level_and_its_indicators(tmp_path):
+    x, y = np.random.default_rng(0).normal(size=(2, 60))
+    frame = {"y": y, "x": x, "smoke": np.arange(60) % 2, "g": ["lone", *["b", "c", "c"] * 20][:60]}
+    model = formula.linear("y ~ x + smoke + g", frame, cov="HC1")
+    jaxreg.save(tmp_path / "model.jaxreg", model)
+    loaded = jaxreg.load(tmp_path / "model.jaxreg")
+    assert loaded.marginal_effects(frame).equals(model.marginal_effects())
+    assert np.flatnonzero(loaded.intervals(frame).conf_low.isna()).tolist() == [0]

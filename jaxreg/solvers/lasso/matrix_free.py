@@ -14,10 +14,11 @@ from jaxreg.precision import epsilon
 from jaxreg.solvers.conjugate import solve_whitened, standard_normal
 from jaxreg.solvers.convergence import estimate_error, move_if, verdict
 from jaxreg.solvers.lasso.penalty import Penalised, Trial, least_penalised, least_slope
-from jaxreg.solvers.objective import Objective, Point, dot
+from jaxreg.solvers.lasso.ties import curvature_along
+from jaxreg.solvers.objective import Objective, Point
 from jaxreg.solvers.preconditioner import Curvature, Preconditioner
 from jaxreg.solvers.problem import Outcome, Theta
-from jaxreg.solvers.whitening import whiten_diagonally
+from jaxreg.solvers.whitening import rank_cutoff, whiten_diagonally
 
 Flag = Bool[Array, ""]
 
@@ -40,6 +41,8 @@ class OrthantNewton(NamedTuple):
     spreads: Float[Array, " d"] | None
     tol: Array
     limit: Array
+    # Whether to look for nearly collinear columns, which the diagonal hides.
+    probes: bool
 
     def run(self, start: Point) -> tuple[Outcome, Point]:
         """The outcome, whose loss includes the L1 penalty, and the smooth part at its theta."""
@@ -73,9 +76,15 @@ class OrthantNewton(NamedTuple):
 
         error = estimate_error(curvature, point, 3 * step, self.intercept, self.spreads)
         is_near = is_stationary & solved & error.is_settled(tol)
-        if theta.dtype == np.float32:
-            # The diagonal hides nearly collinear columns, along which rounding decides the step.
-            excess = when(is_near, partial(model.inflation, free), xp.ones_like(tol))
+        if self.probes:
+            margin = (abs(point.gradient) - lasso) * curvature.deviations[:, None]
+            may_move = (theta != 0) | (margin > -8 * eps * _size(point, curvature))
+            probe = partial(
+                model.inflation,
+                may_move & (curvature.deviations > 0)[:, None],
+                partial(curvature_along, objective, theta),
+            )
+            excess = when(is_near, probe, xp.ones_like(tol))
             error = error._replace(rounding=excess * error.rounding)
         at_rest, converged = verdict(error, tol, is_near, move_if(is_near, objective, theta, step))
 
@@ -104,19 +113,30 @@ class _Model(NamedTuple):
     damping: Float[Array, ""]
     slope: Theta
 
-    def inflation(self, free: Array) -> Float[Array, ""]:
+    def inflation(self, free: Array, curvature_along: Callable[[Theta], Array]) -> Float[Array, ""]:
         """About how many times the free columns' ties magnify rounding. Exact ties do no harm.
 
-        For a random r and x = (H + damping)⁻¹ r, x'Hx estimates the trace of H's pseudo-inverse.
+        For a random r and x = (H + damping)⁻¹ r, x'Hx estimates the trace of H's pseudo-inverse. A
+        second solve brings out any direction that is flatter than the damping.
         """
-        root, extra = self.preconditioner, self._extra(16 * epsilon(self.slope))
+        root, damping = self.preconditioner, 16 * epsilon(self.slope)
         probe = xp.where(free, xp.constant(standard_normal(free.shape), self.slope), 0)
 
         def product(vector: Theta) -> Theta:
-            return xp.where(free, self.hessian_times(vector) + extra * vector, 0)
+            return xp.where(free, self.hessian_times(vector) + self._extra(damping) * vector, 0)
 
-        x = root.unwhiten(solve_whitened(product, root, probe, 0.03 / (xp.norm(probe) + 1))[0])
-        return xp.maximum(dot(x, self.hessian_times(x)) / (xp.norm(probe) + 1), 1)
+        def solve(white: Theta) -> Theta:
+            return solve_whitened(product, root, white, 0.03 / (xp.norm(white) + 1))[0]
+
+        def of_flattest() -> Array:
+            flattest = solve(x / xp.norm(x))
+            curvature = curvature_along(root.unwhiten(flattest / xp.norm(flattest)))
+            return xp.where(curvature > rank_cutoff(x) ** 2, 1 / curvature, 0)
+
+        x = solve(probe)
+        trace = curvature_along(root.unwhiten(x))
+        trace = trace + when(damping * xp.norm(x) > 0.01, of_flattest, xp.zeros_like(trace))
+        return xp.maximum(trace / (xp.norm(probe) + 1), 1)
 
     def _extra(self, damping: Array | float) -> Array:
         scale = self.preconditioner.features[:, None]
@@ -171,10 +191,16 @@ def diagonal_curvature(objective: Objective, theta: Theta) -> Curvature:
 def _relative_size(slope: Theta, point: Point, curvature: Curvature) -> Float[Array, ""]:
     """The largest step that one entry would take alone, beside the size of theta."""
     scale = curvature.deviations[:, None]
-    size = xp.norm(point.theta / xp.where(scale > 0, scale, 1))
-    size = size + point.residual_norm / xp.sqrt(curvature.total) + np.finfo(slope.dtype).tiny
     # A column whose squares underflow may still pull.
-    return xp.divide(xp.where((scale == 0) & (slope != 0), xp.inf, abs(slope * scale)).max(), size)
+    steps = xp.where((scale == 0) & (slope != 0), xp.inf, abs(slope * scale))
+    return steps.max() / _size(point, curvature)
+
+
+def _size(point: Point, curvature: Curvature) -> Float[Array, ""]:
+    """That of the whitened theta and residuals, which the gradient's rounding follows."""
+    scale = curvature.deviations[:, None]
+    size = xp.norm(point.theta / xp.where(scale > 0, scale, 1)) + np.finfo(scale.dtype).tiny
+    return size + point.residual_norm / xp.sqrt(curvature.total)
 
 
 def _free_entries(theta: Theta, slope: Theta, lasso: Array, is_shiftable: Array) -> Array:

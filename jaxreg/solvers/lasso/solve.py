@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxreg.backend import xp
@@ -65,7 +66,10 @@ class Lasso(NamedTuple):
             # This method cannot tell when unpenalised columns separate the classes.
             is_safe = problem.is_penalised.all() | (not problem.family.can_separate)
             limit = problem.limit(_ORTHANT_STEPS, is_safe if vetted is None else vetted)
-            method = OrthantNewton(penalised, problem.intercept, self.spreads, problem.tol, limit)
+            probes = vetted is not None or ridge.dtype == np.float32
+            method = OrthantNewton(
+                penalised, problem.intercept, self.spreads, problem.tol, limit, probes
+            )
             outcome, point = method.run(memory.anchor.point)
             return outcome, Memory.at(point, len(memory.x))
 
@@ -77,7 +81,10 @@ class Lasso(NamedTuple):
                 penalised, problem.intercept, self.spreads, self.extents, problem.tol, limit
             )
             outcome, memory = newton.run(memory)
-            if not memory.model.is_complete:
+            if vetted is not None and problem.family.can_separate:
+                # After a step that overshoots, only a damped one can bring the curvature back.
+                outcome, memory = when(vetted & ~outcome.converged, by_orthants, (outcome, memory))
+            elif not memory.model.is_complete:
                 is_full = ~outcome.converged & ((memory.x != 0).sum() > int(0.9 * len(memory.x)))
                 outcome, memory = when(is_full, by_orthants, (outcome, memory))
 

@@ -12,11 +12,11 @@ from jaxreg.backend import xp
 from jaxreg.backend.control import YES, when
 from jaxreg.backend.xp import matmul
 from jaxreg.design.block import Block
-from jaxreg.precision import epsilon
 from jaxreg.solvers.lasso.tableau import Quadratic, Tableau, Vector
 from jaxreg.solvers.lasso.working_set import WorkingSet
 from jaxreg.solvers.objective import Objective, dot
 from jaxreg.solvers.problem import Theta
+from jaxreg.solvers.whitening import rank_cutoff
 
 
 def doubtful_entries(
@@ -45,18 +45,22 @@ def are_ties(
         blend = np.random.default_rng(0).uniform(1, 2, len(diagonal)).astype(diagonal.dtype)
         given = xp.where(doubtful, blend / xp.sqrt(xp.where(doubtful, diagonal, 1)), 0)
         part = xp.where(tableau.swept, -matmul(tableau.matrix, given), given)
-        curvature = _curvature_along(objective, model, model.put(part, xp.zeros_like(model.origin)))
-        rounding = 1000 * epsilon(part) ** 2 * (100 + tableau.inflation)
-        return curvature <= rounding * matmul(diagonal, part**2)
+        zeros = xp.zeros_like(model.origin)
+        # The tableau's own rounding would pass for curvature, until the rows correct it.
+        slope = model.take(objective.hessian_times(model.origin, model.put(part, zeros)))
+        slope = matmul(tableau.matrix, xp.where(tableau.swept, slope, 0))
+        part = part + xp.where(tableau.swept, slope, 0)
+        curvature = curvature_along(objective, model.origin, model.put(part, zeros))
+        return curvature <= rank_cutoff(part) ** 2 * matmul(diagonal, part**2)
 
     return when(doubtful.any(), is_flat, YES)
 
 
-def _curvature_along(objective: Objective, model: WorkingSet, step: Theta) -> Float[Array, ""]:
+def curvature_along(objective: Objective, theta: Theta, step: Theta) -> Float[Array, ""]:
     family = objective.family
 
     def visit(block: Block) -> Array:
-        z = block.transposed_logits(model.origin)
+        z = block.transposed_logits(theta)
         moves = block.times_by_logit(step)
         if len(z) > 1:
             # A shift of all the logits changes nothing, and would add to the sum's rounding.
