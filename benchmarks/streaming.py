@@ -19,8 +19,8 @@ BATCH_ROWS = 50_000
 PEER = "Newton in NumPy"
 
 LEGEND = f"""\
-Streamed fits run once, in a new process, so their times include compiling and their peak is that
-whole process's resident memory. The goal for the peak is 1.5 GB. Simulated batches of
+Streamed fits run once, in a new process, and their peak is that whole process's resident memory.
+The goal for the peak is 1.5 GB. Simulated batches of
 {BATCH_ROWS:,} rows are generated on every pass, and "One pass" is the time that this alone takes.
 The peer sums the gradient and Hessian batch by batch, and checks nothing. Accuracy is the largest
 difference between the two answers, relative to the largest coefficient."""

@@ -1,5 +1,6 @@
 """Fits and inference from batches. A tiny sample and tiny blocks make small data stream."""
 
+import signal
 import threading
 import tracemalloc
 from dataclasses import replace
@@ -17,11 +18,16 @@ from data import MODELS, K, P, reference, simulate, stacked, standardised_error
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from poisson import simulate_counts
 from scipy import sparse, special
 
 import jaxreg
 from jaxreg import InputError, Status, fit_batches, infer_batches
-from jaxreg.streaming import census, source
+from jaxreg.models.call import read_call
+from jaxreg.models.fitters import fit_call
+from jaxreg.models.inputs import DEFAULT_TOL
+from jaxreg.models.schemes import scheme_for
+from jaxreg.streaming import lockstep, solving, source, summary, triangle
 
 ROWS, SAMPLE = 3000, 600
 
@@ -29,7 +35,7 @@ ROWS, SAMPLE = 3000, 600
 @pytest.fixture(autouse=True, scope="module")
 def _small_memory():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(census, "MAX_SAMPLE_ROWS", SAMPLE)
+        patch.setattr(summary, "MAX_SAMPLE_ROWS", SAMPLE)
         patch.setattr(source, "MAX_BLOCK_ROWS", 256)
         yield
 
@@ -159,16 +165,102 @@ def test_rows_that_fit_in_the_sample_take_one_pass():
     assert loader.passes == 1
 
 
-def test_other_batches_and_lengths_compile_nothing(caplog):
+@pytest.mark.parametrize("model", MODELS)
+def test_a_stream_compiles_nothing(model, caplog):
+    X, y = simulate(model, n=2345)
+    with jax.log_compiles():
+        infer_batches(fit_batches(Loader(X, y), model), Loader(X, y))
+    assert "Compiling" not in caplog.text
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    "options", [{"l1": 0.02}, {"l2": 0.1, "intercept": False}, {"tol": 1e-10}], ids=str
+)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_result_is_the_ordinary_fitters(model, options, dtype):
+    X, y, weights, offset = (part.astype(dtype) for part in everything(model))
+    X[:, 1] -= 2000
+    offset -= 5
+    call = read_call(model, X, y, options | {"weights": weights, "offset": offset, "check": False})
+    expected = fit_call(call)
+    fit = fit_batches(Loader(X, y, weights, offset), model, check=False, **options)
+    assert isinstance(fit.coef, jax.Array if dtype == np.float32 else np.ndarray)
+    assert (fit.coef.dtype, fit.loss.dtype, fit.penalised) == (dtype, dtype, expected.penalised)
+    if dtype == np.float32 and "tol" in options:
+        return  # Beyond float32, so it has only to end.
+    assert fit.status == expected.status == Status.OK
+    assert standardised_error(fit, stacked(expected), X) < DEFAULT_TOL[X.dtype]
+    assert_allclose(fit.loss, expected.loss, rtol=DEFAULT_TOL[X.dtype])
+
+
+def test_a_new_family_streams(poisson):
+    X, y = simulate_counts(n=ROWS)
+    rng = np.random.default_rng(1)
+    weights, offset = rng.integers(1, 4, ROWS).astype(float), rng.normal(size=ROWS) / 4
+    loader, family = Loader(X, y, weights, offset), sm.families.Poisson()
+    expected = sm.GLM(y, sm.add_constant(X), family, offset, freq_weights=weights).fit(tol=1e-12)
+    assert_allclose(stacked(fit_batches(loader, poisson)), expected.params, atol=1e-6)
+    assert loader.passes <= 10
+    with pytest.raises(InputError, match=r"In batch 1: y\[0\] is -1, but counts"):
+        fit_batches([(X, y), (X, 0 * y - 1)], poisson)
+    X[:, 2] = (y == 0) & (np.arange(ROWS) % 2 == 0)
+    with pytest.raises(jaxreg.SeparationError, match="column 2"):
+        fit_batches(Loader(X, y), poisson)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_well_behaved_rows_need_no_fallback(model, monkeypatch):
+    monkeypatch.setattr(solving, "solve_safeguarded", None)
+    assert fit_batches(Loader(*everything(model)), model).status == Status.OK
+
+
+def test_least_squares_near_zero_neither_centres_nor_hashes(monkeypatch):
+    monkeypatch.setattr(triangle, "_mean", None)
+    monkeypatch.setattr(source, "checksum", None)
+    X, y = simulate("linear", n=ROWS)
+    assert_allclose(stacked(fit_batches([(X, y)])), reference("linear", X, y), rtol=1e-9)
+
+
+def test_responses_too_many_for_a_factor_share_their_passes(monkeypatch):
+    monkeypatch.setattr(summary, "MAX_HESSIAN_SIZE", P)
+    X, y = simulate("linear", n=ROWS)
+    Y = np.column_stack([y + 1e6, -abs(y) - 7, y**2])
+    loader = Loader(X, Y)
+    assert_allclose(stacked(fit_batches(loader)), stacked(jaxreg.fit_linear(X, Y)), atol=1e-5)
+    assert loader.passes <= 10
+
+
+def test_more_fits_than_threads_take_turns(monkeypatch):
+    monkeypatch.setattr(lockstep, "MAX_THREADS", 2)
+    X, y = simulate("one_vs_rest", n=ROWS)
+    fit = fit_batches(Loader(X, y), "one_vs_rest")
+    assert standardised_error(fit, reference("one_vs_rest", X, y), X) < 1e-6
+
+
+@pytest.mark.parametrize("length", [10, 100])
+def test_a_source_may_reuse_its_memory(length):
     X, y = simulate("logistic", n=ROWS)
 
-    def analyse(loader):
-        infer_batches(fit_batches(loader, "logistic"), loader)
+    def batches():
+        own = X[:length].copy(), y[:length].copy()
+        for start in range(0, ROWS, length):
+            own[0][:], own[1][:] = X[start : start + length], y[start : start + length]
+            yield own
 
-    analyse(Loader(X, y))
-    with jax.log_compiles():
-        analyse(Loader(X[:2345], y[:2345], seed=1))
-    assert "Compiling" not in caplog.text
+    fit = fit_batches(batches, "logistic")
+    assert standardised_error(fit, reference("logistic", X, y), X) < 1e-6
+    assert_allclose(infer_batches(fit, batches).se.coef, jaxreg.infer(fit, X, y).se.coef)
+
+
+def test_the_sample_is_spread_evenly_over_distinct_rows():
+    numbers = np.arange(20.0 * SAMPLE)
+    blocks = list(source.Source(Loader(numbers[:, None], numbers), "linear", None).blocks())
+    kept = summary.Summary(blocks[0], scheme_for("linear", ()), True, False)
+    for block in blocks:
+        kept.add(block)
+    assert len(np.unique(kept.sample.y)) == SAMPLE
+    assert_allclose(np.histogram(kept.sample.y, 4)[0], SAMPLE / 4, rtol=0.2)
 
 
 def test_memory_does_not_grow_with_the_rows():
@@ -202,15 +294,26 @@ def test_aliased_column_gets_zero_and_a_warning(model):
     assert np.isnan(se[1])
 
 
-def test_a_weighted_generator_with_an_aliased_column_needs_no_second_pass():
+@pytest.mark.parametrize(("read", "passes"), [(iter, 1), (lambda loader: loader, 2)])
+def test_a_weighted_generator_with_an_aliased_column_needs_no_second_pass(read, passes):
     X, y = simulate("linear", n=ROWS)
     X[:, 1] = 0.1 * X[:, 0] + 1000
     # Even at first, so that the rows before the weights differ must count too.
     weights = np.where(np.arange(ROWS) < 1000, 2.0, 1 + np.arange(ROWS) % 3)
     X[1000:, 2] = 0
+    loader = Loader(X, y, weights)
     with pytest.warns(jaxreg.CollinearityWarning, match="column 1 "):
-        fit = fit_batches(iter(Loader(X, y, weights)))
+        fit = fit_batches(read(loader))
+    assert loader.passes == passes
     assert_allclose(stacked(fit)[[0, 1, 3]], reference("linear", X[:, ::2], y, weights), atol=1e-6)
+
+
+@pytest.mark.parametrize("model", ["linear", "logistic"])
+def test_a_float32_timestamp_is_refused_as_it_is_in_memory(model):
+    X, y = simulate(model, n=ROWS)
+    X[:, 1] = 1.7e9 + 100 * X[:, 1] / X[:, 1].std()
+    with pytest.raises(jaxreg.ConvergenceError, match="only the last digits of column 1"):
+        fit_batches(Loader(X.astype(np.float32), y.astype(np.float32)), model)
 
 
 def rare_column(labels):
@@ -222,7 +325,7 @@ def rare_column(labels):
 
 def test_column_that_the_sample_misses(monkeypatch):
     X, y = rare_column([0, 1])
-    monkeypatch.setattr(census.Census, "_keep_some", keep_the_first)
+    monkeypatch.setattr(summary.Summary, "_keep_some", keep_the_first)
     fit = fit_batches(Loader(X, y), "logistic")
     assert standardised_error(fit, reference("logistic", X, y), X) < 1e-6
 
@@ -278,13 +381,24 @@ def test_bad_value_is_reported_with_its_batch_and_row(part, index, value, messag
         fit_batches(batches, "logistic")
 
 
+@pytest.mark.parametrize("length", [10, 1000])
+@pytest.mark.parametrize("row", [0, 9, 1009, ROWS - 1])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_least_squares_finds_a_bad_feature_by_its_own_sums(length, row, value):
+    X, y = simulate("linear", n=ROWS)
+    X[row, 1] = value
+    batches = list(zip(np.split(X, ROWS // length), np.split(y, ROWS // length), strict=True))
+    for read in list, iter:
+        with pytest.raises(InputError, match=rf"batch {row // length}: X\[{row % length}, 1\]"):
+            fit_batches(read(batches), intercept=read is list)
+        assert fit_batches(read(batches), check=False).status == Status.INVALID_INPUT
+
+
 def test_one_long_batch_is_not_copied_even_to_report_a_bad_value(monkeypatch):
     monkeypatch.setattr(source, "MAX_BLOCK_ROWS", 4096)
     n = 500_000
     X, y = np.ones((n, P), np.float32), np.ones(n, np.int32)
     X[-1, 2] = np.nan
-    # Compiling takes memory too, so a short source of the same width goes first.
-    list(source.Source([(X[:1], y[:1])], "linear", None).blocks())
     tracemalloc.start()
     with pytest.raises(InputError, match=rf"X\[{n - 1}, 2\] \(row {n - 1}, column 2\)"):
         for _ in source.Source([(X, y)], "linear", None).blocks():
@@ -355,6 +469,7 @@ def test_tracing_is_refused():
         (lambda X, y: iter(lambda: (X, y), None), "pass 3 had more"),
         (lambda X, y: [(X, y[::-1])], "other values"),
         (lambda X, y: [(X * [-1, -1, 1], y)], "other values"),
+        (lambda X, y: [(X[:, ::-1], y)], "other values"),
         (lambda X, y: [(X, y, 1 + y)], "other values"),
     ],
 )
@@ -365,21 +480,59 @@ def test_source_that_changes_is_refused(change, message):
         fit_batches(lambda: next(passes), "logistic")
 
 
+def test_least_squares_that_must_read_again_notices_a_change():
+    X, y = simulate("linear", n=ROWS)
+    X[:, 1] = X[:, 0] + 1e-9 * X[:, 1]
+    rng = np.random.default_rng(0)
+    with pytest.raises(InputError, match="other values"):
+        fit_batches(lambda: [(X, y + rng.normal(size=ROWS))])
+
+
+@pytest.mark.parametrize("model", ["logistic", "one_vs_rest"])
 @pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
-def test_an_error_in_the_source_comes_through_and_harms_no_later_fit(error):
-    X, y = simulate("logistic", n=ROWS)
-    loader = Loader(X, y)
+def test_an_error_in_the_source_comes_through_and_harms_no_later_fit(model, error):
+    X, y = simulate(model, n=ROWS)
+    loader, threads, seen = Loader(X, y), threading.enumerate(), set()
 
     def batches():
+        seen.add((threading.current_thread(), np.geterr()["over"]))
         yield from loader
         if loader.passes == 3:
             raise error
 
     with pytest.raises(error):
-        fit_batches(batches, "logistic")
-    assert (
-        standardised_error(fit_batches(batches, "logistic"), reference("logistic", X, y), X) < 1e-6
+        fit_batches(batches, model)
+    assert threading.enumerate() == threads
+    assert standardised_error(fit_batches(batches, model), reference(model, X, y), X) < 1e-6
+    assert threading.enumerate() == threads
+    assert seen == {(threading.current_thread(), np.geterr()["over"])}
+
+
+@pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
+def test_a_failure_or_ctrl_c_between_passes_ends_every_fit(error):
+    def endless(ask):
+        while True:
+            ask(lockstep.Request(lambda block: block, np.add))
+
+    def failing(ask):
+        ask(lockstep.Request(lambda block: block, np.add))
+        if error is MemoryError:
+            raise error
+        signal.raise_signal(signal.SIGINT)
+        endless(ask)
+
+    if threading.current_thread() is not threading.main_thread():
+        pytest.skip("Only the main thread is interrupted.")
+    threads, handler = (
+        threading.enumerate(),
+        signal.signal(signal.SIGINT, signal.default_int_handler),
     )
+    try:
+        with pytest.raises(error):
+            lockstep.in_lockstep([endless, failing, endless], lambda: [np.ones(1)])
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert threading.enumerate() == threads
 
 
 @pytest.mark.parametrize(
@@ -410,7 +563,8 @@ def test_inference_on_nearly_collinear_columns_takes_another_pass():
     X[:, 1] = X[:, 0] + 1e-7 * X[:, 1]
     loader, expected = Loader(X, y), sm.OLS(y, sm.add_constant(X)).fit()
     fit = replace(
-        fit_batches(Loader(X0, Y0)), params=jaxreg.Params(expected.params[1:], expected.params[0])
+        fit_batches(Loader(X0, Y0), "linear"),
+        params=jaxreg.Params(expected.params[1:], expected.params[0]),
     )
     assert_allclose(infer_batches(fit, loader).se.coef, expected.bse[1:], rtol=1e-6)
     assert 1 < loader.passes <= 3

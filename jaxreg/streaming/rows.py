@@ -1,48 +1,55 @@
 """A source of batches behind the design-matrix seam, where the solvers take it for a dense X."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, TypeVar
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar, cast
 
-import jax
-import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+import numpy as np
 
 from jaxreg.design.block import Block, Rows, add
 from jaxreg.design.dense import Dense
-from jaxreg.models.program import Spec
+from jaxreg.models.schemes import Scheme, Targets
+from jaxreg.solvers import plan
+from jaxreg.solvers.plan import Plan
 from jaxreg.solvers.problem import Problem
-from jaxreg.streaming.replay import over_blocks
+from jaxreg.solvers.standardisation import power_of_two
+from jaxreg.streaming.lockstep import Ask, Request, answer
 from jaxreg.streaming.source import Batch
 
 T = TypeVar("T")
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Stream:
-    """How one fit reaches the rows."""
+class Stream(NamedTuple):
+    """How fit number k of a scheme reaches the rows."""
 
-    ticket: Int[Array, ""]
-    # Which of the separate fits this is.
-    k: Int[Array, ""]
+    ask: Ask
+    scheme: Scheme
+    k: Any
+    num_rows: int
     sample: Batch
-    # The sample's share of the rows.
-    share: Float[Array, ""]
-    block_length: int = field(metadata={"static": True})
-    spec: Spec = field(metadata={"static": True})
+    # The columns to read as zeros.
+    left_out: np.ndarray
+
+    def own_rows(self, block: Batch) -> Batch:
+        X, y, weights, offset = block
+        offset = None if offset is None else offset.reshape(len(X), -1)
+        rows = Batch(X, *self.scheme.targets(self.k, Targets(y, weights, offset)))
+        if not self.scheme.has_own_rows:
+            return rows
+        # A block needs a row, if only one without weight.
+        return rows.take(rows.weights > 0 if rows.weights.any() else slice(1))
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StreamedProblem(Problem):
     """A problem whose own few rows only stand in for the stream's.
 
-    They have its centre, its total weight in each class and its typical offset, so they give the
-    right frame and null model. A linear model's have responses of 0 and the unit of y.
+    They have its centre, its typical offset, and the range, mean and total weight of its
+    responses. So they give the right standardisation and null model.
     """
 
-    stream: Stream = field(kw_only=True)
+    stream: Stream
 
     @staticmethod
     def of(problem: Problem, stream: Stream) -> "StreamedProblem":
@@ -50,40 +57,41 @@ class StreamedProblem(Problem):
 
     @property
     def num_rows(self) -> int:
-        """As many as the sample's, so that no program depends on the length of the stream."""
-        return len(self.stream.sample.X)
+        return self.stream.num_rows
+
+    @cached_property
+    def plan(self) -> Plan:
+        return plan.choose_for_stream(self, len(self.stream.sample.X))
 
     def all_rows(self, held: Dense) -> "Streamed":
-        base = None if self.offset is None or held.offset is None else self.offset - held.offset
-        return Streamed(
-            **_fields_of(held, Dense),
-            stream=self.stream,
-            total_weight=self.total_weight,
-            unit=self.y.max() if self.family.has_constant_curvature else jnp.ones_like(self.tol),
-            base=None if base is None else base[self.weights.argmax(), None],  # type: ignore[union-attr]
-        )
+        if (left_out := self.stream.left_out).any():
+            held = replace(held, factor=cast(Any, (~left_out).astype(self.y.dtype)))
+        return Streamed(**_fields_of(held, Dense), problem=self, ask=self.stream.ask)
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Streamed(Dense):
-    """The stream's rows, which get whatever scaling and centring the stand-ins have had."""
+    """The stream's rows, which get whatever shifts and scaling the problem's own have had."""
 
-    stream: Stream
-    total_weight: Float[Array, ""]
-    unit: Float[Array, ""]
-    # What is subtracted from the offsets.
-    base: Float[Array, "1 K"] | None
+    problem: StreamedProblem
+    ask: Ask
 
     def reduce(self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
-        stream = self.stream
-        shapes = stream.sample.map(
-            lambda part: jax.ShapeDtypeStruct((stream.block_length, *part.shape[1:]), part.dtype)
-        )
-        address = stream.ticket, stream.k
-        return over_blocks(
-            lambda batch: self._dense(batch).reduce(visit, combine), combine, shapes, address
-        )
+        given, held = self.problem, replace(Dense(**_fields_of(self, Dense)), in_use=None)
+        # The shifts are read off the row nearest zero, from which they took no digits.
+        at = np.where(self.each_weight > 0, abs(given.y), np.inf).argmin()
+        share, unit = self.weights.sum() / given.total_weight, power_of_two(abs(given.y).max())
+
+        def visit_rows(block: Batch) -> T:
+            X, y, weights, offset = given.stream.own_rows(block)
+            if given.family.has_identity_link:
+                y = (y - (given.y[at] - self.y[at] * unit)) / unit
+            if given.offset is not None and self.offset is not None:
+                offset = offset - (given.offset[at] - self.offset[at])
+            own = Batch(X, y, weights * share, offset)._asdict()
+            return replace(held, **own).reduce(visit, combine)
+
+        return cast(T, self.ask(Request(visit_rows, combine)))
 
     def cached(self) -> Rows:
         return self
@@ -91,24 +99,11 @@ class Streamed(Dense):
     def whole(self) -> Block:
         raise TypeError("The rows of a stream do not fit in one block.")
 
-    def sample(self, size: int) -> Block:
-        raise TypeError("A stream has one sample, of a fixed size: see `guide`.")
-
-    def guide(self) -> Dense:
-        """The sample in float32, weighted to stand for all the rows."""
-        rows = self._dense(self.stream.sample)
-        return replace(rows, weights=rows.weights / self.stream.share, in_use=None, single=True)
-
-    def _dense(self, batch: Batch) -> Dense:
-        X, y, weights, offset = batch.for_output(self.stream.k, self.stream.spec)
-        return replace(
-            Dense(**_fields_of(self, Dense)),
-            X=X,
-            y=y / self.unit,
-            weights=weights * (self.weights.sum() / self.total_weight),
-            offset=None if offset is None else offset - self.base,
-            in_use=batch.weights > 0,
-        )
+    def sample(self, size: int) -> Any:
+        """The first pass's sample. It is prepared at each use, so that no fit holds a copy."""
+        sample = self.problem.stream.sample
+        assert size == len(sample.X)
+        return replace(self, ask=lambda request: answer([sample], [request])[0])
 
 
 def _fields_of(instance: Any, kind: Any) -> dict[str, Any]:

@@ -1,13 +1,10 @@
-"""Reading a source of batches, pass after pass, as checked blocks of one shape."""
+"""Reading a source of batches, pass after pass, as checked blocks of one precision."""
 
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
 from jaxreg.errors import InputError
 from jaxreg.labels import check_columns, check_offset, check_rows, column_names
@@ -22,13 +19,14 @@ from jaxreg.models.call import MAX_CLASSES
 from jaxreg.models.inputs import Inputs, read_features, read_per_row
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
-from jaxreg.models.schemes import ModelName, SchemeName
+from jaxreg.models.schemes import MODELS, ModelName, Scheme
 from jaxreg.models.values import check_values
 from jaxreg.progress import track
+from jaxreg.streaming.checksum import MODULUS, checksum
 
 Batches = Iterable[Sequence[Any]] | Callable[[], Iterable[Sequence[Any]]]
 
-BLOCK_ELEMENTS, MAX_BLOCK_ROWS = 2**19, 2**15
+BLOCK_ELEMENTS, MAX_BLOCK_ROWS = 2**22, 2**16
 
 HOW_TO_REREAD = (
     "Pass a list of batches, an object that can be iterated many times, or a function that "
@@ -39,7 +37,7 @@ _ROW = re.compile(r"(?<=\[)\d+|(?<=\(row )\d+")
 
 
 class Batch(NamedTuple):
-    """Some rows, on the host or the device. Those that pad a block are zeros, with no weight."""
+    """Some rows, as NumPy arrays."""
 
     X: Any
     y: Any
@@ -57,36 +55,8 @@ class Batch(NamedTuple):
             if part is not None:
                 part[rows] = value
 
-    def zeros(self, length: int, dtype: Any = None) -> "Batch":
-        return self.map(lambda part: np.zeros((length, *part.shape[1:]), dtype or part.dtype))
-
-    def unpadded(self) -> "Batch":
-        return self.take(slice(np.count_nonzero(self.weights)))
-
-    def for_output(self, k: Any, spec: Spec) -> "Batch":
-        """The rows as the k-th separate fit sees them, with a column of offsets for each logit."""
-        X, y, weights, offset = self
-        offset = None if offset is None else offset.reshape(len(y), -1)
-        if not spec.has_separate_fits:
-            return Batch(X, y, weights, offset)
-        if spec.model == "linear":
-            return Batch(X, y[:, k], weights, None)
-        is_own = y == k.astype(y.dtype)
-        if spec.model == "baseline":
-            weights = jnp.where(is_own | (y == 0), weights, 0)
-        offset = None if offset is None else own_column(offset, k, spec)
-        return Batch(X, is_own.astype(y.dtype), weights, offset)
-
-
-def own_column(values: Any, k: Any, spec: Spec) -> Any:
-    """The k-th separate fit's part of something that has a column for each output."""
-    return values[:, k, None] - values[:, :1] if spec.model == "baseline" else values[:, k, None]
-
-
-def fit_numbers(spec: Spec) -> jax.Array:
-    """The k of each separate fit, or a lone 0."""
-    count = spec.outputs[0] if spec.has_separate_fits else 1
-    return jnp.arange(int(spec.model == "baseline"), count, dtype=jnp.int32)
+    def empty(self, length: int, dtype: Any = None) -> "Batch":
+        return self.map(lambda part: np.empty((length, *part.shape[1:]), dtype or part.dtype))
 
 
 class Source:
@@ -100,41 +70,61 @@ class Source:
     ) -> None:
         if not (isinstance(batches, Iterable) or callable(batches)):
             raise InputError(f"batches is a {type(batches).__name__}. {HOW_TO_REREAD}")
-        self.batches, self.model, self.num_classes, self._fit = batches, model, num_classes, fit
-        self.passes = self.num_rows = self._num_batches = self._digest = 0
+        self.batches, self._fit, scheme = batches, fit, MODELS[model]
+        outputs = (num_classes or MAX_CLASSES,) if scheme.is_multiclass else ()
+        # What values are checked against, for which the precision and the options do not matter.
+        self._spec = Spec(model, outputs, np.dtype(np.float64), True, False, None, True)
+        self.passes = self.num_rows = self._num_batches = 0
+        self._checksum: int | None = None
         self.total_weight = np.float64(0)
         # The rows among which a bad value was found, if one was.
         self.bad_rows: Batch | None = None
+        # No rows, but the columns and precision that the first batch set for all.
         self._empty: Batch | None = None
         self.names: dict[str, list[Any]] = {}
         self.has_offset = False
         # Some of the distinct responses: enough to tell whether all are 0 or 1.
         self.responses = np.zeros(0)
 
-    def blocks(self) -> Generator[Batch, None, None]:
-        """One pass over the rows that have weight. A linear model's y comes less its offset."""
+    def blocks(
+        self, is_compared: bool = True, were_finite: Callable[[], bool] | None = None
+    ) -> Generator[Batch, None, None]:
+        """One pass over the rows that have weight. With an identity link, y comes less its offset.
+
+        A block may share the source's memory, so it holds only until the next one is read. A pass
+        that nothing will be combined with need not be `is_compared`, which saves its checksum. A
+        reader whose own sums tell whether the features so far `were_finite` saves a look at them.
+        """
         self.passes += 1
-        rows, digest = 0, np.uint64(0)
-        for block in _regroup(self._pieces()):
-            rows += len(block.unpadded().X)
-            with jax.enable_x64(True):
-                # This runs while the next block is read. Waiting for the last one bounds the queue.
-                digest = _add_digest(np.asarray(digest), block)
+        rows = total = 0
+        has_identity_link = self._spec.family.has_identity_link
+        for block in _join_short(self._pieces(were_finite)):
+            rows += len(block.X)
             if self.passes > 1 and rows > self.num_rows:
                 break
+            if is_compared:
+                total = (total + checksum(block)) % MODULUS
             if self.passes == 1:
                 self.total_weight += block.weights.sum(dtype=np.float64)
                 self.has_offset |= block.offset is not None and bool(block.offset.any())
-                if self.model == "linear" and len(self.responses) <= 2:
-                    self.responses = np.union1d(self.responses, block.unpadded().y)
-            if self.model == "linear" and block.offset is not None:
+                if has_identity_link and len(self.responses) <= 2:
+                    self._note_responses(block.y)
+            if has_identity_link and block.offset is not None:
                 block = block._replace(y=block.y - block.offset, offset=None)
-            yield block
+            # Inference keeps the first block, for its coordinates.
+            is_kept = self._fit is not None and self.passes == 1 and rows == len(block.X)
+            yield block.map(np.copy) if is_kept else block
         if self.passes == 1:
-            self.num_rows, self._digest = rows, np.asarray(digest).item()
-        self._compare(rows, np.asarray(digest).item())
+            self.num_rows = rows
+        if is_compared and self._checksum is None:
+            self._checksum = total
+        self._compare(rows, is_compared and total != self._checksum)
 
-    def _compare(self, rows: int, digest: int) -> None:
+    def _note_responses(self, y: np.ndarray) -> None:
+        others = y[(y != 0) & (y != 1)][:3]
+        self.responses = np.union1d(self.responses, [*others, y.min(), y.max()])
+
+    def _compare(self, rows: int, has_other_values: bool) -> None:
         if rows == 0 and self.passes == 1:
             raise InputError(
                 "The batches hold no rows with weight, so there is nothing to fit. A generator "
@@ -142,7 +132,7 @@ class Source:
             )
         if rows == 0:
             raise InputError(f"The batches were exhausted on pass {self.passes}. {HOW_TO_REREAD}")
-        if rows != self.num_rows or digest != self._digest:
+        if rows != self.num_rows or has_other_values:
             found = "more" if rows > self.num_rows else f"{rows:,}"
             raise InputError(
                 f"The batches changed between passes: pass 1 had {self.num_rows:,} rows with "
@@ -151,8 +141,8 @@ class Source:
                 "same rows, in any order. Fix random seeds, and do not drop a last, short batch."
             )
 
-    def _pieces(self) -> Iterator[tuple[Batch, Batch]]:
-        """Runs of rows no longer than a block, each with an empty block of the right kind."""
+    def _pieces(self, were_finite: Callable[[], bool] | None) -> Iterator[Batch]:
+        """Runs of rows no longer than a block."""
         batches = self.batches if isinstance(self.batches, Iterable) else self.batches()
         if not isinstance(batches, Iterable):
             raise InputError(f"batches() must return an iterable, but returned {batches!r}.")
@@ -160,39 +150,49 @@ class Source:
         count = 0
         for number, given in numbered:
             try:
-                batch = _read(given, self.model)
+                batch = _read(given, self._spec.scheme)
                 if len(batch.X):
-                    empty = self._match(batch)
+                    dtype = self._match(batch)
                     self._match_names(given)
                     if self._fit is not None:
                         check_columns(self._fit, given[0])
                         check_offset(self._fit, batch.offset)
-                    yield from ((piece, empty) for piece in self._cut(batch, empty))
+                    yield from self._cut(batch, dtype, were_finite)
             except InputError as error:
                 raise InputError(f"In batch {number}: {error}") from None
             count += 1
         self._num_batches = count
 
-    def _cut(self, batch: Batch, empty: Batch) -> Iterator[Batch]:
-        for start in range(0, len(batch.X), len(empty.X)):
-            piece = batch.take(slice(start, start + len(empty.X)))
+    def _cut(
+        self, batch: Batch, dtype: np.dtype[Any], were_finite: Callable[[], bool] | None
+    ) -> Iterator[Batch]:
+        n = len(batch.X)
+        length = -(-n // -(-n // _block_length(batch)))  # Even, so that no piece is short.
+        for start in range(0, n, length):
+            given = batch.take(slice(start, start + length))
+            given = given._replace(weights=np.ascontiguousarray(given.weights))
             if self.passes == 1:
-                self._check(piece, start)
-            piece = piece._replace(weights=cast("weights", piece.weights, empty.X.dtype))
-            counts = piece.weights > 0
-            yield piece if counts.all() else piece.take(counts)
+                self._check(given, start, has_finite_features=were_finite is not None)
+            piece = given._replace(weights=cast("weights", given.weights, dtype))
+            if not (counts := piece.weights > 0).all():
+                piece = piece.take(counts)
+            if len(piece.X):
+                yield piece.map(lambda part: part.astype(dtype, copy=False))
+                # The reader has by now seen a long piece, but may not have seen a short one.
+                if were_finite and (len(piece.X) < _least_length(piece) or not were_finite()):
+                    self._check(given, start)
 
-    def _match(self, batch: Batch) -> Batch:
-        """The empty block, whose columns and precision the first batch sets for all."""
+    def _match(self, batch: Batch) -> np.dtype[Any]:
+        """The precision to work in."""
         precise = [batch.X]
-        if self.model == "linear":
+        if self._spec.family.has_identity_link and batch.y.dtype.kind == "f":
+            precise.append(batch.y)
+        elif self._spec.family.has_identity_link:
             # The extremes decide as all of y would, and a memory map is not copied.
             precise.append(exact_responses(np.array([batch.y.min(), batch.y.max()])))
         dtype = working_dtype(False, *precise, *([] if batch.offset is None else [batch.offset]))
         if self._empty is None:
-            width = batch.X.shape[1] + batch.y[0].size
-            length = min(max(BLOCK_ELEMENTS // width // 256, 1) * 256, MAX_BLOCK_ROWS)
-            self._empty = batch.zeros(length, dtype)
+            self._empty = batch.empty(0, dtype)
         for name, own, first in zip(Batch._fields, batch, self._empty, strict=True):
             if (found := _describe(own)) != (wanted := _describe(first)):
                 raise InputError(f"{name} is {found}, but in the first batch it was {wanted}.")
@@ -201,7 +201,7 @@ class Source:
                 "these values need float64, but the first batch set the precision to float32. "
                 "Give every batch the same type."
             )
-        return self._empty
+        return self._empty.X.dtype  # type: ignore[no-any-return]
 
     def _match_names(self, given: Sequence[Any]) -> None:
         """Frames are read by position, so they must all have the same columns in the same order."""
@@ -216,20 +216,24 @@ class Source:
                             "every batch, and encode categories with one fixed list of levels."
                         )
 
-    def _check(self, rows: Batch, start: int) -> None:
+    def _check(self, rows: Batch, start: int, has_finite_features: bool = False) -> None:
         """Check the rows that begin at row `start` of their batch."""
-        if not np.any(rows.weights):
+        is_valid = (
+            all(part is None or np.isfinite(part).all() for part in rows[has_finite_features:])
+            and rows.weights.min() >= 0
+            and self._spec.scheme.responses.accepts(np.asarray(rows.y, float)).all()  # type: ignore[arg-type]
+        )
+        if is_valid or not np.any(rows.weights):
             return
-        outputs = (self.num_classes or MAX_CLASSES,) if self.model in get_args(SchemeName) else ()
         inputs = Inputs._make([None] * len(Inputs._fields))._replace(**rows._asdict())
         try:
-            check_values(inputs, Spec(self.model, outputs, rows.X.dtype, True, False, None))
+            check_values(inputs, self._spec)
         except InputError as error:
             self.bad_rows = rows
             raise InputError(_ROW.sub(lambda row: str(start + int(row[0])), str(error))) from None
 
 
-def _read(given: Any, model: ModelName) -> Batch:
+def _read(given: Any, scheme: Scheme) -> Batch:
     """One batch, with checked shapes. A memory map is not copied."""
     if not (isinstance(given, tuple | list) and 2 <= len(given) <= 4):
         size = f" of length {len(given)}" if isinstance(given, tuple | list) else ""
@@ -242,14 +246,15 @@ def _read(given: Any, model: ModelName) -> Batch:
     if is_sparse(X):
         raise InputError("X is sparse, but batches must be dense. Yield X.toarray().")
     X, y = np.asarray(read_features(X)), as_numbers("y", y)
-    n, outputs = len(X), y.shape[1:2] if model == "linear" else ()
+    n, outputs = len(X), y.shape[1:2] if scheme.takes_columns else ()
     if outputs == (0,):
         raise InputError("y has no columns, so there is nothing to fit.")
     y = read_per_row("y", y, (n, *outputs))
-    weights = np.broadcast_to(1, n) if weights is None else read_per_row("weights", weights, (n,))
+    ones = np.broadcast_to(1.0, n)
+    weights = ones if weights is None else read_per_row("weights", weights, (n,))
     if offset is not None:
         offset = as_numbers("offset", offset)
-        outputs = offset.shape[1:2] if model in get_args(SchemeName) else outputs
+        outputs = offset.shape[1:2] if scheme.is_multiclass else outputs
         offset = read_per_row("offset", offset, (n, *outputs))
     return Batch(X, y, weights, offset).map(np.asarray)
 
@@ -260,32 +265,29 @@ def _describe(part: np.ndarray | None) -> str:
     return f"of shape (rows,{''.join(f' {size}' for size in part.shape[1:])})"
 
 
-def _regroup(pieces: Iterable[tuple[Batch, Batch]]) -> Iterator[Batch]:
-    """Copy rows into full blocks and a last, padded one, so that one program serves them all."""
-    block, filled = None, 0
-    for piece, empty in pieces:
-        while len(piece.X):
-            block = block or empty.zeros(len(empty.X))
-            count = min(len(piece.X), len(empty.X) - filled)
-            block.put(slice(filled, filled + count), piece.take(slice(count)))
-            piece, filled = piece.take(slice(count, None)), filled + count
-            if filled == len(empty.X):
-                yield block
-                block, filled = None, 0
-    if block is not None:
-        yield block
+def _block_length(rows: Batch) -> int:
+    width = int(rows.X.shape[1] + rows.y[0].size)
+    return min(max(BLOCK_ELEMENTS // width, 256), MAX_BLOCK_ROWS)
 
 
-@jax.jit
-def _add_digest(total: Array, block: Batch) -> Array:
-    """Add a hash of each row. No change of order alters the sum."""
-    hashes = jnp.zeros(len(block.X), jnp.uint64)
-    for seed, part in enumerate(block):
-        if part is not None:
-            bits = part.reshape(len(part), -1).view(f"u{part.itemsize}").astype(jnp.uint64)
-            random = np.random.default_rng(seed).integers(2**64, size=bits.shape[1], dtype="u8")
-            # A product carries bits only upwards, so two changes of sign would cancel.
-            hashes += ((bits ^ (bits >> 32)) * (random | np.uint64(1))[None]).sum(1)
-    # Without this mixing, values could move from one row to another unnoticed.
-    hashes = (hashes ^ (hashes >> 31)) * np.uint64(0x9E3779B97F4A7C15)
-    return total + (hashes ^ (hashes >> 29)).sum()
+def _least_length(rows: Batch) -> int:
+    """Shorter batches are worth the copy that joins them."""
+    return _block_length(rows) // 8
+
+
+def _join_short(pieces: Iterable[Batch]) -> Iterator[Batch]:
+    """Long pieces as they are, and short ones copied together, as a source may reuse its memory."""
+    joined, filled = None, 0
+    for piece in pieces:
+        enough = _least_length(piece)
+        if len(piece.X) >= enough:
+            yield piece
+            continue
+        joined = joined or piece.empty(2 * enough)
+        joined.put(slice(filled, filled + len(piece.X)), piece)
+        filled += len(piece.X)
+        if filled >= enough:
+            yield joined.take(slice(filled))
+            joined, filled = None, 0
+    if joined is not None:
+        yield joined.take(slice(filled))
