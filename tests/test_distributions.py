@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 from jaxreg import InputError, distributions
+from jaxreg.distributions import functions
 
 # Single-precision numbers, so that both precisions are asked the same questions.
 T_CASES = np.float32(
@@ -90,6 +91,25 @@ def test_probabilities_keep_their_digits_down_to_underflow(exact):
     for name, (cases, wanted) in exact.items():
         got = getattr(distributions, f"{name}_sf")(*cases.T.astype(float))
         assert_allclose(got, np.exp(wanted), rtol=1e-11, atol=1e-305)
+
+
+def test_one_df_at_a_time_matches_mpmath(exact):
+    """A table has one df, and so takes what it can from SciPy."""
+    cases, wanted = exact["t"]
+    got = [distributions.t_logsf(*case) for case in cases.astype(float)]
+    assert_allclose(got, wanted, rtol=1e-12, atol=1e-18)
+
+
+@pytest.mark.parametrize("df", [1, 2.5, 30, 1e4, 1e9, np.inf])
+def test_an_ordinary_table_needs_no_quadrature(df, monkeypatch):
+    t, levels = np.array([-20, -2, 0.01, 0.5, 8]), np.array([0.01, 0.5, 0.95, 1 - 1e-12])
+    log_p = distributions.t_logsf(abs(t), [df]) + np.log(2)
+    critical = distributions.t_isf((1 - levels) / 2, df)
+    monkeypatch.delattr(functions, "log_tail")
+    monkeypatch.delattr(functions, "inverse_tail")
+    df = np.float64(df)
+    assert_allclose(functions.two_sided_log_p(t, df), log_p, rtol=1e-11)
+    assert_allclose([functions.two_sided_critical_value(x, df) for x in levels], critical, 1e-11)
 
 
 def test_normal_and_chi_squared_match_scipy():

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import tracemalloc
 from typing import NamedTuple
 
 import jax
@@ -14,10 +15,13 @@ import statsmodels.api as sm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from poisson import simulate_counts
 from scipy import linalg, special, stats
 
 import jaxreg
 from jaxreg import InputError, infer
+from jaxreg.inference import information
+from jaxreg.precision import in_precision
 
 N, P, K = 90, 3, 3
 rng = np.random.default_rng(0)
@@ -52,10 +56,7 @@ def flat(params):
 
 
 def plain(model="linear", X=X, **options):
-    """Most tests pass weights, even of 1, so as to share one compiled fit."""
-    return infer(
-        fit_model(model, X, TARGETS[model], weights=ONES), X, TARGETS[model], ONES, **options
-    )
+    return infer(fit_model(model, X, TARGETS[model]), X, TARGETS[model], **options)
 
 
 class Textbook(NamedTuple):
@@ -551,11 +552,120 @@ def test_float32_years_stay_in_float32():
     assert_allclose(flat(got.se), exact_errors(design, y, np.eye(4), robust=False), rtol=1e-4)
 
 
-def test_new_values_compile_nothing():
-    plain(cov="cluster", clusters=GROUPS)
+def assert_same(ours, theirs, rtol):
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        assert (type(a), a.dtype, a.shape) == (type(b), b.dtype, b.shape)
+        assert_allclose(a, b, rtol=rtol, atol=rtol / 1000)
+
+
+def table(inference):
+    """All but the roots and their centre, which are not unique."""
+    skipped = "root", "bread", "centre", "cov", "joint"
+    fields = {k: v for k, v in vars(inference).items() if k not in skipped}
+    return fields, inference.covariance
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("model", TARGETS)
+def test_numpy_arrays_compile_nothing(model, dtype):
+    data = X[:83].astype(dtype), TARGETS[model][:83].astype(dtype)
+    fit = fit_model(model, *data)
     with jax.no_tracing():
-        got = plain(cov="cluster", clusters=GROUPS % 5, level=0.5)
+        jaxreg.influence(fit, *data)
+        jaxreg.infer_batches(fit, [data], "HC1")
+        for cov in ("classical", "HC0", "HC1", "HC2", "HC3", "cluster"):
+            got = infer(fit, *data, cov=cov, clusters=GROUPS[:83] if cov == "cluster" else None)
+            jaxreg.wald_test(got, np.arange(got.estimated.size) == 1)
+            assert isinstance(got.se.coef, jax.Array if dtype == np.float32 else np.ndarray)
+
+
+def test_compiled_clusters_agree_and_new_values_compile_nothing(x64):
+    """With several blocks, and a cluster that has a parameter to itself."""
+    rng = np.random.default_rng(3)
+    groups = rng.integers(0, 30, 9001)
+    design, y = np.c_[rng.normal(size=(9001, 14)), groups == 4], rng.normal(size=9001)
+    fit, data = jaxreg.fit_linear(design, y), (jnp.asarray(design), jnp.asarray(y))
+    got = infer(fit, *data, cov="cluster", clusters=groups)
+    assert_same(table(got), table(infer(fit, design, y, cov="cluster", clusters=groups)), 1e-9)
+    assert np.isnan(flat(got.se)).tolist() == [False] * 15 + [True]
+    with jax.no_tracing():
+        got = infer(fit, *data, cov="cluster", clusters=groups % 5, level=0.5)
     assert (got.num_clusters, got.df_test, got.level) == (5, 4, 0.5)
+
+
+def test_compiled_influence_agrees(x64):
+    (fit, design, *others), _ = weighted("softmax")
+    got, wanted = (
+        jaxreg.influence(fit, x, *others, var_weights=spoilt(PRECISIONS))
+        for x in (jnp.asarray(design), design)
+    )
+    assert_same(got, wanted, 1e-9)
+
+
+def test_compiled_whitening_agrees_and_refuses_other_data(x64):
+    design, y = HARD["nearly equal columns"][0], RESPONSES
+    fit = jaxreg.fit_linear(design, y)
+    assert_same(table(infer(fit, jnp.asarray(design), y)), table(infer(fit, design, y)), 1e-6)
+    with pytest.raises(InputError, match="not the data that were fitted"):
+        infer(fit, jnp.asarray(design), y[::-1])
+
+
+def test_compiled_firth_agrees():
+    design = np.float32(X)
+    fit = jaxreg.fit_logistic(design, X[:, 0] > 0, firth=True)
+    got, wanted = (infer(fit, x, X[:, 0] > 0) for x in (jnp.asarray(design), design))
+    assert_same(table(got), table(wanted), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("model", "design", "count"),
+    [("responses", X, 1), ("one_vs_rest", X, K), ("linear", HARD["cubic in the year"][0], 3)],
+)
+def test_hessians_are_summed_no_more_often_than_needed(model, design, count, monkeypatch):
+    calls, hessian_of = [], information.hessian_of
+    monkeypatch.setattr(information, "hessian_of", lambda *a: calls.append(a) or hessian_of(*a))
+    plain(model, design)
+    assert len(calls) == count
+
+
+def test_a_rare_class_keeps_its_errors_in_float32():
+    design, weights = np.float32(X), np.float32(np.where(CLASSES == 1, 1, 3e3))
+    fit = fit_model("softmax", design.astype(float), CLASSES, weights=weights)
+    wanted, fit = infer(fit, design, CLASSES, weights), in_precision(np.float32, fit)
+    assert_allclose(flat(infer(fit, design, CLASSES, weights).se), flat(wanted.se), rtol=1e-4)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_features_are_not_copied(order):
+    rng = np.random.default_rng(4)
+    design, y = np.asarray(rng.normal(5, 1, (60_000, 30)), order=order), rng.normal(size=60_000)
+    fit = jaxreg.fit_linear(design, y)
+    tracemalloc.start()
+    infer(fit, design, y, cov="HC1")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < design.nbytes / 2
+
+
+@pytest.mark.parametrize("cov", ["classical", "HC0", "cluster"])
+def test_a_new_family_has_inference_and_influence(poisson, cov):
+    (design, y), offset = simulate_counts(n=N), np.log(PRECISIONS)
+    fit = jaxreg.fit_batches([(design, y, None, offset)], poisson)
+    glm = sm.GLM(y, sm.add_constant(design), sm.families.Poisson(), offset=offset)
+    clusters = GROUPS if cov == "cluster" else None
+    options = (
+        {"cov_kwds": {"groups": GROUPS + 20, "use_correction": False}} if cov == "cluster" else {}
+    )
+    oracle = glm.fit(cov_type="nonrobust" if cov == "classical" else cov, tol=1e-13, **options)
+    got = infer(fit, design, y, offset=offset, cov=cov, clusters=clusters)
+    assert_allclose(flat(got.se), oracle.bse * (12 / 11 if options else 1) ** 0.5, rtol=1e-5)
+    if cov != "cluster":
+        assert_same_table(got, oracle)
+        assert_same_table(jaxreg.infer_batches(fit, [(design, y, None, offset)], cov), oracle)
+    if cov == "classical":
+        measures = oracle.get_influence()
+        wanted = measures.hat_matrix_diag, measures.cooks_distance[0], measures.resid_studentized
+        assert_allclose(jaxreg.influence(fit, design, y, offset=offset), wanted, rtol=1e-4)
 
 
 def test_no_residual_freedom_gives_nan():

@@ -180,6 +180,13 @@ def test_log_loss_has_a_gradient_beside_rows_of_zero_weight():
     assert_allclose(gradient, wanted, rtol=1e-5)
 
 
+def test_an_eager_vmap_is_one_program():
+    batched, scores = jax.vmap(metrics.roc_auc, (None, 0)), np.float32([CHANCE, 1 - CHANCE])
+    area = metrics.roc_auc(BINARY, CHANCE)
+    assert_allclose(batched(BINARY, scores), [area, 1 - area], rtol=1e-6)
+    assert {step.primitive.name for step in jax.make_jaxpr(batched)(BINARY, scores).eqns} == {"jit"}
+
+
 def test_reads_booleans_series_and_jax_arrays():
     wanted = metrics.roc_auc(BINARY, CHANCE)
     assert metrics.roc_auc(pd.Series(BINARY == 1), list(CHANCE)) == wanted

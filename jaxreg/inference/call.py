@@ -134,7 +134,7 @@ def run(
         result: T = attempt(thorough=True)[0]
         return result
 
-    is_hard = spec.scheme.has_own_rows and np.any(given.fit.aliased)
+    is_hard = spec.scheme.has_own_rows and np.asarray(given.fit.aliased).any()
     for thorough in [True] if is_hard else [False, True]:
         result, checks = attempt(thorough=thorough)
         if all(checks):

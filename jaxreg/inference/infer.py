@@ -23,6 +23,7 @@ from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
 from jaxreg.models.values import require
 
+_COLUMNS = ("se", "statistic", "p_value", "log_p_value", "conf_low", "conf_high")
 _COVARIANCES = get_args(Covariance)
 
 
@@ -42,9 +43,11 @@ def infer(
     """Standard errors, tests and confidence intervals for an unpenalised fit.
 
     Linear models get t tests, and classifiers normal ones. Softmax and baseline fits are reported
-    as contrasts with class 0. At most 4,096 parameters may share one covariance matrix. It
-    works under ``jit``, ``vmap`` and forward-mode differentiation (``jvp``, ``jacfwd``).
-    Reverse mode fails inside JAX, so in place of ``jax.grad`` use ``jax.jacfwd``.
+    as contrasts with class 0. At most 4,096 parameters may share one covariance matrix.
+
+    Like the fitters, it runs at once on NumPy arrays and is compiled for JAX's. It works under
+    ``jit``, ``vmap`` and forward-mode differentiation (``jvp``, ``jacfwd``). Reverse mode fails
+    inside JAX, so in place of ``jax.grad`` use ``jax.jacfwd``.
 
     Parameters
     ----------
@@ -147,12 +150,12 @@ def tabulate(
         level = np.asarray(level, dtype)
         wide = spread if spec.at_once and dtype == np.float64 else jax.tree.map(_widened, spread)
         table = run_at_once(_table, wide, np.float64(level)).astype(dtype)
-        # One program hands all of the pieces over to JAX.
-        columns = spec.run(_split, table, level) if xp.is_jax(spread.root) else None
-        if columns is None:
+        if xp.is_jax(spread.root):
+            columns = spec.run(_split, table, level)  # One program hands all of them over to JAX.
+        else:
             columns, spread = spec.returned((_split(table, level, spec), spread))
-    estimate, *others, bread = spread
-    return Inference(estimate, *columns, *others, cov, joint, bread, given.fit.column_hashes)
+    labels: dict[str, Any] = {"cov": cov, "joint": joint, "column_hashes": given.fit.column_hashes}
+    return Inference(**columns, **spread._asdict(), **labels)
 
 
 def _widened(x: Values) -> np.ndarray:
@@ -160,7 +163,7 @@ def _widened(x: Values) -> np.ndarray:
 
 
 def _table(spread: Spread, level: Values) -> Float[Values, "6 q ..."]:
-    """The fields of an `Inference` from `se` to `conf_high`, each with the intercept first."""
+    """The `_COLUMNS`, each with the intercept first."""
     params, df = spread.estimate, spread.df_test
     known = has_error(spread.estimated, spread.centre, spread.bread)
     se = xp.where(known, norm(uncentred(spread.root, spread.centre)), xp.nan)
@@ -174,5 +177,6 @@ def _table(spread: Spread, level: Values) -> Float[Values, "6 q ..."]:
 _traced_table = on_host(_table)
 
 
-def _split(table: Values, level: Values, spec: Spec) -> list[Any]:
-    return [*(Params(column[1:], column[0]) for column in table), level[()]]
+def _split(table: Values, level: Values, spec: Spec) -> dict[str, Any]:
+    columns = (Params(column[1:], column[0]) for column in table)
+    return dict(zip(_COLUMNS, columns, strict=True), level=level[()])

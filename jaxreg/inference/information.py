@@ -35,8 +35,8 @@ from jaxreg.solvers.whitening import find_aliased
 
 T = TypeVar("T")
 
-# In squared standard errors. A fit that is further from the optimum, and by more than its tolerance,
-# was made from other data.
+# In squared standard errors. A fit that is further from the optimum, and by more than its
+# tolerance, was made from other data.
 _MAX_SQUARED_GAP = 0.01
 _MAX_ROUNDS = 16
 
@@ -115,7 +115,7 @@ class _Inverse(NamedTuple):
 
 
 def measure(estimate: Estimate, samples: Samples, spec: Spec, thorough: bool) -> Information:
-    """Unless `thorough`, the Hessian is summed once, and `checks.accurate` says if that sufficed."""
+    """Unless `thorough`, the Hessian is summed once, and its `checks` say if that sufficed."""
     family, scheme = spec.family, spec.scheme
     coordinates = choose_coordinates(samples.first, spec, scaled=thorough)
     if coordinates.centre is not None and estimate.params.coef.dtype != spec.dtype:

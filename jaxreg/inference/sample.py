@@ -1,4 +1,4 @@
-"""The rows that were fitted, and the centred and scaled coordinates that inference reads them in."""
+"""The rows that were fitted, and the centred and scaled coordinates that they are read in."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,7 +27,7 @@ class Sample(NamedTuple):
     frequencies: Float[Array, " n"] | None
 
     def map(self, function: Callable[[Any], Any]) -> "Sample":
-        return Sample(*(None if part is None else function(part) for part in self))
+        return Sample._make(None if part is None else function(part) for part in self)
 
     @property
     def first(self) -> "Sample":
@@ -93,7 +93,7 @@ def standardised(
         y = (y if level is None else y - level[None]) / unit[None]
     elif offset is not None:
         offset = (offset if level is None else offset + level[None]).reshape(len(y), -1)
-    workspace = spec.family.num_free**2 + len(spec.scheme.fit_numbers) - 1
+    workspace = spec.family.num_free**2
     if weights is None:
         return Dense(X, y, weight_unit, offset, None, centre, factor, spec.intercept, workspace)
     counts = weights > 0
@@ -101,7 +101,7 @@ def standardised(
     y, offset = _only(counts, y, 0), None if offset is None else _only(counts, offset, 0)
     weights = weights / weight_unit
     rows = Dense(X, y, weights, offset, in_use, centre, factor, spec.intercept, workspace)
-    if factor is None or not xp.is_jax(in_use):
+    if factor is None or in_use is None or not xp.is_jax(in_use):
         return rows
     # A batch shares its rows, so one member's bad row must not reach the others.
     return replace(rows, in_use=in_use & xp.isfinite(X).all(1))

@@ -51,11 +51,14 @@ def _missed(
     (g, _, _, r), m = information.fits.root.shape, len(sample.X)
     whiten = partial(_whitened, spec, codes is not None)
 
-    def of_fit(terms: Terms, fit: Fits) -> Float[Array, " b"]:
+    def leverages_of(terms: Terms, fit: Fits) -> Array:
         white = whiten(terms, fit)
         return xp.einsum("bkr,bkr->b", white, white, optimize=False)
 
-    leverages = scan_rows(of_fit, lambda _, h, at: (_, h.T), None, sample, information, spec)[1]
+    def by_row(carry: None, leverages: Array, position: Array) -> tuple[None, Array]:
+        return carry, leverages.T
+
+    leverages = scan_rows(leverages_of, by_row, None, sample, information, spec)[1]
     if codes is None:
         codes, n = xp.arange(m, leverages, np.int32), m
     else:

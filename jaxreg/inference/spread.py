@@ -1,6 +1,6 @@
 """The covariance of a fit's parameters, of each kind, from its information and its rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -62,7 +62,7 @@ def spread_of(
         fewest = own_clusters.min()
         applies = applies & (unlabelled == NO_ROW) & (fewest > 1)
 
-    def visit(sample: Sample) -> tuple[Meat, Array | float]:
+    def visit(sample: Sample) -> tuple[Meat, Any]:
         missed = missed_variance(sample, information, spec, clusters) if cov in UNCORRECTED else 0.0
         return meat_of(sample, information, spec, cov, clusters, joint), missed
 

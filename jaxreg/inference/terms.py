@@ -101,7 +101,7 @@ def for_each_fit(
     spec: Spec,
 ) -> T:
     """`function` of these rows as each fit sees them, stacked along a leading axis."""
-    family, part = spec.family, sample.map(lambda x: xp.take(x, rows, axis=0, mode="clip"))
+    family, part = spec.family, sample.map(lambda x: x[rows])
     weights = (
         exists.astype(spec.dtype) if part.weights is None else xp.where(exists, part.weights, 0)
     )

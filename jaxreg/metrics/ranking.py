@@ -85,7 +85,7 @@ def roc_auc(y: Values, score: Values, *, weights: Values | None = None) -> Float
     score = rows.numbers("score", score, rows.per_row("score", score))
     y = rows.labels("y", y, score.shape[1])
 
-    def against_rest(label: Values, column: Values) -> Float[Values, ""]:
+    def against_rest(label: Values, column: Values) -> Values:
         return _area(sweep(y == label, column, rows))
 
     return vmap(against_rest)(xp.arange(score.shape[1], y), xp.row_major(score.T))

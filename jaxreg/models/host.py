@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreg.backend.programs import is_staged, is_traced, run_at_once, run_compiled
+from jaxreg.backend.programs import is_traced, run_at_once, run_compiled
 from jaxreg.backend.xp import is_jax
 from jaxreg.errors import InputError
 from jaxreg.labels import check_columns, check_rows
@@ -53,10 +53,12 @@ def on_host(function: Callable[P, T]) -> Callable[P, T]:
             wide = jax.tree.unflatten(structure, [_convert(np, x, np.float64) for x in leaves])
             return _as_given(run_at_once(function, **wide, **dict(options)), leaves)
         dtype = jax.dtypes.canonicalize_dtype(_precision(leaves))
+        # JAX would narrow the host's integers before they were converted.
+        given = jax.tree.map(lambda x: x if is_jax(x) else _convert(np, x, dtype), given)
         # An option that cannot be static is for the function to refuse.
-        if is_staged() or not all(isinstance(v, Hashable) and not is_jax(v) for _, v in options):
+        if not all(isinstance(v, Hashable) and not is_jax(v) for _, v in options):
             return _in_jax(given, function, options, dtype)
-        return run_compiled(_in_jax, given, body=function, options=options, dtype=dtype)
+        return cast(T, run_compiled(_in_jax, given, body=function, options=options, dtype=dtype))
 
     return wrapper
 
