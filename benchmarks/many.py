@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 from statsmodels.discrete.discrete_model import Logit
@@ -21,7 +20,8 @@ from benchmarks.data import DataOptions, Simulation
 from benchmarks.peers import MAX_STEPS
 from benchmarks.problem import Model, Problem
 from benchmarks.tuning import REQUIRED_GAP, loosest_tolerance
-from jaxreg.resampling.draws import Rows, read_key
+from jaxreg.backend.random import fold_in
+from jaxreg.resampling.draws import RowSampler, read_key
 
 RESAMPLES_TIMED, CANDIDATES_TIMED = 50, 300
 STATSMODELS_TOL = 1e-8
@@ -76,8 +76,7 @@ class Bootstrap:
     def run(self, options: DataOptions, rounds: int) -> Iterator[Cells]:
         problem, key = self.data.draw(options), jax.random.key(options.seed)
         X, y, timed = problem.X, problem.y, min(RESAMPLES_TIMED, self.replicates)
-        keys = [jax.random.fold_in(read_key(key), number) for number in range(timed)]
-        counts = np.array([Rows(True).draw(key, len(y), jnp.int32) for key in keys])
+        counts = RowSampler().draw(fold_in(read_key(key), np.arange(timed)), len(y), np.int32)
         rows = np.array([np.repeat(np.arange(len(y)), times) for times in counts])
         resamples = Problem("logistic", X[rows], y[rows])
         optimum = resamples.solve()

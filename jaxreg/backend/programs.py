@@ -18,6 +18,7 @@ MAX_PROGRAMS = 48
 _ALIGNMENT = 64
 
 _jitted: dict[Any, Any] = {}
+_compiler_options: dict[Any, dict[str, Any]] = {}
 _num_programs = 0
 
 _OUTSIDE_TRACES = get_opaque_trace_state()
@@ -66,6 +67,12 @@ def traced_once(function: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
+def with_wide_vectors(function: Callable[..., T]) -> Callable[..., T]:
+    """For a program bound by exponentials, as XLA by default uses half of a 512-bit register."""
+    _compiler_options[function] = {"xla_cpu_prefer_vector_width": 512}
+    return function
+
+
 def forget_programs() -> None:
     global _num_programs
     _num_programs = 0
@@ -82,7 +89,8 @@ def _jit(function: Callable[..., Any], static: tuple[str, ...], is_program: bool
             _num_programs += is_program
             return function(*arrays, **options)
 
-        _jitted[key] = jax.jit(counted, static_argnames=static)
+        options = _compiler_options.get(function)
+        _jitted[key] = jax.jit(counted, static_argnames=static, compiler_options=options)
     return _jitted[key]
 
 

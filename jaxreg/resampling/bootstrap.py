@@ -1,35 +1,38 @@
 """The bootstrap: one fit for each resample of the rows or clusters."""
 
+import math
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Unpack, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, UInt32
 
-from jaxreg.backend.control import retry
-from jaxreg.backend.programs import is_traced
+from jaxreg.backend import xp
+from jaxreg.backend.control import count, vmap
+from jaxreg.backend.programs import is_traced, with_wide_vectors
+from jaxreg.backend.random import fold_in
 from jaxreg.errors import Status
 from jaxreg.labels import check_rows, column_names
+from jaxreg.maths.failures import nan_if_failed
+from jaxreg.maths.losses import Params
 from jaxreg.models.call import Options, read_call
 from jaxreg.models.fitters import fit_call
 from jaxreg.models.inputs import Inputs
-from jaxreg.models.program import Spec, as_fit, as_problem, fit_by, for_each_fit, nan_unless_ok
+from jaxreg.models.program import Spec, as_fit, as_problem, fit_fast, for_each_fit
 from jaxreg.models.result import Fit, labelled
 from jaxreg.models.schemes import ModelName
-from jaxreg.precision import run_in
 from jaxreg.resampling.calls import unsharded, with_precisions
-from jaxreg.resampling.chunks import amended, chunk_size, over_chunks, read_count
-from jaxreg.resampling.draws import Urn, draws_per_resample, fill_urn, read_key
+from jaxreg.resampling.chunks import chunk_size, each, over_chunks, read_count
+from jaxreg.resampling.draws import Sampler, draws_per_resample, read_key, sampler_for
 from jaxreg.resampling.estimable import solve_estimable
-from jaxreg.resampling.nearby import has_room
-from jaxreg.resampling.reweighted import Base, refit, survey_base
-from jaxreg.solvers.fallback import has_fast_method, solve_fast
+from jaxreg.solvers.fallback import has_fast_method, with_failures_redone
+from jaxreg.solvers.plan import can_warm_start
+from jaxreg.solvers.warm_start.reweighted import WarmStart, refit, warm_start
+
+Numbers = Int[Array, " b"]
 
 _CAUSES = {
     Status.SEPARATED: "separated or lacking a class",
@@ -52,25 +55,23 @@ class ReplicateWarning(UserWarning):
     """
 
 
-class _Population(NamedTuple):
+class _Sample(NamedTuple):
     """What every replicate starts from."""
 
-    key: PRNGKeyArray
-    urn: Urn
-    # These start from the full fit.
+    key: UInt32[Array, " 2"]
+    sampler: Sampler
     inputs: Inputs
+    # The fit to all the rows.
     full: Fit
 
+    def factors(self, numbers: Numbers, spec: Spec) -> Float[Array, "b n"]:
+        """Each replicate's resample depends on its number alone."""
+        return self.sampler.draw(fold_in(self.key, numbers), len(self.inputs.y), spec.dtype)
 
-class _Resample(NamedTuple):
-    inputs: Inputs
-    # What the weights in `inputs` were multiplied by.
-    factors: Float[Array, " n"]
-    was_aliased: Bool[Array, " p"]
-    base: Base | None
-
-
-_Fitter = Callable[[Spec, _Resample], Fit]
+    def resample(self, factors: Float[Array, " n"]) -> Inputs:
+        given = self.inputs.weights
+        weights = factors if given is None else factors * xp.astype(given, factors.dtype)
+        return self.inputs._replace(weights=weights, init=self.full.params)
 
 
 def bootstrap(
@@ -135,18 +136,23 @@ def bootstrap(
     weights, offset = given.get("weights"), given.get("offset")
     check_rows(X=X, y=y, weights=weights, offset=offset, var_weights=var_weights, clusters=clusters)
     call = read_call(model, X, y, given, num_classes, firth)
-    traced = is_traced(key, call.inputs, var_weights, clusters if _is_array(clusters) else None)
-    call, frequencies = with_precisions(call.compiled(traced), var_weights)
-    full = fit_call(call)
-    urn = fill_urn(len(call.inputs.y), frequencies, clusters)
-    population = _Population(key, urn, call.inputs._replace(init=full.params), full)
-    if is_traced(population):
-        fits: Fit = _within_trace(population, call.spec, replicates)
+    traced = is_traced(key, call.inputs, var_weights, clusters if xp.is_jax(clusters) else None)
+    call, frequencies = with_precisions(call.compiled(True) if traced else call, var_weights)
+    full, spec = fit_call(call), call.spec
+    sample = _Sample(key, sampler_for(len(call.inputs.y), frequencies, clusters), call.inputs, full)
+    if is_traced(sample):
+        fits = spec.run(_differentiable_replicates, sample, total=replicates)
     else:
-        fits = run_in(call.spec.dtype, partial(_directly, population, call.spec, replicates))
+        # The fast methods give up on an aliased column.
+        tries_fast = (
+            has_fast_method(spec.firth, spec.optimizer) and not np.asarray(full.aliased).any()
+        )
+        fits = spec.run(
+            _unless_sample_failed, sample, _replicates(spec, replicates, tries_fast, sample)
+        )
     if call.check and not traced and (message := describe_failures(fits)):
         warnings.warn(message, ReplicateWarning, stacklevel=2)
-    return labelled(fits, column_names(X), call.inputs.offset)
+    return spec.returned(labelled(fits, column_names(X), call.inputs.offset))
 
 
 def describe_failures(fits: Fit) -> str:
@@ -161,105 +167,91 @@ def describe_failures(fits: Fit) -> str:
     )
 
 
-def _directly(population: _Population, spec: Spec, replicates: int) -> Fit:
+def _replicates(spec: Spec, total: int, tries_fast: bool, sample: _Sample) -> Fit:
     """A fast method for all, and the safeguarded one only for the replicates that need it."""
-    inputs, full, everyone = population.inputs, population.full, np.arange(replicates)
-    size, population = _chunk_size(population, spec, replicates), jax.device_put(population)
-    is_regular = has_fast_method(spec.firth, spec.optimizer) and not np.any(full.aliased)
-    base = _survey(population.inputs, spec) if is_regular and _can_refit(inputs, spec) else None
-    first = partial(_chunk, _quickly if is_regular else _carefully, spec, population, base)
-    fits = over_chunks(first, everyone, size, "Bootstrap")
-
-    failed = everyone[fits.status != Status.OK]
-    if is_regular and len(failed) and full.status == Status.OK:
-        careful = partial(_chunk, _carefully, spec, population, None)
-        fits = amended(fits, failed, over_chunks(careful, failed, 1, "Hard replicates"))
-    result: Fit = jax.device_put(fits)
-    return result
+    run = partial(_in_chunks, spec, total, sample)
+    if not tries_fast:
+        return run(_safeguarded, sample)
+    if _can_warm_start(sample.inputs, spec):
+        fits = run(_from_warm_start, (sample, spec.run(_warm_start, sample)))
+    else:
+        fits = run(_fast, sample)
+    sample_is_ok = sample.full.status if xp.is_jax(fits.status) else np.asarray(sample.full.status)
+    failed = (fits.status != Status.OK.value) & (sample_is_ok == Status.OK.value)
+    redo = partial(over_chunks, _safeguarded, spec, 1, "Hard replicates")
+    return with_failures_redone(fits, failed, redo, sample)
 
 
-@partial(jax.jit, static_argnums=(1, 2))
-def _within_trace(population: _Population, spec: Spec, replicates: int) -> Fit:
-    urn, full = lax.stop_gradient((population.urn, population.full))
-    inputs = population.inputs._replace(init=full.params)
-    population = _Population(population.key, urn, inputs, full)
-    has_base = has_fast_method(spec.firth, spec.optimizer) and _can_refit(inputs, spec)
-    base = _survey(lax.stop_gradient(inputs), spec) if has_base else None
-    compute = partial(_chunk, _either_way, spec, population, base)
-    size = _chunk_size(population, spec, replicates)
-    fits: Fit = over_chunks(compute, np.arange(replicates), size, None)
+def _differentiable_replicates(sample: _Sample, spec: Spec, total: int) -> Fit:
+    tries_fast = has_fast_method(spec.firth, spec.optimizer)
+    replicates = jax.custom_jvp(partial(_replicates, spec, total, tries_fast))
+
+    def implicit(sample: _Sample) -> Fit:
+        sampler, full = xp.stop_gradient((sample.sampler, sample.full))
+        sample = sample._replace(sampler=sampler, full=full)
+        return _in_chunks(spec, total, sample, partial(_safeguarded, differentiably=True), sample)
+
+    replicates.defjvp(lambda at, change: (replicates(*at), jax.jvp(implicit, at, change)[1]))
+    return _unless_sample_failed(sample, replicates(sample), spec)
+
+
+def _in_chunks(spec: Spec, total: int, sample: _Sample, program: Any, shared: Any) -> Fit:
+    (n, p), width = sample.inputs.X.shape, math.prod(spec.outputs)
+    per_fit = max((n + min(p, n) * p) * width, draws_per_resample(sample.sampler, n))
+    size, numbers = chunk_size(total, per_fit, spec), np.arange(total, dtype=np.int32)
+    fits: Fit = over_chunks(program, spec, size, "Bootstrap", shared, numbers)
     return fits
 
 
-def _chunk_size(population: _Population, spec: Spec, replicates: int) -> int:
-    (n, p), width = population.inputs.X.shape, int(np.prod(spec.outputs))
-    per_fit = (n + min(p, n) * p) * width
-    return chunk_size(replicates, max(per_fit, draws_per_resample(population.urn, n)))
+def _unless_sample_failed(sample: _Sample, fits: Fit, spec: Spec) -> Fit:
+    status = xp.where(sample.sampler.is_valid, sample.full.status, count(Status.INVALID_INPUT))
+    is_ok = status == Status.OK.value
+    params, loss = jax.tree.map(partial(nan_if_failed, ok=is_ok), (fits.params, fits.loss))
+    return replace(fits, params=params, loss=loss, status=xp.where(is_ok, fits.status, status))
 
 
-def _can_refit(inputs: Inputs, spec: Spec) -> bool:
-    """Whether the solver for reweighted problems takes this one."""
-    (n, p), width = inputs.X.shape, int(np.prod(spec.outputs))
-    is_plain = _is_array(inputs.X) and inputs.l1 is None and inputs.max_steps is None
-    return is_plain and spec.model != "softmax" and has_room(n * width, p + spec.intercept)
+def _can_warm_start(inputs: Inputs, spec: Spec) -> bool:
+    (n, p), width = inputs.X.shape, math.prod(spec.outputs)
+    is_plain = isinstance(inputs.X, jax.Array | np.ndarray)
+    is_plain &= inputs.l1 is None and inputs.max_steps is None
+    return is_plain and can_warm_start(n * width, p + spec.intercept, spec.family)
 
 
-def _is_array(value: Any) -> bool:
-    return isinstance(value, jax.Array | np.ndarray)
+def _warm_start(sample: _Sample, spec: Spec) -> WarmStart:
+    problem = as_problem(sample.inputs._replace(init=sample.full.params), spec)
+    return for_each_fit(warm_start, problem, spec)
 
 
-@partial(jax.jit, static_argnums=1)
-def _survey(inputs: Inputs, spec: Spec) -> Any:
-    problem = as_problem(inputs, spec)
-    return for_each_fit(survey_base, problem, spec) if spec.outputs else survey_base(problem)
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def _chunk(
-    fitter: _Fitter, spec: Spec, population: _Population, base: Base | None, members: Array
-) -> Fit:
-    """A fit for each member, whose resample depends on its number alone."""
-    key, urn, inputs, full = population
-
-    def replicate(number: Array) -> Fit:
-        factors = urn.draw(jax.random.fold_in(key, number), len(inputs.y), spec.dtype)
-        weights = factors if inputs.weights is None else factors * inputs.weights.astype(spec.dtype)
-        fit = fitter(spec, _Resample(inputs._replace(weights=weights), factors, full.aliased, base))
-        shared = jnp.where(urn.is_valid, full.status, jnp.int32(Status.INVALID_INPUT))
-        spoilt = nan_unless_ok(replace(fit, status=shared), jnp.array(False))
-        return replace(spoilt, status=jnp.where(shared == Status.OK, fit.status, shared))
-
-    return jax.vmap(replicate)(members)
-
-
-def _quickly(spec: Spec, resample: _Resample) -> Fit:
+@with_wide_vectors
+def _from_warm_start(shared: tuple[_Sample, WarmStart], numbers: Numbers, spec: Spec) -> Fit:
     """Only the status `OK` means anything."""
-    inputs, factors, _, base = resample
-    if base is None:
-        return fit_by(inputs, np.False_, solve_fast, spec)[0]
-    solve = partial(refit, factors=factors, family=spec.family, intercept=spec.intercept)
-    solution = jax.vmap(solve)(base) if spec.outputs else solve(base)
-    return as_fit(solution, as_problem(inputs, spec), spec)[0]
+    (sample, start), b, first = shared, len(numbers), int(spec.intercept)
+    solve = partial(refit, factors=sample.factors(numbers, spec), intercept=spec.intercept)
+    theta, loss, steps, converged = (vmap(solve) if spec.has_separate_fits else solve)(start)
+    if spec.has_separate_fits:
+        theta = spec.scheme.join(theta.reshape(len(theta), -1).T).reshape(b, -1, *spec.outputs)
+        loss, steps, converged = loss.sum(0), steps.max(0), converged.all(0)
+    params = Params(theta[:, first:], theta[:, 0] if first else xp.zeros_like(theta[:, 0]))
+    status = xp.where(converged, count(Status.OK), count(Status.NOT_CONVERGED))
+    alike = jax.tree.map(lambda x: xp.broadcast_to(x, (b, *x.shape)), sample.full)
+    aliased = xp.zeros_like(alike.aliased)
+    fits: Fit = replace(
+        alike, params=params, status=status, aliased=aliased, steps=steps, loss=loss
+    )
+    return fits
 
 
-def _carefully(spec: Spec, resample: _Resample, differentiably: bool = False) -> Fit:
-    problem = as_problem(resample.inputs, spec)
-    solve = partial(solve_estimable, resample.was_aliased, differentiably)
-    separate = spec.has_separate_fits
-    solution = for_each_fit(solve, problem, spec) if separate else solve(problem)
-    return as_fit(solution, problem, spec)[0]
+def _fast(sample: _Sample, numbers: Numbers, spec: Spec) -> Fit:
+    """Only the status `OK` means anything."""
+    return each(lambda f: fit_fast(sample.resample(f), spec), sample.factors(numbers, spec))
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _either_way(spec: Spec, resample: _Resample) -> Fit:
-    if not has_fast_method(spec.firth, spec.optimizer):
-        return _carefully(spec, resample)
-    fit = _quickly(spec, resample)
-    carefully: Callable[[_Resample], Fit] = partial(_carefully, spec)
-    return retry(carefully, resample, fit.status != Status.OK, fit)
+def _safeguarded(
+    sample: _Sample, numbers: Numbers, spec: Spec, differentiably: bool = False
+) -> Fit:
+    def fit(factors: Float[Array, " n"]) -> Fit:
+        problem = as_problem(sample.resample(factors), spec)
+        solve = partial(solve_estimable, sample.full.aliased, differentiably)
+        return as_fit(for_each_fit(solve, problem, spec), problem, spec)[0]
 
-
-@_either_way.defjvp
-def _(spec: Spec, primals: Any, tangents: Any) -> Any:
-    tangent = jax.jvp(partial(_carefully, spec, differentiably=True), primals, tangents)[1]
-    return _either_way(spec, *primals), tangent
+    return each(fit, sample.factors(numbers, spec))

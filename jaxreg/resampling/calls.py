@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxreg.backend.programs import holds_tracer
+from jaxreg.backend import xp
 from jaxreg.design.mesh import gathered, mesh_of
 from jaxreg.errors import InputError, Status
 from jaxreg.models.arrays import cast
@@ -41,10 +41,9 @@ def with_precisions(call: Call, var_weights: Any) -> tuple[Call, Any]:
         return call, frequencies
     given = read_per_row("var_weights", var_weights, call.inputs.y.shape[:1])
     precisions = _inspectable(cast("var_weights", given, dtype)).astype(dtype)
-    xp = jnp if holds_tracer((frequencies, precisions)) else np
     frequencies = xp.where(precisions == 0, 0, 1 if frequencies is None else frequencies)
     frequencies, precisions = frequencies.astype(dtype), xp.where(frequencies == 0, 1, precisions)
-    if xp is np:
+    if isinstance(precisions, np.ndarray):
         good = np.isfinite(precisions) & (precisions > 0)
         require("var_weights", precisions, good, "weights must be finite and not negative.")
     weights = xp.where(frequencies < 0, frequencies, frequencies * precisions)
@@ -59,7 +58,7 @@ def _inspectable(values: Any) -> Any:
 def fit_null(call: Call, traced: bool) -> Fit:
     """The fit that the tested columns are added to. Its aliased columns do no harm."""
     fit = fit_call(call._replace(check=False))
-    if not traced and fit.status != Status.OK:
+    if not traced and np.asarray(fit.status) != Status.OK:
         fit_call(call._replace(check=True))  # Only a checked call says what went wrong.
     return fit
 

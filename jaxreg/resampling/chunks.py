@@ -10,11 +10,15 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 from jax import lax
-from jaxtyping import Int
+from jaxtyping import Array, Int
 
+from jaxreg.backend import xp
+from jaxreg.backend.control import vmap
 from jaxreg.backend.platform import for_platform, is_accelerator
+from jaxreg.backend.programs import aligned_empty, is_traced
 from jaxreg.errors import InputError
-from jaxreg.models.host import Values
+from jaxreg.models.program import Spec
+from jaxreg.precision import run_in
 from jaxreg.progress import track
 
 T = TypeVar("T")
@@ -23,6 +27,9 @@ CHUNK_ELEMENTS = 2**18
 """The numbers in one of a chunk's working arrays, which should stay in the cache."""
 MAX_COUNT = 10**8
 _MAX_THREADS = 8
+_KEPT_BYTES = 30 * 2**20
+# NumPy transposes this many rows at a time within the cache, and faster than XLA does.
+_TRANSPOSED_ROWS = 256
 _SETTINGS: tuple[Any, ...] = (
     jax.default_device,
     jax.default_matmul_precision,
@@ -43,36 +50,86 @@ def read_count(name: str, count: Any) -> int:
     return operator.index(count)
 
 
-def chunk_size(total: int, elements_each: int) -> int:
+def chunk_size(total: int, elements_each: int, spec: Spec) -> int:
     """The length of equal chunks that cover `total` members with little to spare."""
-    count = -(-total // max(for_platform(CHUNK_ELEMENTS) // elements_each, 1))
+    elements = CHUNK_ELEMENTS if spec.at_once else for_platform(CHUNK_ELEMENTS)
+    count = -(-total // max(elements // elements_each, 1))
     return -(-total // count)
 
 
+def each(function: Callable[[Array], T], chunk: Array) -> T:
+    """`vmap`, unless the chunk has one member, whose program is then shorter and can branch."""
+    if len(chunk) > 1:
+        return vmap(function)(chunk)
+    return cast(T, jax.tree.map(lambda x: xp.asarray(x)[None], function(chunk[0])))
+
+
 def over_chunks(
-    compute: Callable[[Int[Values, " size"]], T],
-    members: Int[np.ndarray, " total"],
+    program: Callable[..., T],
+    spec: Spec,
     size: int,
-    description: str | None,
+    description: str,
+    shared: Any,
+    numbers: Int[Array | np.ndarray, " total"],
+    columns: Any = None,
 ) -> T:
-    """Join `compute(chunk)` over the chunks of `members`, on the host and under a progress bar.
+    """Join `program(shared, chunk, spec=spec)` over chunks of the members with these numbers.
 
-    Without a description, it is one loop inside the caller's trace. The last chunk is filled with
-    repeats, so that all have one shape.
+    A chunk holds the numbers, or else those of the `columns`, as rows. Within a program this is one
+    loop. Outside, the results are joined on the host, under a progress bar.
     """
-    total = len(members)
-    chunks = np.pad(members.astype(np.int32), (0, -total % size), mode="edge").reshape(-1, size)
-    if description is None:
-        stacked = lax.map(compute, chunks)
+    total = len(numbers)
+    # A program has one shape, so its last chunk is filled with repeats.
+    padded = numbers if spec.at_once else xp.pad(numbers, (0, -total % size), mode="edge")
+    if is_traced(shared):
+
+        def within(chunk: Array) -> T:
+            return program(shared, chunk if columns is None else columns[:, chunk].T, spec=spec)
+
+        stacked = lax.map(within, padded.reshape(-1, size))
         return cast(
-            T, jax.tree.map(lambda x: x.reshape(chunks.size, *x.shape[2:])[:total], stacked)
+            T, jax.tree.map(lambda x: x.reshape(len(padded), *x.shape[2:])[:total], stacked)
         )
-    parts = list(track(_side_by_side(compute, chunks), description, len(chunks)))
-    return cast(T, jax.tree.map(lambda *xs: np.concatenate(xs)[:total], *parts))
+
+    def outside() -> T:
+        # Freeing one large block tells glibc to keep the chunks' memory. It would otherwise return
+        # it to the system after each, and the page faults would take as long as the arithmetic.
+        np.empty(_KEPT_BYTES, np.uint8)
+        placed = shared if spec.at_once else jax.device_put(shared)
+
+        def compute(chunk: np.ndarray) -> T:
+            return spec.run(
+                program, placed, chunk if columns is None else _cut(columns, chunk, spec)
+            )
+
+        chunks = [padded[first : first + size] for first in range(0, total, size)]
+        parts = (map if spec.at_once else side_by_side)(compute, chunks)
+        done = list(track(parts, description, len(chunks)))
+        return cast(T, jax.tree.map(lambda *xs: np.concatenate(xs)[:total], *done))
+
+    return run_in(spec.dtype, outside)
 
 
-def _side_by_side(compute: Callable[[Any], T], chunks: np.ndarray) -> Iterator[T]:
-    """Chunks in threads of their own, since their operations are too short to share among cores.
+def _cut(columns: Any, numbers: np.ndarray, spec: Spec) -> Any:
+    """These columns, as rows."""
+    if xp.is_jax(columns) and is_accelerator():
+        return spec.run(_as_rows, columns, numbers)
+    # On a CPU this is a view, whose columns are quicker to cut than those of a JAX array.
+    columns, is_run = np.asarray(columns), np.all(np.diff(numbers) == 1)
+    chunk = columns[:, numbers[0] : numbers[-1] + 1] if is_run else columns[:, numbers]
+    rows = aligned_empty(chunk.shape[::-1], spec.dtype)
+    with np.errstate(over="ignore"):
+        for first in range(0, len(chunk), _TRANSPOSED_ROWS):
+            rows[:, first : first + _TRANSPOSED_ROWS] = chunk[first : first + _TRANSPOSED_ROWS].T
+    return rows if spec.at_once else jax.device_put(rows)
+
+
+def _as_rows(columns: Array, numbers: Array, spec: Spec) -> Array:
+    return columns[:, numbers].T
+
+
+def side_by_side(compute: Callable[[Any], T], chunks: Any) -> Iterator[T]:
+    """Compiled chunks in threads, since their operations are too short to share among cores.
 
     With two for each core, one can compute while the other waits for Python.
     """
@@ -85,17 +142,11 @@ def _side_by_side(compute: Callable[[Any], T], chunks: np.ndarray) -> Iterator[T
                 stack.enter_context(setting(value))
             return cast(T, jax.device_get(compute(chunk)))
 
-    yield on_host(chunks[0])  # This one compiles.
     is_one_cpu = not is_accelerator() and jax.device_count() == 1
     pool = ThreadPoolExecutor(min(2 * (os.cpu_count() or 1), _MAX_THREADS) if is_one_cpu else 1)
     try:
+        # The first chunk compiles. Ctrl-C does not wait for that, as it would in this thread.
+        yield pool.submit(on_host, chunks[0]).result()
         yield from pool.map(on_host, chunks[1:])
     finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def amended(whole: T, members: Int[np.ndarray, " some"], part: T) -> T:
-    """Write some members' new results over their old ones, in place."""
-    for old, new in zip(jax.tree.leaves(whole), jax.tree.leaves(part), strict=True):
-        old[members] = new
-    return whole
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -1,18 +1,18 @@
 """The parameters that a resample still determines, when it loses a column or is separated."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxreg.backend import xp
+from jaxreg.backend.control import YES, count, placeholder, when, while_loop
 from jaxreg.backend.xp import matmul
 from jaxreg.design.block import Block
 from jaxreg.design.dense import Dense
 from jaxreg.errors import Status
 from jaxreg.maths.failures import nan_if_failed
-from jaxreg.maths.families import Gaussian
 from jaxreg.precision import epsilon
 from jaxreg.solvers.fallback import solve_safeguarded
 from jaxreg.solvers.implicit import solve_differentiably
@@ -32,25 +32,26 @@ def solve_estimable(
 
     `was_aliased` and the problem's `init` are those of the fit to all the rows.
     """
-    plain = lax.stop_gradient(problem)
+    plain = xp.stop_gradient(problem)
     kept, solution = _without_separated_rows(plain)
     if differentiably:
         solution = solve_differentiably(_keeping(problem, kept))
-    old = plain.per_row_of_theta(was_aliased, False) & jnp.all(plain.init == 0, axis=1)
-    lost = _undetermined(_keeping(plain, kept), solution.aliased, solution.aliased & ~old)
+    old = plain.per_row_of_theta(was_aliased, False) & xp.all(plain.init == 0, axis=1)
+    new = solution.aliased & ~old
+    lost = when(new.any(), lambda: _undetermined(_keeping(plain, kept), solution.aliased, new), new)
 
-    ok = solution.status == Status.OK
-    status = jnp.where(ok & lost.any(), jnp.int32(Status.INVALID_INPUT), solution.status)
-    status = jnp.where(kept.all(), status, jnp.int32(Status.SEPARATED))
-    theta = nan_if_failed(solution.theta, ok & ~lost[:, None], jnp.array(False))
-    loss = nan_if_failed(solution.loss, status == Status.OK, jnp.array(False))
+    ok = solution.status == Status.OK.value
+    status = xp.where(ok & lost.any(), count(Status.INVALID_INPUT), solution.status)
+    status = xp.where(kept.all(), status, count(Status.SEPARATED))
+    theta = nan_if_failed(solution.theta, ok & ~lost[:, None])
+    loss = nan_if_failed(solution.loss, status == Status.OK.value)
     return solution._replace(theta=theta, loss=loss, status=status)
 
 
 def _keeping(problem: Problem, kept: Bool[Array, " n"]) -> Problem:
     """The problem on these rows. A penalty is added to their mean loss, so it grows as they go."""
     assert problem.weights is not None
-    weights = jnp.where(kept, problem.weights, 0)
+    weights = xp.where(kept, problem.weights, 0)
     l1, l2 = jax.tree.map(
         lambda penalty: penalty * (problem.total_weight / weights.sum()), (problem.l1, problem.l2)
     )
@@ -58,36 +59,36 @@ def _keeping(problem: Problem, kept: Bool[Array, " n"]) -> Problem:
 
 
 def _without_separated_rows(problem: Problem) -> tuple[Bool[Array, " n"], Solution]:
-    """As some coefficients run away, the rows that they fit cease to count towards the others."""
+    """As some coefficients diverge, the rows that they fit cease to count towards the others."""
 
     def fit(state: tuple[Array, Array, Solution]) -> tuple[Array, Array, Solution]:
         solution = solve_safeguarded(rest := _keeping(problem, state[1]))
-        separated = _separated(rest, solution.separating)
+        separated = xp.zeros_like(state[1])
+        if problem.family.can_separate:
+            find = partial(_separated, rest, solution.separating)
+            separated = when((solution.separating != 0).any(), find, separated)
         return separated.any(), state[1] & ~separated, solution
 
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(solve_safeguarded, problem))
-    start = jnp.array(True), jnp.ones(problem.num_rows, bool), blank
-    return lax.while_loop(lambda state: state[0], fit, start)[1:]
+    start = YES, xp.ones(problem.num_rows, problem.y, bool), placeholder(solve_safeguarded, problem)
+    return while_loop(lambda state: state[0], fit, start)[1:]
 
 
 def _scaled(problem: Problem) -> tuple[Standardisation, Dense]:
     scaling, rows = standardise_rows(problem)
-    return rescale(scaling, rows, 1 / power_of_two(rows.reduce(Block.extents, jnp.maximum)))
+    return rescale(scaling, rows, 1 / power_of_two(rows.reduce(lambda b: b.extents(), xp.maximum)))
 
 
 def _separated(problem: Problem, separating: Float[Array, "d K"]) -> Bool[Array, " n"]:
     """The rows with weight whose loss falls along a `Solution.separating`."""
-    if isinstance(problem.family, Gaussian):
-        return jnp.zeros(problem.num_rows, bool)
     scaling, rows = _scaled(problem)
     mean, square = rows.reduce(lambda block: block.moments(block.weights))
-    spreads = jnp.sqrt(jnp.maximum(square - mean**2, 1e-6 * square))[:, None]
-    direction = scaling.step_to_user(jnp.where(separating == 0, 0, separating / spreads))
+    spreads = xp.sqrt(xp.maximum(square - mean**2, 1e-6 * square))[:, None]
+    direction = scaling.step_to_user(xp.where(separating == 0, 0, separating / spreads))
 
     # These rows are never made dense.
     scaling, rows = standardise_rows(problem, matrix_free=True)
     margins = problem.family.margins(rows.whole().times(scaling.step_from_user(direction)), rows.y)
-    margins = jnp.where(rows.weights > 0, margins.max(1), 0)
+    margins = xp.where(rows.weights > 0, margins.max(1), 0)
     return margins > _CLEAR_MARGIN * margins.max()
 
 
@@ -98,23 +99,20 @@ def _undetermined(
     if len(new) > MAX_HESSIAN_SIZE:  # So wide a problem aliases only columns of zeros.
         return new
     scaling, rows = _scaled(problem)
-    dtype, is_idle = (
-        scaling.factor.dtype,
-        aliased | problem.per_row_of_theta(problem.is_penalised, False),
-    )
+    is_idle, like = aliased | problem.per_row_of_theta(problem.is_penalised, False), scaling.factor
     # One regression finds them all, as irregular multiples of the new columns cannot cancel.
-    mixture = jnp.where(new, 2 + jnp.cos(jnp.arange(len(new), dtype=dtype)), 0)[:, None]
-    others = rescale(scaling, rows, jnp.where(is_idle, 0, scaling.factor))[1]
-    identity = jnp.eye(len(new), dtype=dtype)
-    basis = whiten_fully(others, lambda block: block.weights, is_idle.astype(dtype), identity)[0]
-    basis = jnp.where(is_idle[:, None], 0, basis)
+    mixture = xp.where(new, 2 + xp.cos(xp.arange(len(new), like)), 0)[:, None]
+    others = rescale(scaling, rows, xp.where(is_idle, 0, scaling.factor))[1]
+    ridge, identity = is_idle.astype(like.dtype), xp.eye(len(new), like)
+    basis = whiten_fully(others, lambda block: block.weights, ridge, identity).basis
+    basis = xp.where(is_idle[:, None], 0, basis)
 
-    def pull(block: Block) -> Array:
+    def project(block: Block) -> Array:
         return block.in_basis(basis).transposed_times(block.weights[:, None] * block.times(mixture))
 
-    null, tolerance = mixture - matmul(basis, rows.reduce(pull)), epsilon(mixture) ** 0.5
-    null = jnp.where(jnp.abs(null) > tolerance, null, 0)
+    null, tolerance = mixture - matmul(basis, rows.reduce(project)), epsilon(mixture) ** 0.5
+    null = xp.where(xp.abs(null) > tolerance, null, 0)
     # The intercept is spared where the columns' centres cancel.
-    apart = scaling._replace(centre=jax.tree.map(lambda centre: -jnp.abs(centre), scaling.centre))
-    terms = apart.step_to_user(jnp.abs(null))
-    return jnp.greater(jnp.abs(scaling.step_to_user(null)), tolerance * terms)[:, 0]
+    apart = scaling._replace(centre=jax.tree.map(lambda centre: -xp.abs(centre), scaling.centre))
+    terms = apart.step_to_user(xp.abs(null))
+    return xp.greater(xp.abs(scaling.step_to_user(null)), tolerance * terms)[:, 0]

@@ -6,10 +6,11 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, Float, Int
 
+from jaxreg.backend import xp
 from jaxreg.errors import InputError
 from jaxreg.maths.losses import Params
 from jaxreg.models.arrays import as_numbers
-from jaxreg.models.host import Values, namespace, nan_unless, on_host
+from jaxreg.models.host import Values, nan_unless, on_host
 from jaxreg.models.inputs import read_scalar
 from jaxreg.models.result import Fit
 
@@ -87,7 +88,6 @@ def bootstrap_interval(replicates: Fit | ArrayLike, level: ArrayLike = 0.95) -> 
 
 @on_host
 def _of_params(params: Params, aliased: Values, level: Any) -> BootstrapInterval:
-    xp = namespace(params.coef)
     coef, intercept = (_summarise(values, level) for values in params)
     is_aliased = aliased.any(0).reshape(-1, *[1] * (params.coef.ndim - 2))
     is_aliased = is_aliased & ~(abs(params.coef) > 0).any(0)
@@ -102,7 +102,7 @@ def _of_array(values: Values, level: Any) -> BootstrapInterval:
 
 
 def _summarise(values: Float[Values, "B ..."], level: Values) -> BootstrapInterval:
-    xp, total = namespace(values), len(values)
+    total = len(values)
     valid = nan_unless(
         (level > 0) & (level < 1),
         lambda: f"level is {level:g}, but it must lie between 0 and 1, as 0.95 does.",

@@ -1,29 +1,30 @@
 """Permutation tests, of all the columns or of some given the others."""
 
-from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt32
 
+from jaxreg.backend import xp
+from jaxreg.backend.control import when
 from jaxreg.backend.programs import is_traced
+from jaxreg.backend.random import fold_in, permutation
 from jaxreg.errors import InputError, SeparationError
 from jaxreg.labels import check_per_column, check_rows
+from jaxreg.maths.links import nan_unless
 from jaxreg.models.call import Call, Options, read_call
 from jaxreg.models.diagnosis import listed
-from jaxreg.models.host import Values, namespace
 from jaxreg.models.inputs import read_features
+from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
-from jaxreg.models.schemes import ModelName, SchemeName
+from jaxreg.models.schemes import MODELS, ModelName
 from jaxreg.models.values import check_values
-from jaxreg.precision import run_in
+from jaxreg.precision import epsilon
 from jaxreg.resampling.calls import fit_null, unsharded, with_precisions
 from jaxreg.resampling.chunks import chunk_size, over_chunks, read_count
 from jaxreg.resampling.draws import are_counts, list_rows, listed_length, read_key
-from jaxreg.resampling.scores import Null, score_statistic, survey_null
+from jaxreg.resampling.scores import Null, score_statistic, without_tested
 from jaxreg.solvers.plan import MAX_HESSIAN_SIZE
 
 _MAX_ELEMENTS = 2**28
@@ -116,32 +117,34 @@ def permutation_test(
     False
     """
     key, permutations = read_key(key), read_count("permutations", permutations)
-    model = "softmax" if isinstance(model, str) and model in get_args(SchemeName) else model
+    if isinstance(model, str) and model in MODELS and MODELS[model].is_multiclass:
+        model = "softmax"
     X, y, weights, offset = map(unsharded, (X, y, weights, offset))
     check_rows(X=X, y=y, weights=weights, offset=offset)
     if getattr(columns, "dtype", None) == np.bool_:
         check_per_column(X, columns=columns)
     options = Options(weights=weights, offset=offset, intercept=intercept)
     call = read_call(model, read_features(X), y, options, num_classes)
-    if call.spec.model == "linear" and call.spec.outputs:
+    if call.spec.has_separate_fits:
         raise InputError("y must be one response. To test each of several, use jax.vmap.")
     tested, traced = _read_columns(columns, call.inputs.X.shape[1]), is_traced(key, call.inputs)
     if not traced:
         check_values(call.inputs, call.spec)
-    call, frequencies = with_precisions(call.compiled(traced), None)
-    rows, is_valid = _observations(call, frequencies, tested)
-    fit = _fit_without(call, tested, traced)
+    call, frequencies = with_precisions(call.compiled(True) if traced else call, None)
+    listed_rows, spec = _observations(call, frequencies, tested), call.spec
+    fit, mask = _fit_without(call, tested, traced), tuple(tested.tolist())
+    null = spec.run(without_tested, call.inputs, fit, *listed_rows, tested=mask)
+    if traced:
+        return spec.run(_test, key, null, total=permutations)
+    _refuse_degenerate(null)
+    return spec.returned(_test(key, null, spec, permutations))
 
-    def test() -> PermutationTest:
-        null = survey_null(call.inputs, fit, rows, is_valid, tuple(tested.tolist()), call.spec)
-        if not traced:
-            _refuse_degenerate(null)
-        size = chunk_size(permutations, null.tested.size * null.slopes.shape[1] ** 2)
-        members, description = np.arange(permutations), None if traced else "Permutations"
-        shuffled = over_chunks(partial(_chunk, key, null), members, size, description)
-        return _conclude(null, shuffled)  # type: ignore[no-any-return]
 
-    return test() if traced else run_in(call.spec.dtype, test)
+def _test(key: UInt32[Array, " 2"], null: Null, spec: Spec, total: int) -> PermutationTest:
+    size = chunk_size(total, null.tested.size * len(null.slopes) ** 2, spec)
+    numbers = np.arange(total, dtype=np.int32)
+    shuffled = over_chunks(_shuffled, spec, size, "Permutations", (key, null), numbers)
+    return spec.run(_conclude, null, shuffled)
 
 
 def _read_columns(columns: Any, p: int) -> Bool[np.ndarray, " p"]:
@@ -165,12 +168,12 @@ def _read_columns(columns: Any, p: int) -> Bool[np.ndarray, " p"]:
 
 def _observations(
     call: Call, frequencies: Any, tested: np.ndarray
-) -> tuple[Int[Values, " length"], Bool[Values, ""]]:
+) -> tuple[Int[Array, " length"], Bool[Array, ""]]:
     """The row of each observation to shuffle, then padding; and whether that list is right."""
     (n, p), k = call.inputs.X.shape, call.spec.family.num_free
-    counts = np.ones(n) if frequencies is None else frequencies
+    counts: Any = np.ones(n) if frequencies is None else frequencies
     is_valid = are_counts(counts, "Rows with other weights cannot be exchanged.")
-    length = listed_length(counts.round().sum(), n) if namespace(counts) is np else n
+    length = n if xp.is_jax(counts) else listed_length(counts.round().sum(), n)
     elements = length * max(p, int(tested.sum()) * k * k)
     if (p + 1) * k > MAX_HESSIAN_SIZE or elements > _MAX_ELEMENTS:
         raise InputError(
@@ -182,12 +185,13 @@ def _observations(
 
 
 def _fit_without(call: Call, tested: np.ndarray, traced: bool) -> Fit:
-    """The null model, with coefficients of 0 for the tested columns."""
     X, others = call.inputs.X, np.flatnonzero(~tested)
     # A fit needs an intercept or a column, and one of zeros stands for none.
-    kept = X[:, others] if others.size or call.spec.intercept else np.zeros((len(X), 1), np.float32)
+    kept: Any = np.zeros((len(X), int(not call.spec.intercept)), call.spec.dtype)
+    if others.size:
+        kept = call.spec.run(_columns, X, others)
     try:
-        fit = fit_null(call._replace(inputs=call.inputs._replace(X=kept)), traced)
+        return fit_null(call._replace(inputs=call.inputs._replace(X=kept)), traced)
     except SeparationError as error:
         if not error.columns:
             raise
@@ -198,10 +202,10 @@ def _fit_without(call: Call, tested: np.ndarray, traced: bool) -> Fit:
             tuple(columns),
             error.classes,
         ) from None
-    xp = jnp if traced else np
-    position = np.where(tested, len(fit.coef), np.cumsum(~tested) - 1)
-    coef = xp.pad(xp.asarray(fit.coef), [(0, 1), (0, 0)][: fit.coef.ndim])[position]
-    return replace(fit, params=fit.params._replace(coef=coef))
+
+
+def _columns(X: Array, chosen: Int[Array, " c"], spec: Spec) -> Array:
+    return X[:, chosen]
 
 
 def _refuse_degenerate(null: Null) -> None:
@@ -210,29 +214,33 @@ def _refuse_degenerate(null: Null) -> None:
     if not null.is_valid:
         raise InputError(
             f"The test needs more observations than parameters, and X has rank {int(null.rank)} "
-            f"on {int(null.used.sum())} observations, or too near a lower rank to tell."
+            f"on {np.sum(np.asarray(null.used))} observations, or too near a lower rank to tell."
         )
 
 
-@jax.jit
-def _chunk(key: PRNGKeyArray, null: Null, members: Int[Array, " size"]) -> Float[Array, " size"]:
-    def shuffled(number: Array) -> Array:
-        order = jax.random.permutation(jax.random.fold_in(key, number), len(null.used))
-        # The observations come first in the list, so dropping the padding leaves their shuffle.
+def _shuffled(
+    shared: tuple[UInt32[Array, " 2"], Null], numbers: Int[Array, " b"], spec: Spec
+) -> Float[Array, " b"]:
+    (key, null), n = shared, len(shared[1].used)
+    order = permutation(fold_in(key, numbers), n)
+
+    def without_padding() -> Array:
+        # The observations come first in the list, so moving the padding last leaves their shuffle.
         is_used = null.used[order]
-        place = jnp.where(is_used, jnp.cumsum(is_used) - 1, len(order))
-        order = jnp.zeros_like(order).at[place].set(order, mode="drop")
-        return score_statistic(null, null.tested[order])
+        place = xp.where(is_used, xp.cumsum(is_used, axis=1) - 1, n - 1)
+        return xp.set_at(
+            xp.zeros_like(order), (xp.arange(len(order), order)[:, None], place), order
+        )
 
-    return jax.vmap(shuffled)(members)
+    order = when(~null.used[-1], without_padding, order)
+    return score_statistic(null, xp.take(null.tested, order, axis=1).swapaxes(0, 1))
 
 
-@jax.jit
-def _conclude(null: Null, shuffled: Float[Array, " permutations"]) -> PermutationTest:
-    observed = score_statistic(null, null.tested)
+def _conclude(null: Null, shuffled: Float[Array, " permutations"], spec: Spec) -> PermutationTest:
+    observed = score_statistic(null, null.tested[None])[0]
     # Discrete data tie often, and a tie must not be lost to rounding.
-    least = observed - np.finfo(observed.dtype).eps ** 0.5 * (1 + observed)
+    least = observed - epsilon(observed) ** 0.5 * (1 + observed)
     extreme = (~(shuffled < least)).sum().astype(observed.dtype)
-    valid = jnp.where(null.is_valid & ~jnp.isnan(observed), jnp.ones_like(observed), jnp.nan)
+    valid = nan_unless(null.is_valid & ~xp.isnan(observed), observed)
     p_value = (1 + extreme) / (1 + len(shuffled))
     return PermutationTest(observed * valid, null.df, p_value * valid, shuffled * valid)

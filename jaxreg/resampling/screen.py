@@ -1,44 +1,45 @@
 """Screening: one regression for each of many candidate columns, beside shared covariates."""
 
-import threading
-from collections.abc import Callable
-from functools import partial
+import math
+from dataclasses import dataclass, field
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxreg.backend.control import retry
-from jaxreg.backend.platform import for_platform, is_accelerator
-from jaxreg.backend.programs import is_traced
+from jaxreg.backend import xp
+from jaxreg.backend.control import NO, count, one_by_one
+from jaxreg.backend.platform import for_platform
+from jaxreg.backend.programs import is_traced, run_at_once, with_wide_vectors
 from jaxreg.distributions.functions import two_sided_log_p
 from jaxreg.errors import InputError, Status
-from jaxreg.inference.clusters import read_clusters
-from jaxreg.inference.infer import infer
-from jaxreg.inference.result import Covariance
+from jaxreg.inference.clusters import Clusters, read_clusters
+from jaxreg.inference.infer import check_options, infer
+from jaxreg.inference.information import Estimate, measure
+from jaxreg.inference.result import Covariance, has_error, norm, uncentred
+from jaxreg.inference.sample import Sample
+from jaxreg.inference.spread import spread_of
 from jaxreg.labels import check_rows
 from jaxreg.models.arrays import Numbers, as_numbers, working_dtype
 from jaxreg.models.call import Options, read_call
-from jaxreg.models.host import Values, namespace, on_host
+from jaxreg.models.host import on_host
 from jaxreg.models.inputs import Inputs, read_features
 from jaxreg.models.program import Spec, as_problem, fit_by
 from jaxreg.models.result import Fit
 from jaxreg.models.schemes import ModelName
-from jaxreg.precision import run_in
+from jaxreg.precision import as_result
 from jaxreg.resampling.calls import fit_null, unsharded, with_precisions
-from jaxreg.resampling.candidates import Covariates, Finding, add_candidate, survey_covariates
-from jaxreg.resampling.chunks import amended, chunk_size, over_chunks
-from jaxreg.resampling.nearby import has_room
-from jaxreg.solvers.fallback import solve, solve_fast, solve_safeguarded
-from jaxreg.solvers.problem import Solver
+from jaxreg.resampling.chunks import chunk_size, each, over_chunks
+from jaxreg.solvers.fallback import solve_fast, solve_safeguarded, with_failures_redone
+from jaxreg.solvers.plan import can_warm_start
+from jaxreg.solvers.warm_start.added_column import Coefficients, NullFit, add_each_column, null_fit
 
-# Candidates are fitted in groups whose arrays stay in the cache of one core.
+Chunk = Float[Array, "b n"]
+
+# Compiled code fits the candidates in groups whose arrays stay in the cache of one core.
 _GROUP_ELEMENTS = 2**15
-# NumPy transposes this many rows at a time within the cache, and faster than XLA does.
-_TRANSPOSED_ROWS = 256
 _LEAST_PLAIN_LOG_P = -500
 
 
@@ -70,26 +71,28 @@ class Screen(NamedTuple):
     ([0.2, nan], [False, True])
     """
 
-    estimate: Float[Values, "m ..."]
-    se: Float[Values, "m ..."]
-    log_p_value: Float[Values, "m ..."]
-    status: Int[Values, " m"]
-    aliased: Bool[Values, " m"]
+    estimate: Float[Array, "m ..."]
+    se: Float[Array, "m ..."]
+    log_p_value: Float[Array, "m ..."]
+    status: Int[Array, " m"]
+    aliased: Bool[Array, " m"]
 
     @property
-    def p_value(self) -> Float[Values, "m ..."]:
+    def p_value(self) -> Float[Array, "m ..."]:
         """The p-value itself, which can underflow to 0."""
-        return namespace(self.log_p_value).exp(self.log_p_value)
+        return xp.exp(self.log_p_value)
 
 
-class _Study(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Study:
     """What every candidate shares."""
 
     inputs: Inputs
     null: Fit
     frequencies: Any
-    var_weights: Any
-    clusters: Any
+    clusters: Clusters | None
+    cov: Covariance = field(metadata={"static": True})
 
 
 def screen(
@@ -150,20 +153,24 @@ def screen(
     others = {"offset": offset, "var_weights": var_weights, "clusters": clusters}
     check_rows(candidates=candidates, X=X, y=y, weights=weights, **others)
     traced = is_traced([x for x in given if isinstance(x, jax.Array)])
+    at_once = not (traced or xp.holds_jax((candidates, X)))
     candidates, X = _read_columns(candidates, X, intercept, traced)
     options = Options(weights=weights, offset=offset, intercept=intercept)
     call = read_call(model, X, y, options, num_classes, firth)
-    call, frequencies = with_precisions(call.compiled(traced), var_weights)
-    if var_weights is not None:
-        var_weights = as_numbers("var_weights", var_weights).reshape(-1)
-    study = _Study(call.inputs, fit_null(call, traced), frequencies, var_weights, None)
+    call, frequencies = with_precisions(call.compiled(True) if traced else call, var_weights)
+    null = fit_null(call, traced)
     if not traced and (cov != "classical" or clusters is not None or frequencies is not None):
-        _infer(study._replace(clusters=clusters), study.null, call.inputs.X, cov)  # It may refuse.
-    if clusters is not None:
-        study = study._replace(clusters=_as_codes(clusters, len(candidates)))
+        data = X, call.inputs.y, frequencies, call.inputs.offset
+        infer(null, *data, cov, var_weights=var_weights, clusters=clusters)  # It may refuse.
+    check_options(call.spec, cov, clusters, 0.95, joint=False)
+    ordered = None if clusters is None else read_clusters(clusters, len(X))
+    study = _Study(call.inputs, null, frequencies, ordered, cov)
+    spec = call.spec._replace(at_once=at_once)
     if traced:
-        return _tabulate(_within_trace(study, candidates, call.spec, cov))
-    return _tabulate(run_in(call.spec.dtype, partial(_directly, study, candidates, call.spec, cov)))
+        return spec.run(_screen, study, candidates, tries_fast=not spec.firth)
+    # The fast methods give up on an aliased column.
+    tries_fast = not (spec.firth or study.null.aliased.any())
+    return as_result(run_at_once(_screen, study, candidates, spec, tries_fast), spec.dtype)
 
 
 def _read_columns(
@@ -185,159 +192,109 @@ def _read_columns(
     return candidates, X.astype(dtype) if traced else np.asarray(X, dtype)
 
 
-def _as_codes(labels: Any, n: int) -> Any:
-    """Cluster labels as numbers that can be traced, with NaN for the missing ones."""
-    if isinstance(labels, jax.core.Tracer):
-        return labels
-    clusters = read_clusters(labels, n)
-    codes, labelled = clusters.codes(), clusters.labelled
-    return codes if labelled.all() else np.where(labelled, codes, np.nan)
+def _screen(study: _Study, candidates: Numbers, spec: Spec, tries_fast: bool) -> Screen:
+    """A fast method for all, and the safeguarded one only for the candidates that need it."""
+    (n, m), p = candidates.shape, study.inputs.X.shape[1]
 
+    def run(program: Any, size: int, shared: tuple[Any, Numbers], numbers: Any) -> Any:
+        return over_chunks(program, spec, size, "Screening", shared[0], numbers, shared[1])
 
-def _has_own_route(study: _Study, spec: Spec, cov: Covariance) -> bool:
-    n, p = study.inputs.X.shape
-    is_plain = not (spec.outputs or spec.firth) and cov == "classical" and study.clusters is None
-    return is_plain and has_room(n, p + spec.intercept)
-
-
-def _directly(study: _Study, candidates: Numbers, spec: Spec, cov: Covariance) -> Finding:
-    """The quickest route for all, and the safeguarded one only for the candidates that need it."""
-    (n, m), study = candidates.shape, jax.device_put(study)
-    # On a CPU this is a view, whose columns are quicker to cut than those of a JAX array.
-    columns = candidates if is_accelerator() else np.asarray(candidates)
-
-    local = threading.local()
-
-    def cut(members: np.ndarray) -> Any:
-        is_run = np.all(np.diff(members) == 1)
-        chunk = columns[:, members[0] : members[-1] + 1] if is_run else columns[:, members]
-        if isinstance(chunk, jax.Array):
-            return chunk.T.astype(spec.dtype)
-        # JAX reads this memory in place, and each thread fills it again once it has its result.
-        if not hasattr(local, "buffer") or len(local.buffer) != len(members):
-            local.buffer = np.zeros((len(members), n), spec.dtype)
-        for first in range(0, n, _TRANSPOSED_ROWS):
-            rows = slice(first, first + _TRANSPOSED_ROWS)
-            local.buffer[:, rows] = chunk[rows].T
-        return local.buffer
-
-    def each(compute: Callable[[Any], Finding], members: np.ndarray, size: int) -> Finding:
-        return over_chunks(lambda chunk: compute(cut(chunk)), members, size, "Screening")
-
-    carefully, everyone = partial(_fitted_chunk, study, solve_safeguarded, spec, cov), np.arange(m)
-    is_regular = not (spec.firth or np.any(study.null.aliased))
-    if has_own_route := _has_own_route(study, spec, cov):
-        found = each(
-            partial(_nearby_chunk, _survey(study, spec), spec), everyone, _nearby_size(n, m)
-        )
+    everyone, size = np.arange(m, dtype=np.int32), n * (p + 2) * math.prod(spec.outputs)
+    if is_warm := _can_warm_start(study, spec):
+        shared = spec.run(_null_fit, study), candidates
+        found = run(_from_warm_start, _warm_chunk_size(n, m, spec), shared, everyone)
     else:
-        first = partial(_fitted_chunk, study, solve_fast, spec, cov) if is_regular else carefully
-        found = each(first, everyone, _fitted_size(study, spec, m))
-    unsettled = everyone[found.status == Status.NOT_CONVERGED]
-    if len(unsettled) and (has_own_route or is_regular):
-        found = amended(found, unsettled, each(carefully, unsettled, 1))
-    result: Finding = jax.device_put(found)
-    return result
+        program = _fast if tries_fast else _safeguarded
+        found = run(program, chunk_size(m, size, spec), (study, candidates), everyone)
+    null_is_ok = study.null.status == Status.OK.value
+    if is_warm or tries_fast:
+        failed = (found.status == Status.NOT_CONVERGED.value) & null_is_ok
+        found = with_failures_redone(
+            found, failed, partial(run, _safeguarded, 1), (study, candidates)
+        )
+    return _tabulate(found._replace(status=xp.where(null_is_ok, found.status, study.null.status)))
 
 
-@partial(jax.jit, static_argnums=(2, 3))
-def _within_trace(study: _Study, candidates: Array, spec: Spec, cov: Covariance) -> Finding:
-    n, m = candidates.shape
-    base = _survey(study, spec) if _has_own_route(study, spec, cov) else None
-
-    def one(x: Array) -> Finding:
-        if base is None:
-            return _by_fitting(solve, spec, cov, study, x)
-        found = add_candidate(base, x, spec.family, spec.intercept)
-        is_unsettled = (found.status == Status.NOT_CONVERGED) & (study.null.status == Status.OK)
-        carefully = partial(_by_fitting, solve_safeguarded, spec, cov)
-        return retry(lambda pair: carefully(*pair), (study, x), is_unsettled, found)
-
-    def compute(members: Array) -> Finding:
-        return jax.vmap(one, 1)(candidates[:, members].astype(spec.dtype))
-
-    size = _fitted_size(study, spec, m) if base is None else chunk_size(m, n)
-    found, status = over_chunks(compute, np.arange(m), size, None), study.null.status
-    return found._replace(status=jnp.where(status == Status.OK, found.status, status))
+def _can_warm_start(study: _Study, spec: Spec) -> bool:
+    (n, p), family = study.inputs.X.shape, spec.family
+    is_plain = not (spec.outputs or spec.firth) and study.cov == "classical"
+    is_plain &= family.has_constant_curvature or not family.has_dispersion
+    return is_plain and study.clusters is None and can_warm_start(n, p + spec.intercept, family)
 
 
-def _fitted_size(study: _Study, spec: Spec, total: int) -> int:
-    n, p = study.inputs.X.shape
-    return chunk_size(total, n * (p + 2) * int(np.prod(spec.outputs)))
-
-
-@partial(jax.jit, static_argnums=1)
-def _survey(study: _Study, spec: Spec) -> Covariates:
+def _null_fit(study: _Study, spec: Spec) -> NullFit:
     problem = as_problem(study.inputs._replace(init=study.null.params), spec)
     nobs = problem.total_weight if study.frequencies is None else study.frequencies.sum()
-    return survey_covariates(problem, study.null.aliased, nobs)
+    return null_fit(problem, study.null.aliased, nobs)
 
 
-# This is bound by exponentials, and XLA by default uses only half of a 512-bit register.
-@partial(jax.jit, static_argnums=1, compiler_options={"xla_cpu_prefer_vector_width": 512})
-def _nearby_chunk(base: Covariates, spec: Spec, columns: Float[Array, "size n"]) -> Finding:
-    size, n = columns.shape
-    add = partial(add_candidate, base, family=spec.family, intercept=spec.intercept)
-    found = lax.map(jax.vmap(add), columns.reshape(-1, min(_group_size(n), size), n))
-    flat: Finding = jax.tree.map(jnp.ravel, found)
-    return flat
+@with_wide_vectors
+def _from_warm_start(null: NullFit, columns: Chunk, spec: Spec) -> Coefficients:
+    (size, n), add = columns.shape, partial(add_each_column, null, intercept=spec.intercept)
+    group = size if spec.at_once else min(_group_size(n), size)
+    found = one_by_one(add, xp.astype(columns, spec.dtype).reshape(-1, group, n))
+    return Coefficients(*map(xp.ravel, found))
 
 
 def _group_size(n: int) -> int:
     return max(for_platform(_GROUP_ELEMENTS) // n, 1)
 
 
-def _nearby_size(n: int, total: int) -> int:
+def _warm_chunk_size(n: int, total: int, spec: Spec) -> int:
     """Whole groups, and enough of them that each row of the candidates is read in long pieces."""
+    if spec.at_once:
+        return chunk_size(total, n, spec)
     group = min(_group_size(n), total)
-    return group * chunk_size(-(-total // group), max(group * n // 2, 1))
+    return group * chunk_size(-(-total // group), max(group * n // 2, 1), spec)
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3))
-def _fitted_chunk(
-    study: _Study, solver: Solver, spec: Spec, cov: Covariance, columns: Float[Array, "size n"]
-) -> Finding:
-    return jax.vmap(partial(_by_fitting, solver, spec, cov, study))(columns)
+def _fast(study: _Study, columns: Chunk, spec: Spec) -> Coefficients:
+    return each(partial(_by_fitting, study, spec, False), columns)
 
 
-def _by_fitting(
-    solver: Solver, spec: Spec, cov: Covariance, study: _Study, x: Float[Array, " n"]
-) -> Finding:
-    X = jnp.column_stack([study.inputs.X.astype(spec.dtype), x])
-    fit, _ = fit_by(study.inputs._replace(X=X), np.False_, solver, spec)
-    inference = _infer(study, fit, X, cov)
-    estimate, se = inference.estimate.coef[-1], inference.se.coef[-1]
-    status = jnp.where(jnp.isnan(se).any(), Status.NOT_CONVERGED, Status.OK).astype(jnp.int32)
-    status = jnp.where(fit.status == Status.OK, status, fit.status)
-    status = jnp.where(fit.aliased[-1], jnp.int32(Status.INVALID_INPUT), status)
-    return Finding(estimate, se, inference.df_test, status, fit.aliased[-1])
+def _safeguarded(study: _Study, columns: Chunk, spec: Spec) -> Coefficients:
+    return each(partial(_by_fitting, study, spec, True), columns)
 
 
-def _infer(study: _Study, fit: Fit, X: Any, cov: Covariance) -> Any:
-    inputs, _, frequencies, var_weights, clusters = study
-    data = X, inputs.y, frequencies, inputs.offset
-    return infer(fit, *data, cov, var_weights=var_weights, clusters=clusters)
+def _by_fitting(study: _Study, spec: Spec, thorough: bool, x: Float[Array, " n"]) -> Coefficients:
+    """What a fitter and `infer` give, but with a status where they would raise."""
+    X = xp.column_stack([xp.astype(part, spec.dtype) for part in (study.inputs.X, x)])
+    inputs = study.inputs._replace(X=X)
+    fit, _ = fit_by(inputs, NO, solve_safeguarded if thorough else solve_fast, spec)
+    is_ok = fit.status == Status.OK.value
+
+    estimate = Estimate(fit.params, fit.aliased, is_ok)
+    sample = Sample(*inputs[:4], study.frequencies).map(partial(xp.astype, dtype=spec.dtype))
+    information = measure(estimate, sample, spec, thorough)
+    applies = reduce(xp.logical_and, information.checks, is_ok)
+    spread, _ = spread_of(
+        estimate, sample, information, applies, study.clusters, spec, study.cov, joint=False
+    )
+    known = has_error(spread.estimated, spread.centre, spread.bread)
+    se = xp.where(known, norm(uncentred(spread.root, spread.centre)), xp.nan)[:, -1]
+
+    status = xp.where(xp.isnan(se).any(), count(Status.NOT_CONVERGED), count(Status.OK))
+    status = xp.where(is_ok, status, fit.status)
+    status = xp.where(fit.aliased[-1], count(Status.INVALID_INPUT), status)
+    coef = spread.estimate.coef[-1]
+    return Coefficients(coef, se.reshape(coef.shape), spread.df_test, status, fit.aliased[-1])
 
 
-def _tabulate(found: Finding) -> Screen:
-    is_ok = (found.status == Status.OK).reshape(-1, *[1] * (found.se.ndim - 1))
-    return Screen(*_figures(found.estimate, found.se, found.df[is_ok.argmax()], is_ok), *found[3:])  # type: ignore[call-arg]
+def _tabulate(found: Coefficients) -> Screen:
+    is_ok = (found.status == Status.OK.value).reshape(-1, *[1] * (found.se.ndim - 1))
+    estimate, se = (xp.where(is_ok, figure, xp.nan) for figure in (found.estimate, found.se))
+    log_p = _log_p(estimate / se, found.df[is_ok.argmax()])
+    return Screen(estimate, se, xp.astype(log_p, se.dtype), found.status, found.aliased)
 
 
-@on_host
-def _figures(estimate: Values, se: Values, df: Values, is_ok: Values) -> tuple[Values, ...]:
-    xp = namespace(estimate)
-    estimate, se = (xp.where(is_ok, figure, xp.nan) for figure in (estimate, se))
-    return estimate, se, _log_p(estimate / se, df)
-
-
-def _log_p(t: Values, df: Values) -> Values:
+def _log_p(t: Any, df: Any) -> Any:
     """The tail's quadrature costs more than a fit, so SciPy takes the values that it can."""
-    if namespace(t) is not np:
-        return two_sided_log_p(t, df)
+    if xp.is_jax(t):
+        return on_host(two_sided_log_p)(t, df)
     import scipy.special
 
+    t, df = t.astype(np.float64), np.asarray(df, np.float64)
     log_p = np.log(2 * scipy.special.stdtr(df, -abs(t)))
-    is_far = log_p < _LEAST_PLAIN_LOG_P
-    log_p[is_far] = two_sided_log_p(t[is_far], df)
+    if (is_far := log_p < _LEAST_PLAIN_LOG_P).any():
+        log_p[is_far] = two_sided_log_p(t[is_far], df)
     return log_p

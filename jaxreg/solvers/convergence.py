@@ -57,34 +57,37 @@ def estimate_error(
     Columns are standardised with the rows weighted by curvature, so that a far, well-predicted
     row cannot loosen the test. But a dummy whose rows are all well predicted then counts for
     little, so the test must also pass by the `plain` standard deviations, where those differ.
+    On NumPy arrays, the point, the step and the curvature's deviations may have batch axes.
     """
-    theta, features = point.theta, slice(int(intercept and len(step) > 1), None)
+    theta, features = point.theta, slice(int(intercept and step.shape[-2] > 1), None)
     spread = spreads(curvature, intercept)
     both = (spread[None] if plain is None else xp.stack([spread, plain]))[:, features]
 
     def sizes(per_column: Array) -> Array:
-        return (both * per_column[None, features]).max(1)
+        return (both * per_column[..., None, features]).max(-1)
 
     deviation = sizes(curvature.deviations)
     # Below 1 only where a ridge, and not the data, holds every coefficient.
-    data_share = xp.minimum(deviation[0] ** 2 * curvature.total, 1)
+    data_share = xp.minimum(deviation[..., 0] ** 2 * curvature.total, 1)
     # Coefficients that are exactly zero cannot be matched relatively. So a tenth of a standard
     # error, as the ridge shrinks it, is the least that counts as the largest.
     least = xp.minimum(0.1 * point.residual_norm / curvature.total, 0.1)
-    largest = xp.maximum(sizes(abs(theta).max(1)), least * data_share + np.finfo(step.dtype).tiny)
-    distance = (sizes(abs(step).max(1)) / largest).max()
+    floor = least * data_share + np.finfo(step.dtype).tiny
+    largest = xp.maximum(sizes(abs(theta).max(-1)), floor[..., None])
+    distance = (sizes(abs(step).max(-1)) / largest).max(-1)
     if intercept:
-        level, shift = (abs(xp.matmul(curvature.mean, x)).max() for x in (theta, step))
-        distance = xp.maximum(distance, shift / xp.maximum(xp.maximum(largest[0], least), level))
-    amplification = (deviation / largest).max() * xp.sqrt(data_share)
+        level, shift = (abs(xp.matmul(curvature.mean, x)).max(-1) for x in (theta, step))
+        level = xp.maximum(xp.maximum(largest[..., 0], least), level)
+        distance = xp.maximum(distance, shift / level)
+    amplification = (deviation / largest).max(-1) * xp.sqrt(data_share)
     return Error(distance, amplification * gradient_rounding(curvature, point))
 
 
 def gradient_rounding(curvature: Curvature, point: Point) -> Float[Array, ""]:
     """The rounding in the gradient's sums and in the logits, in whitened coordinates."""
     magnitude = xp.sqrt(curvature.mean_square)
-    in_sums = 4 * point.residual_norm * xp.norm(magnitude * curvature.deviations)
-    in_logits = xp.sqrt(curvature.total) * (magnitude[:, None] * abs(point.theta)).max()
+    in_sums = 4 * point.residual_norm * xp.norm(magnitude * curvature.deviations, axis=-1)
+    in_logits = xp.sqrt(curvature.total) * (magnitude[:, None] * abs(point.theta)).max((-2, -1))
     return (in_sums + in_logits) * epsilon(magnitude)
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxreg.backend import xp
@@ -54,8 +55,9 @@ def _loss(z: Array, y: Array) -> Array:
 @xp.custom_jvp
 def _derivatives(z: Array, y: Array) -> tuple[Array, Array]:
     """p - y and p(1 - p), through the smaller of p and 1 - p, which has all of its digits."""
-    small, likelier = exp_of_minus_abs(z), (z > 0).astype(z.dtype)
-    smaller = small * (1 / (1 + small))
+    # The compiler would store an exponential that is used twice. One that overflows does no harm.
+    with np.errstate(over="ignore"):
+        smaller, likelier = 1 / (1 + xp.exp(abs(z))), (z > 0).astype(z.dtype)
     return (likelier - y) + (1 - 2 * likelier) * smaller, smaller * (1 - smaller)
 
 

@@ -48,7 +48,9 @@ class WhitenedRows:
     family: OneLogit = field(metadata={"static": True})
 
     @staticmethod
-    def of(block: Block, origin: Float[Array, " n"], basis: Array, family: Family) -> "WhitenedRows":
+    def of(
+        block: Block, origin: Float[Array, " n"], basis: Array, family: Family
+    ) -> "WhitenedRows":
         assert isinstance(family, OneLogit)
         Z = block.times(basis)
         return WhitenedRows(xp.row_major(Z.T), Z, None, origin[None], block.y[None], family)
@@ -150,7 +152,9 @@ def gradient_steps(
     """Steps that take the Hessian to be the identity; and whether they seem to have arrived."""
 
     def gradient_at(members: Members, shift: Vectors, z: PerRow) -> Vectors:
-        return members.gradient(shared, shared.family.derivatives(z, shared.y)[0], shift, _ROUGH_RUN)
+        return members.gradient(
+            shared, shared.family.derivatives(z, shared.y)[0], shift, _ROUGH_RUN
+        )
 
     def improve(given: tuple[Members, Vectors, Numbers], state: _Descent) -> _Descent:
         (members, first, accuracy), shift = given, state.shift

@@ -76,7 +76,10 @@ def warm_start(problem: Problem) -> WarmStart:
     assert problem.init is not None
     (scaling, rows), family = standardise_rows(problem), problem.family
     block, theta = rows.whole(), scaling.from_user(problem.init)
-    objective, hessian = Objective(block, problem.ridge, family), HessianApproximation("once", False)
+    objective, hessian = (
+        Objective(block, problem.ridge, family),
+        HessianApproximation("once", False),
+    )
     curvature = hessian.measure(objective, theta, hessian.blank(theta))
     outcome = Outcome(problem.init, xp.zeros((), theta), count(0), curvature.trusted, curvature)
     is_regular = certify(problem, scaling, outcome).status == Status.OK.value

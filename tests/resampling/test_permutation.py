@@ -10,7 +10,6 @@ from scipy import special, stats
 import jaxreg
 from jaxreg import InputError, permutation_test
 from jaxreg.resampling import chunks
-from jaxreg.resampling.draws import read_key
 
 KEY = jax.random.key(0)
 
@@ -41,7 +40,8 @@ def test_the_statistic_is_raos_on_shuffled_residuals(model):
     assert test.df == (4 if model == "softmax" else 2)
     others = np.column_stack([np.ones(N), X[:, 1]])
     residuals = X[:, ::2] - others @ np.linalg.lstsq(others, X[:, ::2])[0]
-    X[:, ::2] = residuals[jax.random.permutation(jax.random.fold_in(read_key(KEY), 7), N)]
+    key = jax.random.wrap_key_data(jax.random.bits(KEY, (2,), np.uint32))
+    X[:, ::2] = residuals[jax.random.permutation(jax.random.fold_in(key, 7), N)]
     assert_allclose(test.null[7], rao(model, X, y, [1], offset), rtol=1e-6)
     assert test.p_value == pytest.approx((1 + np.sum(test.null >= test.statistic)) / 10_000)
 

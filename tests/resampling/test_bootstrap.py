@@ -11,18 +11,18 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxreg
 from jaxreg import InputError, Status
+from jaxreg.backend.random import fold_in
 from jaxreg.resampling import chunks
-from jaxreg.resampling.draws import fill_urn, read_key
+from jaxreg.resampling.draws import read_key, sampler_for
 
 KEY, B = jax.random.key(0), 40
 
 
 def resamples(n=N, weights=None, clusters=None, count=B, dtype=np.float64):
     """The weights of the replicates that `bootstrap` makes from KEY."""
-    with jax.enable_x64(dtype == np.float64):
-        urn = jax.device_put(fill_urn(n, weights, clusters))
-        draw = jax.jit(jax.vmap(lambda i: urn.draw(jax.random.fold_in(read_key(KEY), i), n, dtype)))
-        return np.asarray(draw(np.arange(count))) * (1 if weights is None else weights)
+    keys = fold_in(read_key(KEY), np.arange(count))
+    factors = sampler_for(n, weights, clusters).draw(keys, n, dtype)
+    return factors * (1 if weights is None else weights)
 
 
 def stacked(fits):
@@ -61,9 +61,9 @@ def test_l1_reaches_the_replicates():
     X, y = simulate("linear")
     fits = jaxreg.bootstrap(KEY, X, y, "linear", B, l1=0.2)
     for w, coef, intercept in zip(resamples() / N, *fits.params, strict=True):
-        pull = X.T @ (w * (y - X @ coef - intercept))
-        assert_allclose(pull[coef != 0], 0.2 * np.sign(coef[coef != 0]), atol=1e-6)
-        assert np.all(np.abs(pull[coef == 0]) <= 0.2 + 1e-6)
+        slope = X.T @ (w * (y - X @ coef - intercept))
+        assert_allclose(slope[coef != 0], 0.2 * np.sign(coef[coef != 0]), atol=1e-6)
+        assert np.all(np.abs(slope[coef == 0]) <= 0.2 + 1e-6)
     assert 0 < (fits.coef == 0).mean() < 1
 
 

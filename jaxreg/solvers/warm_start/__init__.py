@@ -1,0 +1,1 @@
+"""Solving a batch of problems with one logit, from the optimum of one that they all resemble."""
