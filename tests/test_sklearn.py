@@ -19,9 +19,9 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
+from ways import compilations
 
 import jaxreg
-from jaxreg.models.program import run_quickly
 from jaxreg.sklearn import LinearRegression, LogisticRegression
 
 NAMES = np.array(["cat", "dog", "eel"])
@@ -160,7 +160,7 @@ def test_a_search_over_a_pipeline_on_a_frame():
         model.predict(frame[["c", "b", "a"]])
 
 
-def test_folds_of_text_share_one_compiled_program():
+def test_folds_of_text_compile_nothing():
     """The folds differ in their rows, their vocabulary and their number of stored values."""
     rng = np.random.default_rng(0)
     words = rng.integers(0, 6000, (700, 25))
@@ -170,16 +170,17 @@ def test_folds_of_text_share_one_compiled_program():
         pipeline = make_pipeline(TfidfVectorizer(), model)
         return cross_val_score(pipeline, texts, y, cv=3, scoring="neg_log_loss")
 
-    before = run_quickly._cache_size()
-    assert_allclose(scores(LogisticRegression(C=10)), scores(theirs(C=10)), rtol=1e-6)
-    assert run_quickly._cache_size() == before + 1
+    with compilations() as compiled:
+        assert_allclose(scores(LogisticRegression(C=10)), scores(theirs(C=10)), rtol=1e-6)
+    assert compiled == []
 
 
-def test_padding_a_larger_dense_matrix_changes_nothing():
+def test_float32_is_fitted_in_float64_and_attributes_stay_numpys():
     X, y = simulate("linear", n=4100, p=17)
-    with jax.enable_x64(True):
+    with jax.enable_x64(True), compilations() as compiled:
         model = LinearRegression(fit_intercept=False).fit(X.astype(np.float32), y)
-    assert type(model.coef_) is np.ndarray
+    assert compiled == []
+    assert type(model.coef_) is type(model.fit_.coef) is np.ndarray
     assert_allclose(model.coef_, np.linalg.lstsq(X.astype(np.float32).astype(float), y)[0], 1e-6)
 
 
@@ -213,7 +214,7 @@ def test_failures_are_the_fitters_own():
         (LogisticRegression(alpha=-1), None, "alpha must be"),
         (LogisticRegression(alpha=2, C=2), None, "not both"),
         (LinearRegression(l2=[1.0, 2.0]), None, "each of the 3 columns"),
-        (LinearRegression(l1=-1), None, r"l1\[0\] is -1"),
+        (LinearRegression(l1=-1), None, "l1 is -1"),
         (LinearRegression(), -1, r"sample_weight\[0\] is -1"),
     ],
 )

@@ -12,11 +12,11 @@ from jaxreg.formula.encoding import learn_encoding, learn_levels, subject
 from jaxreg.formula.expressions import evaluate, learn, numbers
 from jaxreg.formula.frames import DataFrame, Frame
 from jaxreg.formula.messages import listing, suggestion
-from jaxreg.formula.rows import Rows, account_for, select_rows
+from jaxreg.formula.rows import CompleteRows, account_for, select_rows
 from jaxreg.formula.specification import Specification
 from jaxreg.formula.syntax import Factor, columns_in, parse_formula, parse_offset
 from jaxreg.formula.vetting import vet_groups, vet_labels
-from jaxreg.models.schemes import ModelName
+from jaxreg.models.schemes import MODELS, ModelName
 
 Offset: TypeAlias = str | Mapping[Level, str] | None
 Reference: TypeAlias = Level | Mapping[str, Level] | None
@@ -29,7 +29,7 @@ def specify(
     offset: Offset,
     reference: Reference,
     **roles: str | None,
-) -> tuple[Specification, Rows]:
+) -> tuple[Specification, CompleteRows]:
     """``roles`` names the weights and clusters. Two classes make any scheme ``"logistic"``."""
     if not isinstance(text, str):
         raise InputError("The formula comes first, as text such as 'y ~ x'; then the frame.")
@@ -58,7 +58,7 @@ def specify(
     classes = response.levels or ()
     specification = Specification(
         " ".join(text.split()),
-        "logistic" if len(classes) == 2 else kind,
+        "logistic" if len(classes) == 2 and MODELS[kind].is_multiclass else kind,
         response,
         encoding,
         tuple((_offset_class(k, classes), _learn_numbers(f, rows, counts)) for k, f in offsets),
@@ -77,7 +77,7 @@ def _text(option: str, value: object) -> str:
     return value
 
 
-def _training_rows(rows: Rows, clusters: str | None) -> Rows:
+def _training_rows(rows: CompleteRows, clusters: str | None) -> CompleteRows:
     account_for(rows)
     columns = {
         name: as_categories(values) if isinstance(values, Categories) else values
@@ -95,7 +95,7 @@ def _references(reference: Reference, response: Factor) -> dict[str, Level]:
     return {name: as_level(level) for name, level in levels.items()}
 
 
-def _learn_numbers(factor: Factor, rows: Rows, counts: np.ndarray) -> Factor:
+def _learn_numbers(factor: Factor, rows: CompleteRows, counts: np.ndarray) -> Factor:
     factor = replace(factor, expression=learn(factor.expression, rows.columns, counts, factor.name))
     if factor.contrast or numbers(factor.expression, rows.columns, factor.name).ndim > 1:
         raise InputError(f"{factor.name} must be one column of numbers, as a response or offset.")
@@ -105,11 +105,11 @@ def _learn_numbers(factor: Factor, rows: Rows, counts: np.ndarray) -> Factor:
 def _learn_response(
     response: Factor,
     kind: ModelName,
-    rows: Rows,
+    rows: CompleteRows,
     counts: np.ndarray,
     references: Mapping[str, Level],
 ) -> Factor:
-    if kind == "linear":
+    if not (MODELS[kind].is_multiclass or MODELS[kind].num_classes):
         return _learn_numbers(response, rows, counts)
     expression = learn(response.expression, rows.columns, counts, response.name)
     labels = as_categories(evaluate(expression, rows.columns, response.name))

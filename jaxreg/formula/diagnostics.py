@@ -10,7 +10,7 @@ import numpy as np
 import jaxreg
 from jaxreg import distributions
 from jaxreg.errors import InputError
-from jaxreg.formula import links
+from jaxreg.formula import response
 from jaxreg.formula.aliasing import restrictions
 from jaxreg.formula.fitted import Fitted
 
@@ -18,7 +18,8 @@ from jaxreg.formula.fitted import Fitted
 def term_tests(model: Fitted) -> dict[str, Any]:
     """Type II Wald tests: what a term adds to all the terms that do not contain it."""
     inference, encoding = model.joint_inference("tests"), model.specification.encoding
-    each_outcome, is_linear = np.eye(len(links.estimates(model.fit))), model.fit.model == "linear"
+    each_outcome = np.eye(len(response.estimates(model.fit)))
+    is_f = model.specification.scheme.family.has_dispersion
 
     def chi_squared(terms: Sequence[int]) -> tuple[float, int]:
         tested = np.isin(encoding.term_of_column, terms)
@@ -26,7 +27,7 @@ def term_tests(model: Fitted) -> dict[str, Any]:
         if not len(matrix):
             return 0.0, 0
         test = jaxreg.wald_test(inference, np.kron(each_outcome, matrix))
-        return float(test.statistic * (test.df if is_linear else 1)), int(test.df)
+        return float(test.statistic * (test.df if is_f else 1)), int(test.df)
 
     factors = [set(term.factors) for term in encoding.terms]
     results = np.zeros((len(factors), 2))
@@ -38,7 +39,7 @@ def term_tests(model: Fitted) -> dict[str, Any]:
     return {
         "term": [term.name for term in encoding.terms],
         "df": results[:, 1].astype(int),
-        "statistic": f if is_linear else f * df,
+        "statistic": f if is_f else f * df,
         "p_value": distributions.f_sf(f, df, inference.df_test),
     }
 
@@ -50,7 +51,9 @@ def variance_inflation(model: Fitted) -> dict[str, Any]:
         raise InputError("Variance inflation factors need a model with an intercept.")
     arrays = model.specification.arrays(model.training_rows("variance inflation factors"))
     weights, X = arrays.total_weights, arrays.X[:, kept]
-    centred = (X - np.average(X, axis=0, weights=weights)) * np.sqrt(weights)[:, None]
+    centred = X - np.average(X, axis=0, weights=weights)
+    if weights is not None:
+        centred *= np.sqrt(weights)[:, None]
     root = np.asarray(np.linalg.qr(centred, mode="r"))
 
     def log_volume(columns: np.ndarray) -> float:
@@ -71,7 +74,7 @@ def influence(model: Fitted) -> dict[str, np.ndarray]:
     model.require_inference("influence measures")
     rows, specification = model.training_rows("influence measures"), model.specification
     measures = jaxreg.influence(model.fit, **specification.arrays(rows)._asdict())
-    measures = jax.tree.map(lambda values: np.asarray(values)[: len(rows)], measures)
+    measures = jax.tree.map(np.asarray, measures)
     figures = {}
     if not specification.is_multiclass:
         fitted = model.predictions(rows).reshape(len(rows), -1)[:, -1]
@@ -92,13 +95,13 @@ def compare_nested(models: Sequence[Fitted]) -> dict[str, Any]:
     for smaller, larger in itertools.pairwise(models):
         _require_nested(smaller, larger)
     table = {
-        name: np.array([model.figures[name] for model in models])
+        name: np.array([model.figures.get(name, np.nan) for model in models])
         for name in ("df_residual", "deviance", "aic", "bic")
     }
     df = np.round(-np.diff(table["df_residual"], prepend=np.nan))
     drop = np.maximum(-np.diff(table["deviance"], prepend=np.nan), 0)
     with np.errstate(all="ignore"):
-        if models[0].fit.model == "linear":
+        if models[0].specification.scheme.family.has_dispersion:
             statistic = drop / df / models[-1].figures["residual_sd"] ** 2
             p_value = distributions.f_sf(statistic, df, table["df_residual"][-1])
         else:
@@ -111,7 +114,7 @@ def _require_maximum_likelihood(model: Fitted) -> None:
     refusal = f"Cannot compare the likelihood of {model.specification.formula!r}"
     if model.inference is None:
         raise InputError(f"{refusal}: it is penalised. Compare with evaluate() on held-out rows.")
-    if model.fit.firth or model.specification.has_separate_fits:
+    if model.fit.firth or model.specification.scheme.has_separate_fits:
         raise InputError(f"{refusal}: its estimates do not maximise it. Use term_tests().")
     if model.inference.cov != "classical":
         raise InputError(f"{refusal}: that would ignore its robust errors. Use term_tests().")
@@ -121,7 +124,10 @@ def _require_nested(smaller: Fitted, larger: Fitted) -> None:
     pair = (smaller, larger)
     names = " and ".join(repr(model.specification.formula) for model in pair)
     rows = [model.training_rows("a comparison") for model in pair]
-    small, large = (m.specification.arrays(r) for m, r in zip(pair, rows, strict=True))
+    small, large = (
+        m.specification.arrays(r)._replace(weights=r.weights(m.specification.freq_weights))
+        for m, r in zip(pair, rows, strict=True)
+    )
     # By their values, as the same rows have other positions in a frame without the incomplete ones.
     is_same = all(
         np.array_equal(np.asarray(a), np.asarray(b))
@@ -135,7 +141,7 @@ def _require_nested(smaller: Fitted, larger: Fitted) -> None:
     if smaller.fit.model != larger.fit.model or not is_same:
         raise InputError(f"{names} differ in their response, weights, offset or kind of model.")
     inner, outer = (
-        _unit_columns(arrays.X[: len(rows[0])], model, centre=larger.fit.has_intercept)
+        _unit_columns(arrays.X, model, centre=larger.fit.has_intercept)
         for arrays, model in zip((small, large), pair, strict=True)
     )
     basis = np.linalg.qr(outer).Q

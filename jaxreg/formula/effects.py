@@ -1,5 +1,6 @@
 """What a model says in the units of the response: marginal effects and intervals."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,15 +9,16 @@ from jaxtyping import Float, Inexact
 
 from jaxreg import contrast_se, distributions, prediction_se
 from jaxreg.errors import InputError
-from jaxreg.formula import links
+from jaxreg.formula import response
 from jaxreg.formula.aliasing import undetermined
 from jaxreg.formula.columns import Categories, Columns, Level, Values, take
 from jaxreg.formula.expressions import Column
 from jaxreg.formula.fitted import Fitted, require_level
 from jaxreg.formula.messages import suggestion, warn
-from jaxreg.formula.rows import Rows
+from jaxreg.formula.rows import CompleteRows
 from jaxreg.formula.specification import Specification
 from jaxreg.formula.transforms import NoSlopeError
+from jaxreg.maths.links import plain_sigmoid
 
 _BLOCK_ENTRIES = 1 << 20
 
@@ -47,17 +49,13 @@ def _blocks(model: Fitted, rows: int) -> Iterator[slice]:
 def average_prediction(
     model: Fitted, columns: Columns, shares: Float[np.ndarray, " n"]
 ) -> Inexact[np.ndarray, "K q"]:
-    """For each class, the mean prediction, followed by its gradient in the parameters."""
-    specification, kind, total = model.specification, model.fit.model, np.zeros(1)
+    """The mean prediction, or each class's, followed by its gradient in the parameters."""
+    specification, scheme, total = model.specification, model.specification.scheme, np.zeros(1)
     for block in _blocks(model, len(shares)):
         some, share = take(columns, block), shares[block]
         X = specification.encoding.matrix(some, len(share))
-        z = links.logits(model.fit, X, specification.offset(some, len(share)))
-        if kind == "linear":
-            prediction, slopes = z, np.ones_like(z)[None]
-        else:
-            prediction = np.exp(links.log_probabilities(kind, z))
-            slopes = prediction[:, None] * links.log_probability_slopes(kind, z)
+        z = response.logits(model.fit, X, specification.offset(some, len(share)))
+        prediction, slopes = response.means(scheme, z), response.mean_slopes(scheme, z)
         gradient = (slopes * share) @ np.column_stack([np.ones(len(X)), X])
         total = total + np.column_stack([prediction @ share, gradient.reshape(len(gradient), -1)])
         _require_determined(model, X)
@@ -77,7 +75,7 @@ def average_slope(
 ) -> Float[np.ndarray, "K q"]:
     """The derivative of :func:`average_prediction` with respect to one variable."""
     x = np.asarray(columns[name], dtype=float)
-    step = 1e-40 * (np.abs(x).max() or 1)
+    step = response.COMPLEX_STEP * (np.abs(x).max() or 1)
     stepped = average_prediction(model, columns | {name: x + step * 1j}, shares)
     return np.asarray(stepped.imag / step)
 
@@ -101,8 +99,8 @@ def _effects_of(
                 f"The effect of {name!r} ({label}) is left missing, as it depends on {reason}. "
                 "Recode the variable as a column of its own, or drop that term."
             )
-            shape = (len(model.specification.classes) or 1, 1 + links.estimates(model.fit).size)
-            return np.full(shape, np.nan)
+            size = math.prod(model.specification.scheme.outputs)
+            return np.full((size, 1 + response.estimates(model.fit).size), np.nan)
 
     levels = levels_of(model, name)
     contrasts = {f"{level} vs {levels[0]}": level for level in levels[1:]}
@@ -111,7 +109,7 @@ def _effects_of(
     return {label: effect(label, level) for label, level in contrasts.items()}
 
 
-def marginal_effects(model: Fitted, rows: Rows, variables: Sequence[str]) -> dict[str, Any]:
+def marginal_effects(model: Fitted, rows: CompleteRows, variables: Sequence[str]) -> dict[str, Any]:
     specification = model.specification
     counts = rows.weights(specification.freq_weights)
     effects = {
@@ -119,8 +117,7 @@ def marginal_effects(model: Fitted, rows: Rows, variables: Sequence[str]) -> dic
         for name in variables
         for label, effect in _effects_of(model, rows.columns, counts / counts.sum(), name).items()
     }
-    by_class = np.stack(list(effects.values()), axis=1)
-    shown = by_class if specification.is_multiclass else by_class[-1:]
+    shown = np.stack(list(effects.values()), axis=1)
     estimate, gradient = shown[..., 0].ravel(), shown[..., 1:].reshape(-1, shown.shape[-1] - 1)
     se, df, level = np.full_like(estimate, np.nan), np.inf, 0.95
     if model.inference is not None:
@@ -144,29 +141,28 @@ def marginal_effects(model: Fitted, rows: Rows, variables: Sequence[str]) -> dic
 
 
 def intervals(
-    model: Fitted, rows: Rows, level: float | None, for_new_row: bool = False
+    model: Fitted, rows: CompleteRows, level: float | None, for_new_row: bool = False
 ) -> dict[str, np.ndarray]:
     """Each row's prediction and the ends of its interval, with a column for each outcome."""
     inference = model.joint_inference("intervals")
     level = float(inference.level) if level is None else level
     require_level(level)
     quantile = distributions.t_isf((1 - level) / 2, inference.df_test)
-    X, z = model.design(rows)
-    if model.fit.model == "linear":
+    (X, z), scheme = model.design(rows), model.specification.scheme
+    # The interval is symmetric in the logit, or each class's log-odds, which keeps it in range.
+    inverse_link: Any = plain_sigmoid if scheme.is_multiclass else scheme.mean
+    if scheme.is_multiclass:
+        centre, se = np.empty((2, len(X), len(model.specification.classes)))
+        for block in _blocks(model, len(X)):
+            log_odds, slopes = response.log_odds(scheme, z[:, block])
+            gradient = np.einsum("kmn,np->nkmp", slopes, np.insert(X[block], 0, 1, axis=1))
+            centre[block] = log_odds.T
+            se[block] = contrast_se(inference, gradient.reshape(*gradient.shape[:2], -1))
+    else:
         variance = np.asarray(prediction_se(inference, X)) ** 2
         if for_new_row:
-            variance = variance + inference.dispersion / rows.weights(
-                model.specification.var_weights
-            )
-        margin = quantile * np.sqrt(variance)
-        return {"estimate": z.T, "conf_low": (z - margin).T, "conf_high": (z + margin).T}
-    # The interval is symmetric in each class's log-odds, which keeps it between 0 and 1.
-    centre, margin = np.empty((2, len(X), len(model.specification.classes)))
-    for block in _blocks(model, len(X)):
-        log_odds, slopes = links.log_odds(model.fit.model, z[:, block])
-        gradient = np.einsum("kmn,np->nkmp", slopes, np.insert(X[block], 0, 1, axis=1))
-        se = contrast_se(inference, gradient.reshape(*gradient.shape[:2], -1))
-        centre[block], margin[block] = log_odds.T, quantile * se
+            variance += inference.dispersion / rows.weights(model.specification.var_weights)
+        centre, se = z.T, np.sqrt(variance)[:, None]
+    margin = quantile * se
     ends = {"estimate": centre, "conf_low": centre - margin, "conf_high": centre + margin}
-    first = 0 if model.specification.is_multiclass else 1
-    return {name: np.exp(links.log_sigmoid(end[:, first:])) for name, end in ends.items()}
+    return {name: inverse_link(end) for name, end in ends.items()}

@@ -72,10 +72,10 @@ class Encoding:
     def term_of_column(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.terms)), [len(term.names) for term in self.terms])
 
-    def matrix(self, columns: Columns, rows: int, length: int = 0) -> Inexact[np.ndarray, "n p"]:
-        """The design matrix of complete rows, followed by zeros up to ``length`` rows."""
+    def matrix(self, columns: Columns, rows: int) -> Inexact[np.ndarray, "n p"]:
+        """The design matrix of complete rows."""
         values = {factor.name: _values(factor, columns) for factor in self.factors}
-        shape = (max(rows, length), len(self.names))
+        shape = (rows, len(self.names))
         if rows * shape[1] > MAX_ENTRIES:
             raise InputError(
                 f"A design matrix of {rows:,} rows by {shape[1]:,} columns is over the limit of "

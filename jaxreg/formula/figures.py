@@ -67,30 +67,29 @@ def linear_statistics(
     return {name: float(value) for name, value in figures.items()}
 
 
-def logistic_statistics(
+def likelihood_statistics(
     specification: Specification,
     fit: Fit,
     inference: Inference | None,
     nobs: float,
-    loglik: float,
-    null_loglik: float,
+    deviance: float,
+    null_deviance: float,
 ) -> dict[str, float]:
-    figures = {
-        "nobs": nobs,
-        "loglik": loglik,
-        "deviance": -2 * loglik,
-        "null_deviance": -2 * null_loglik,
-        "pseudo_r2": 1 - loglik / null_loglik,
-    }
+    figures = {"nobs": nobs, "deviance": deviance, "null_deviance": null_deviance}
+    # A perfect prediction has a likelihood of 1 for classes, but not for amounts.
+    loglik = -deviance / 2 if specification.classes else None
+    if loglik is not None:
+        figures = {"nobs": nobs, "loglik": loglik, **figures}
+        figures["pseudo_r2"] = 1 - deviance / null_deviance
     # The rest assumes that the estimates maximise this likelihood, which separate fits do not.
-    if inference is None or fit.model not in ("logistic", "softmax"):
+    if inference is None or specification.scheme.has_separate_fits:
         return figures
     parameters, slopes = _count_parameters(specification, fit)
     figures |= {"df_model": float(slopes), "df_residual": nobs - parameters}
-    figures |= _criteria(loglik, parameters, nobs)
+    figures |= {} if loglik is None else _criteria(loglik, parameters, nobs)
     if not slopes:
         return figures
     if fit.firth or inference.cov != "classical":
         return figures | _test_all_slopes("wald", fit, inference)
-    ratio = max(0.0, 2 * (loglik - null_loglik))
+    ratio = max(0.0, null_deviance - deviance)
     return figures | _test("lr", ratio, float(distributions.chi2_logsf(ratio, slopes)))

@@ -10,12 +10,12 @@ from jaxtyping import Float
 
 from jaxreg import infer
 from jaxreg.errors import CollinearityWarning, InputError
-from jaxreg.formula import links
+from jaxreg.formula import response
 from jaxreg.formula.aliasing import undetermined
 from jaxreg.formula.columns import Categories
 from jaxreg.formula.frames import DataFrame, cells, new_frame
 from jaxreg.formula.messages import warn
-from jaxreg.formula.rows import Dropped, Rows
+from jaxreg.formula.rows import CompleteRows, Dropped
 from jaxreg.formula.scores import Scores
 from jaxreg.formula.specification import Arrays, Specification
 from jaxreg.inference.result import Inference, uncentred
@@ -34,7 +34,7 @@ def require_level(level: float) -> None:
 
 
 def infer_rows(
-    specification: Specification, fit: Fit, rows: Rows, arrays: Arrays, **options: Any
+    specification: Specification, fit: Fit, rows: CompleteRows, arrays: Arrays, **options: Any
 ) -> Inference:
     clusters = specification.cluster_codes(rows)
     try:
@@ -48,7 +48,7 @@ def infer_rows(
     inference = jax.tree.map(np.asarray, inference)
     if inference.bread is not None and not inference.bread.any():
         inference = replace(inference, bread=None)
-    return _recentred(inference, arrays.X[: len(rows)]) if fit.has_intercept else inference
+    return _recentred(inference, arrays.X) if fit.has_intercept else inference
 
 
 def _recentred(inference: Inference, X: Float[np.ndarray, "n p"]) -> Inference:
@@ -78,11 +78,11 @@ class Fitted:
     scores: Scores | None
     dropped: Dropped
     backend: str
-    training: Rows | None
+    training: CompleteRows | None
     indicators: tuple[str, ...] = ()
     """The numeric variables that held just 0 and 1 in training, and so count as Booleans do."""
 
-    def training_rows(self, purpose: str) -> Rows:
+    def training_rows(self, purpose: str) -> CompleteRows:
         if self.training is None:
             raise InputError(f"This model has no training rows, which are needed for {purpose}.")
         return self.training
@@ -95,14 +95,16 @@ class Fitted:
     def joint_inference(self, purpose: str) -> Inference:
         """The covariance of all outcomes together. Separate fits get it from a sandwich."""
         inference = self.require_inference(purpose)
-        if not self.specification.has_separate_fits:
+        if not self.specification.scheme.has_separate_fits:
             return inference
         rows, cov = self.training_rows(purpose), inference.cov
         options = {"cov": "HC0" if cov == "classical" else cov, "level": inference.level}
         arrays = self.specification.arrays(rows)
         return infer_rows(self.specification, self.fit, rows, arrays, joint=True, **options)
 
-    def design(self, rows: Rows) -> tuple[Float[np.ndarray, "n p"], Float[np.ndarray, "m n"]]:
+    def design(
+        self, rows: CompleteRows
+    ) -> tuple[Float[np.ndarray, "n p"], Float[np.ndarray, "m n"]]:
         """The design matrix of these rows, and their logits."""
         X = self.specification.encoding.matrix(rows.columns, len(rows))
         if rows is not self.training and (lost := undetermined(X, self.dependences)).any():
@@ -113,17 +115,15 @@ class Fitted:
                 "coefficients were taken as 0.",
                 CollinearityWarning,
             )
-        return X, links.logits(self.fit, X, self.specification.offset(rows.columns, len(rows)))
+        return X, response.logits(self.fit, X, self.specification.offset(rows.columns, len(rows)))
 
-    def predictions(self, rows: Rows) -> Float[np.ndarray, "n ..."]:
+    def predictions(self, rows: CompleteRows) -> Float[np.ndarray, "n ..."]:
         """Values, or a probability for each class."""
-        _, z = self.design(rows)
-        is_linear = self.fit.model == "linear"
-        return np.asarray(
-            z[0] if is_linear else np.exp(links.log_probabilities(self.fit.model, z)).T
-        )
+        return response.predictions(self.specification.scheme, self.design(rows)[1])
 
-    def per_row(self, rows: Rows, figures: dict[str, Any], outcomes: tuple[Any, ...]) -> DataFrame:
+    def per_row(
+        self, rows: CompleteRows, figures: dict[str, Any], outcomes: tuple[Any, ...]
+    ) -> DataFrame:
         """Figures ``(n, outcomes)`` as a frame that follows the rows of the caller's own."""
         columns = {name: rows.spread(values).ravel() for name, values in figures.items()}
         if len(outcomes) < 2:

@@ -1,7 +1,5 @@
 """Fitting a formula to a data frame."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, TypedDict, Unpack, get_args
 
 import jax
@@ -9,23 +7,24 @@ import numpy as np
 import optax
 from jaxtyping import ArrayLike
 
-import jaxreg
 from jaxreg.errors import CollinearityWarning, InputError, SeparationError, Status
-from jaxreg.formula import links
+from jaxreg.formula import response
 from jaxreg.formula.aliasing import dependences, dependences_by_pair
 from jaxreg.formula.arguments import Offset, Reference, specify
 from jaxreg.formula.encoding import subject
-from jaxreg.formula.figures import linear_statistics, logistic_statistics
+from jaxreg.formula.figures import likelihood_statistics, linear_statistics
 from jaxreg.formula.fitted import infer_rows, require_level
 from jaxreg.formula.frames import DataFrame
 from jaxreg.formula.messages import listing, suggestion, warn
 from jaxreg.formula.model import Model
 from jaxreg.formula.report import collinearity
-from jaxreg.formula.rows import Rows
+from jaxreg.formula.rows import CompleteRows
 from jaxreg.formula.scores import Outcomes, score
 from jaxreg.formula.specification import Arrays, Specification
 from jaxreg.inference.result import Covariance
-from jaxreg.models.result import Fit
+from jaxreg.models.call import read_call
+from jaxreg.models.fitters import fit_call
+from jaxreg.models.result import Fit, labelled
 from jaxreg.models.schemes import SchemeName
 
 _COVARIANCES = get_args(Covariance)
@@ -93,7 +92,7 @@ def linear(
     """
     cov = _covariance(cov, clusters, level, solver)
     roles = {"freq_weights": freq_weights, "var_weights": var_weights, "clusters": clusters}
-    return _model(
+    return fit_model(
         *specify(formula, frame, "linear", offset, reference, **roles), cov, level, solver
     )
 
@@ -151,7 +150,9 @@ def logistic(
             f"firth needs two classes, but {specification.response.name!r} has "
             f"{listing(specification.classes)}. Use a penalty, such as l2=0.01."
         )
-    return _model(specification, rows, cov, level, {**solver, **({"firth": True} if firth else {})})
+    return fit_model(
+        specification, rows, cov, level, {**solver, **({"firth": True} if firth else {})}
+    )
 
 
 def _covariance(cov: str | None, clusters: str | None, level: float, solver: SolverOptions) -> str:
@@ -175,26 +176,23 @@ def _covariance(cov: str | None, clusters: str | None, level: float, solver: Sol
     return cov
 
 
-def _fitter(specification: Specification, arrays: Arrays) -> Callable[..., Fit]:
-    fitter: Callable[..., Fit] = jaxreg.fit_logistic if specification.classes else jaxreg.fit_linear
-    options: dict[str, Any] = {
-        "offset": arrays.offset,
-        "intercept": specification.encoding.intercept,
-    }
-    if specification.is_multiclass:
-        fitter = jaxreg.fit_multiclass
-        options |= {"num_classes": len(specification.classes), "scheme": specification.kind}
-    return functools.partial(fitter, arrays.X, arrays.y, weights=arrays.total_weights, **options)
+def _fit(specification: Specification, arrays: Arrays, firth: bool = False, **options: Any) -> Fit:
+    given: Any = specification.options(arrays) | {"weights": arrays.total_weights} | options
+    kind, num_classes = given.pop("model"), given.pop("num_classes")
+    fit = fit_call(read_call(kind, arrays.X, arrays.y, given, num_classes, firth))
+    on_host: Fit = jax.tree.map(np.asarray, labelled(fit, [], arrays.offset))
+    return on_host
 
 
-def _fit(specification: Specification, arrays: Arrays, options: Any) -> Fit:
+def _checked_fit(specification: Specification, arrays: Arrays, options: Any) -> Fit:
     """Fit, and speak of any failure in terms of the frame."""
-    fitter = functools.partial(_fitter(specification, arrays), **options)
-    fit: Fit = jax.tree.map(np.asarray, fitter(check=False))
+    fit = _fit(specification, arrays, check=False, **options)
     if fit.status != Status.OK:
         try:
-            fitter(check=True)  # Only a checked call says what went wrong.
+            _fit(specification, arrays, **options)  # Only a checked call says what went wrong.
         except SeparationError as error:
+            if not specification.classes:
+                raise
             message = _separation(specification, error)
             raise SeparationError(message, error.columns, error.classes) from None
     return fit
@@ -213,21 +211,20 @@ def _separation(specification: Specification, error: SeparationError) -> str:
     )
 
 
-def _null_loglik(specification: Specification, arrays: Arrays) -> float:
-    """The log-likelihood of the model with no predictors."""
-    _, y, weights, _, offset = arrays
-    if offset is None:
-        totals = np.bincount(y, weights)
-        shares = totals / totals.sum() if specification.encoding.intercept else 1 / len(totals)
-        return float(np.sum(totals * np.log(shares)))
+def _null_deviance(specification: Specification, arrays: Arrays, counts: np.ndarray) -> float:
+    """The deviance of the model with no predictors."""
+    y, offset = arrays.y, arrays.offset
+    if offset is None and specification.encoding.intercept and specification.classes:
+        totals = np.bincount(y, arrays.weights)
+        return float(-2 * totals @ np.log(totals / totals.sum()))
     # A column of zeros stands for no predictors, as a fit needs a column or an intercept.
     empty = arrays._replace(X=np.zeros((len(y), 1)))
-    fit = _fitter(specification, empty)(check=False)
-    log_p = links.log_probabilities(fit.model, links.logits(fit, empty.X, offset))
-    return float(weights @ log_p[y, np.arange(len(y))]) if fit.status == Status.OK else np.nan
+    fit = _fit(specification, empty, check=False)
+    losses = response.losses(specification.scheme, response.logits(fit, empty.X, offset), y)
+    return float(2 * counts @ losses) if fit.status == Status.OK else np.nan
 
 
-def _require_counts(specification: Specification, rows: Rows) -> None:
+def _require_counts(specification: Specification, rows: CompleteRows) -> None:
     """Only errors that are clustered stay right when the weights are not counts."""
     name = specification.freq_weights
     if name is None or specification.clusters:
@@ -242,9 +239,11 @@ def _require_counts(specification: Specification, rows: Rows) -> None:
         )
 
 
-def _model(specification: Specification, rows: Rows, cov: str, level: float, options: Any) -> Model:
+def fit_model(
+    specification: Specification, rows: CompleteRows, cov: str, level: float, options: Any
+) -> Model:
     arrays = specification.arrays(rows)
-    fit = _fit(specification, arrays, options)
+    fit = _checked_fit(specification, arrays, options)
     given = {name: np.asarray(options.get(name, 0)) for name in ("l1", "l2")}
     penalty = ", ".join(f"{name} = {x.tolist()}" for name, x in given.items() if x.any())
     model = as_model(specification, rows, arrays, fit, penalty, cov, level)
@@ -256,7 +255,7 @@ def _model(specification: Specification, rows: Rows, cov: str, level: float, opt
 
 def as_model(
     specification: Specification,
-    rows: Rows,
+    rows: CompleteRows,
     arrays: Arrays,
     fit: Fit,
     penalty: str,
@@ -264,27 +263,29 @@ def as_model(
     level: float = 0.95,
 ) -> Model:
     """A fit of these rows with its statistics. `penalty` describes the penalty in words."""
-    n, inference, scores = len(rows), None, None
+    scheme, inference, scores = specification.scheme, None, None
     if not fit.penalised:
         _require_counts(specification, rows)
         inference = infer_rows(specification, fit, rows, arrays, cov=cov, level=level)
-    X, y, counts = arrays.X[:n], arrays.y[:n], arrays.weights[:n]
-    offset = None if arrays.offset is None else arrays.offset[:n]
-    z = links.logits(fit, X, offset)
-    if specification.kind == "linear":
+    X, y, _, _, offset = arrays
+    z, counts = response.logits(fit, X, offset), rows.weights(specification.freq_weights)
+    if scheme.family.has_identity_link:
         target = y if offset is None else y - offset
         precision = rows.weights(specification.var_weights)
         figures = linear_statistics(
             specification, fit, inference, target, y - z[0], counts, precision
         )
     else:
-        log_p = links.log_probabilities(fit.model, z)
-        logliks = float(counts @ log_p[y, np.arange(n)]), _null_loglik(specification, arrays)
-        figures = logistic_statistics(specification, fit, inference, float(counts.sum()), *logliks)
-        outcomes = Outcomes(y, np.exp(log_p).T, counts, specification.classes)
+        deviance = float(2 * (counts @ response.losses(scheme, z, y)))
+        deviances = deviance, _null_deviance(specification, arrays, counts)
+        figures = likelihood_statistics(
+            specification, fit, inference, float(counts.sum()), *deviances
+        )
+    if specification.classes:
+        outcomes = Outcomes(y, response.predictions(scheme, z), counts, specification.classes)
         scores = score(outcomes, threshold=None, in_sample=True, dropped=rows.dropped)
-    if fit.model == "baseline":
-        combinations = dependences_by_pair(X, y, links.dropped(fit), fit.has_intercept)
+    if scheme.has_own_rows:
+        combinations = dependences_by_pair(X, y, response.dropped(fit), fit.has_intercept)
     else:
         combinations = dependences(X, np.asarray(fit.aliased), fit.has_intercept)
     numeric = (name for name, levels in specification.levels.items() if levels is None)

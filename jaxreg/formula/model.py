@@ -12,7 +12,7 @@ from jaxreg.formula import diagnostics, effects, report, resampling, typical
 from jaxreg.formula.columns import Categories, Level
 from jaxreg.formula.fitted import Fitted
 from jaxreg.formula.frames import DataFrame, Series, cells, new_frame
-from jaxreg.formula.rows import Rows, account_for
+from jaxreg.formula.rows import CompleteRows, account_for
 from jaxreg.formula.scores import Outcomes, Scores, likeliest, score
 from jaxreg.formula.syntax import columns_in
 from jaxreg.formula.tables import Report
@@ -176,7 +176,8 @@ class Model(Fitted):
         if kind not in ("confidence", "prediction"):
             raise InputError(f"kind must be 'confidence' or 'prediction', not {kind!r}.")
         is_new = kind == "prediction"
-        if is_new and (self.classes or (self.inference and self.inference.cov != "classical")):
+        is_robust = self.inference is not None and self.inference.cov != "classical"
+        if is_new and (is_robust or not self.specification.scheme.family.has_identity_link):
             raise InputError("A prediction interval needs a linear model with classical errors.")
         rows = self._rows(frame, weights=self.specification.var_weights if is_new else None)
         outcomes = self.classes if self.specification.is_multiclass else ()
@@ -265,7 +266,7 @@ class Model(Fitted):
         Linear and binary models add ``fitted`` and ``residual``. Separate multiclass fits give
         each row once for each ``outcome``.
         """
-        is_separate = self.specification.has_separate_fits
+        is_separate = self.specification.scheme.has_separate_fits
         outcomes = self.specification.outcomes if is_separate else ()
         return self.per_row(self.training_rows("influence"), diagnostics.influence(self), outcomes)
 
@@ -309,19 +310,19 @@ class Model(Fitted):
     def _repr_html_(self) -> str:
         return self.summary().to_html()
 
-    def _rows(self, frame: DataFrame, **options: Any) -> Rows:
+    def _rows(self, frame: DataFrame, **options: Any) -> CompleteRows:
         if frame is None:
             return self.training_rows("a call without a frame")
         return self.specification.read(frame, **options)
 
-    def _counted_rows(self, frame: DataFrame, response: bool) -> Rows:
+    def _counted_rows(self, frame: DataFrame, response: bool) -> CompleteRows:
         weights = self.specification.freq_weights
         rows = self._rows(frame, response=response, weights=weights, pooled=True)
         if frame is not None:
             account_for(rows)
         return rows
 
-    def _outcomes(self, rows: Rows) -> Outcomes:
+    def _outcomes(self, rows: CompleteRows) -> Outcomes:
         observed = self.specification.observed(rows.columns).copy()
         counts = rows.weights(self.specification.freq_weights).copy()
         return Outcomes(observed, self.predictions(rows), counts, self.classes)

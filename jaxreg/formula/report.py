@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool
 
-from jaxreg.formula import links
+from jaxreg.formula import response
 from jaxreg.formula.encoding import subject
 from jaxreg.formula.fitted import NO_ERRORS, Fitted
 from jaxreg.formula.messages import listing
@@ -82,7 +82,7 @@ def coefficient_columns(model: Fitted) -> dict[str, Any]:
     """The table of coefficients, outcome by outcome."""
     specification, first = model.specification, int(not model.fit.has_intercept)
     terms = ["Intercept", *specification.encoding.names][first:]
-    estimate = links.estimates(model.fit)[:, first:]
+    estimate = response.estimates(model.fit)[:, first:]
     columns: dict[str, Any] = {"term": terms * len(estimate), "estimate": estimate.ravel()}
     for name, field in _COLUMNS.items():
         if model.inference is None:
@@ -95,7 +95,7 @@ def coefficient_columns(model: Fitted) -> dict[str, Any]:
 
 def is_arbitrary(model: Fitted) -> Bool[np.ndarray, "m p1"]:
     """Each outcome's estimates that would change if another collinear column were dropped."""
-    dropped = links.dropped(model.fit)
+    dropped = response.dropped(model.fit)
     involved = dropped[:, np.asarray(model.fit.aliased)] @ (model.dependences != 0).T
     return np.asarray(involved & ~np.pad(dropped, ((0, 0), (1, 0))))
 
@@ -129,7 +129,7 @@ def _coefficient_row(model: Fitted, row: Mapping[str, Any], is_intercept: bool) 
     cells = [number(estimate, se)]
     if has_errors:
         cells += [number(se), number(row["statistic"], 1, 2), p_value(row["log_p_value"])]
-    if model.fit.model == "linear":
+    if not model.specification.classes:
         return (*cells, *(number(end, se) for end in ends if has_errors))
     with np.errstate(over="ignore"):
         ratios = np.exp([estimate, *ends] if has_errors else [estimate])
@@ -139,22 +139,22 @@ def _coefficient_row(model: Fitted, row: Mapping[str, Any], is_intercept: bool) 
 
 def _coefficients(model: Fitted) -> Table:
     specification, inference = model.specification, model.inference
-    is_linear, header = model.fit.model == "linear", ["Term", "Estimate"]
+    header = ["Term", "Estimate"]
     if inference is not None:
-        header += ["Std. error", "t" if is_linear else "z", "p"]
-    header += [] if is_linear else ["Odds ratio"]
+        header += ["Std. error", "t" if specification.scheme.family.has_dispersion else "z", "p"]
+    header += ["Odds ratio"] if specification.classes else []
     if inference is not None:
         tail = 50 * (1 - float(inference.level))
         header += [f"{tail:.6g}%", f"{100 - tail:.6g}%"]
     columns = coefficient_columns(model)
     records = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
-    first, dropped = int(not model.fit.has_intercept), links.dropped(model.fit)
+    first, dropped = int(not model.fit.has_intercept), response.dropped(model.fit)
     rows: list[Row] = []
     for outcome, aliased, marked in zip(
         specification.outcomes or [None], dropped, is_arbitrary(model), strict=True
     ):
-        if not is_linear:
-            other = "the rest" if model.fit.model == "one_vs_rest" else specification.classes[0]
+        if specification.classes:
+            other = "the rest" if specification.is_against_the_rest else specification.classes[0]
             rows.append((f"{subject(specification.response)} = {outcome} against {other}",))
         for index, record in zip(range(first, len(marked)), records, strict=False):
             if index and aliased[index - 1]:
@@ -175,7 +175,7 @@ def _figure_rows(figures: Mapping[str, float], omit: tuple[str, ...] = ()) -> It
 
 def _fit(model: Fitted) -> Table:
     figures = model.figures
-    omit = ("deviance", "null_deviance") if model.fit.model == "linear" else ()
+    omit = ("deviance", "null_deviance") if "r2" in figures else ()
     rows = [("Observations", _count(figures["nobs"])), *_figure_rows(figures, omit)]
     for name, label in _TESTS.items():
         if name in figures and model.inference is not None:
@@ -247,7 +247,7 @@ def _notes(model: Fitted) -> Iterator[str]:
         yield "The fit is exact, so any errors, tests and criteria here measure only rounding."
     if model.fit.firth:
         yield "Estimates have Firth's bias reduction."
-    if specification.has_separate_fits:
+    if specification.scheme.has_separate_fits:
         yield "These separate fits maximise no joint likelihood, so there is no AIC, BIC or test."
     if not model.fit.has_intercept:
         yield "With no intercept, the fit is measured against a linear predictor of zero."
@@ -268,9 +268,8 @@ def summary(model: Fitted) -> Report:
     if model.scores is not None:
         tables += _score_tables(model.scores)
         notes += _score_notes(model.scores)
-    return Report(
-        _TITLES[model.fit.model], model.specification.formula, tuple(tables), tuple(notes)
-    )
+    title = _TITLES.get(model.fit.model, f"{model.fit.model.capitalize()} regression")
+    return Report(title, model.specification.formula, tuple(tables), tuple(notes))
 
 
 def evaluation(formula: str, scores: Scores) -> Report:

@@ -8,12 +8,12 @@ from jaxtyping import PRNGKeyArray
 
 import jaxreg
 from jaxreg.errors import InputError, Status
-from jaxreg.formula import links, report
+from jaxreg.formula import report, response
 from jaxreg.formula.expressions import columns_of
 from jaxreg.formula.fitted import Fitted, require_level
 from jaxreg.formula.frames import DataFrame, Frame, new_frame
 from jaxreg.formula.messages import listing, suggestion, warn
-from jaxreg.formula.rows import Rows, account_for, select_rows
+from jaxreg.formula.rows import CompleteRows, account_for, select_rows
 from jaxreg.formula.specification import Arrays
 from jaxreg.resampling.bootstrap import describe_failures
 
@@ -22,7 +22,7 @@ from jaxreg.resampling.bootstrap import describe_failures
 _MOST_FAILED = 0.2
 
 
-def _sampling_options(model: Fitted, rows: Rows, arrays: Arrays) -> dict[str, Any]:
+def _sampling_options(model: Fitted, rows: CompleteRows, arrays: Arrays) -> dict[str, Any]:
     """The specification's options, and those that say how the rows were sampled and fitted."""
     clusters = model.specification.cluster_codes(rows)
     more = {"clusters": clusters, "var_weights": arrays.var_weights, "firth": model.fit.firth}
@@ -45,7 +45,7 @@ def bootstrap(
 
     first = int(not model.fit.has_intercept)
     stacked = np.concatenate([fits.intercept[:, None], fits.coef], axis=1)
-    by_outcome = links.by_outcome(fits, np.moveaxis(np.atleast_3d(stacked), 2, 0))
+    by_outcome = response.by_outcome(fits, np.moveaxis(np.atleast_3d(stacked), 2, 0))
     values = np.moveaxis(by_outcome, 0, 1)[..., first:].reshape(len(stacked), -1)
     (se, *ends, _), failed = jaxreg.bootstrap_interval(values, level), np.isnan(values).sum(axis=0)
     figures = np.where(failed > _MOST_FAILED * len(values), np.nan, se), *ends
@@ -93,16 +93,11 @@ def screen(model: Fitted, data: DataFrame, columns: str | Sequence[str] | None) 
     rows = select_rows(frame, used, weights, specification.levels, pooled=True)
     account_for(rows)
     arrays = specification.arrays(rows)
-    options: dict[str, Any] = _sampling_options(model, rows, arrays) | {
-        "X": arrays.X,
-        "y": arrays.y,
-    }
-    # Padding would copy the candidates, which may be large.
-    options = {k: v[: len(rows)] if isinstance(v, np.ndarray) else v for k, v in options.items()}
+    options = _sampling_options(model, rows, arrays)
     candidates = frame.matrix(names)
     candidates = candidates if len(rows) == len(frame) else candidates[rows.positions]
     try:
-        found = jaxreg.screen(candidates, cov=cov, **options)
+        found = jaxreg.screen(candidates, X=arrays.X, y=arrays.y, cov=cov, **options)
     except jaxreg.SeparationError as error:
         raise _in_names(model, error, "Give the frame that the model was fitted to.") from None
 

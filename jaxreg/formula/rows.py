@@ -29,7 +29,7 @@ class Dropped:
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class CompleteRows:
     """Copies of the columns that a model uses, on the rows that have all of them."""
 
     columns: Columns
@@ -61,7 +61,7 @@ def select_rows(
     weights: Iterable[str] = (),
     levels: Mapping[str, tuple[Level, ...] | None] | None = None,
     pooled: bool = False,
-) -> Rows:
+) -> CompleteRows:
     """Read the named columns and the weights, and keep the complete rows of positive weight.
 
     ``levels`` gives what a fitted model expects of a column: its levels, or None for numbers.
@@ -93,10 +93,10 @@ def select_rows(
                 columns[name] = recode(values, expected, name)
             elif isinstance(values, Categories):
                 columns[name] = as_numbers(values, name)
-    return Rows(columns, positions, len(frame), frame.index, frame.backend, dropped)
+    return CompleteRows(columns, positions, len(frame), frame.index, frame.backend, dropped)
 
 
-def account_for(rows: Rows) -> None:
+def account_for(rows: CompleteRows) -> None:
     """Warn of incomplete rows, or refuse if no others remain."""
     if not len(rows):
         reason = rows.dropped if rows.dropped.rows else "The frame is empty, or all weights are 0."

@@ -10,41 +10,25 @@ from jaxreg.formula.columns import Columns, Level, as_categories, recode
 from jaxreg.formula.encoding import Encoding, subject
 from jaxreg.formula.expressions import columns_of, evaluate, numbers
 from jaxreg.formula.frames import DataFrame, Frame
-from jaxreg.formula.rows import Rows, select_rows
+from jaxreg.formula.rows import CompleteRows, select_rows
 from jaxreg.formula.syntax import Factor
-from jaxreg.models.schemes import ModelName
+from jaxreg.models.schemes import MODELS, ModelName, Scheme, scheme_for
 
 
 class Arrays(NamedTuple):
-    """The rows as the array functions take them, followed by rows of zero weight."""
+    """The rows as the array functions take them."""
 
     X: Float[np.ndarray, "n p"]
     y: np.ndarray
-    weights: Float[np.ndarray, " n"]
+    weights: Float[np.ndarray, " n"] | None
     var_weights: Float[np.ndarray, " n"] | None
     offset: Float[np.ndarray, "n ..."] | None
 
     @property
-    def total_weights(self) -> Float[np.ndarray, " n"]:
-        return self.weights if self.var_weights is None else self.weights * self.var_weights
-
-
-def padded_length(rows: int) -> int:
-    """One of a few lengths, so that most frames reuse a program that is already compiled.
-
-    The steps are coarse while a fit costs far less than compiling it, and a quarter after that.
-    """
-    for length in (1 << 10, 1 << 12, 1 << 14, 1 << 15, 1 << 16, 1 << 17):
-        if rows <= length:
-            return length
-    step = 1 << ((rows - 1).bit_length() - 3)
-    return -(-rows // step) * step
-
-
-def _pad(values: np.ndarray) -> np.ndarray:
-    padded = np.zeros((padded_length(len(values)), *values.shape[1:]), values.dtype)
-    padded[: len(values)] = values
-    return padded
+    def total_weights(self) -> Float[np.ndarray, " n"] | None:
+        if self.weights is None or self.var_weights is None:
+            return self.var_weights if self.weights is None else self.weights
+        return self.weights * self.var_weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,16 +54,21 @@ class Specification:
 
     @property
     def is_multiclass(self) -> bool:
-        return self.kind not in ("linear", "logistic")
+        return MODELS[self.kind].is_multiclass
 
     @property
-    def has_separate_fits(self) -> bool:
-        return self.kind in ("one_vs_rest", "baseline")
+    def scheme(self) -> Scheme:
+        return scheme_for(self.kind, (len(self.classes),) if self.is_multiclass else ())
 
     @property
     def outcomes(self) -> tuple[Level, ...]:
         """The classes that have coefficients of their own."""
-        return self.classes if self.kind == "one_vs_rest" else self.classes[1:]
+        return self.classes if self.is_against_the_rest else self.classes[1:]
+
+    @property
+    def is_against_the_rest(self) -> bool:
+        """Whether each class's odds are against all the others, and not against the reference."""
+        return self.is_multiclass and not self.scheme.is_relative
 
     def read(
         self,
@@ -87,7 +76,7 @@ class Specification:
         response: bool = False,
         weights: str | None = None,
         pooled: bool = False,
-    ) -> Rows:
+    ) -> CompleteRows:
         """The complete rows of another frame, checked against the training levels."""
         names = [*(columns_of(self.response.expression) if response else ()), *self.levels]
         return select_rows(Frame(data), names, [weights] if weights else [], self.levels, pooled)
@@ -95,7 +84,7 @@ class Specification:
     def observed(self, columns: Columns) -> np.ndarray:
         """The response: numbers, or the number of each row's class."""
         expression, name = self.response.expression, self.response.name
-        if self.kind == "linear":
+        if not self.classes:
             return numbers(expression, columns, name)
         return recode(
             evaluate(expression, columns, name), self.classes, subject(self.response)
@@ -111,20 +100,18 @@ class Specification:
             total[:, k] += values
         return total if self.is_multiclass else total[:, 0]
 
-    def arrays(self, rows: Rows) -> Arrays:
-        offset = self.offset(rows.columns, len(rows))
+    def arrays(self, rows: CompleteRows) -> Arrays:
         return Arrays(
-            self.encoding.matrix(rows.columns, len(rows), padded_length(len(rows))),
-            _pad(self.observed(rows.columns)),
-            _pad(rows.weights(self.freq_weights)),
-            _pad(rows.weights(self.var_weights)) if self.var_weights else None,
-            None if offset is None else _pad(offset),
+            self.encoding.matrix(rows.columns, len(rows)),
+            self.observed(rows.columns),
+            rows.weights(self.freq_weights) if self.freq_weights else None,
+            rows.weights(self.var_weights) if self.var_weights else None,
+            self.offset(rows.columns, len(rows)),
         )
 
-    def cluster_codes(self, rows: Rows) -> np.ndarray | None:
-        """Each row's cluster as a number, padded as the arrays are."""
-        name = self.clusters
-        return None if name is None else _pad(as_categories(rows.columns[name]).codes)
+    def cluster_codes(self, rows: CompleteRows) -> np.ndarray | None:
+        """Each row's cluster as a number."""
+        return None if self.clusters is None else as_categories(rows.columns[self.clusters]).codes
 
     def options(self, arrays: Arrays) -> dict[str, Any]:
         """This model's arguments to the array functions that take a ``model``."""

@@ -1,7 +1,7 @@
 """Choosing a formula's penalty by cross-validation."""
 
 from dataclasses import dataclass, replace
-from typing import Any, get_args
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,7 +19,7 @@ from jaxreg.formula.model import Model
 from jaxreg.formula.specification import Specification
 from jaxreg.formula.transforms import TRANSFORMS
 from jaxreg.models.call import default_model
-from jaxreg.models.schemes import ModelName
+from jaxreg.models.schemes import MODELS, ModelName
 from jaxreg.resampling.calls import one_key
 from jaxreg.tuning.scores import Score
 from jaxreg.tuning.validation import CrossValidation
@@ -109,8 +109,8 @@ def cross_validate(
     0  Intercept     0.671
     1          x     0.553
     """
-    if model is not None and model not in get_args(ModelName):
-        raise InputError(f"There is no model {model!r}. {suggestion(model, get_args(ModelName))}")
+    if model is not None and model not in tuple(MODELS):
+        raise InputError(f"There is no model {model!r}. {suggestion(model, MODELS)}")
     if not isinstance(folds, int | np.integer | str):
         raise InputError(
             f"folds must be a whole number or name a column, but its type is {type(folds).__name__}"
@@ -131,17 +131,16 @@ def cross_validate(
         # Folds, unlike groups, say nothing about how the rows were sampled.
         specification = replace(specification, clusters=None)
 
-    split, dealt, counts = arrays, None, arrays.weights[: len(rows)]
+    split, dealt, counts = arrays, None, rows.weights(specification.freq_weights)
     are_counts = counts.max() > 1 and np.allclose(counts, counts.round(), rtol=1e-6, atol=0)
     if are_counts and column is None and not isinstance(folds, str):
-        strata = arrays.y[: len(rows)] if specification.classes else np.zeros(len(rows))
+        strata = arrays.y if specification.classes else np.zeros(len(rows))
         dealt = _deal(key, counts.round().astype(np.int64), strata, int(folds))
         # Each row appears once for each fold that has some of its observations.
         row, fold = np.nonzero(dealt)
         parts = replace(rows, columns=take(rows.columns, row), positions=rows.positions[row])
-        split = specification.arrays(parts)
-        split.weights[: len(row)] = dealt[row, fold]
-        labels = np.pad(fold, (0, len(split.y) - len(row)))
+        split = specification.arrays(parts)._replace(weights=dealt[row, fold].astype(float))
+        labels = fold
     is_given = is_named or dealt is not None
 
     validation = jaxreg.cross_validate(
@@ -169,7 +168,7 @@ def cross_validate(
         return as_model(specification, rows, arrays, fit, penalty, cov)
 
     if validation.folds is not None:
-        own: Any = (validation.folds[: len(rows)], -1) if dealt is None else (dealt, 0)
+        own: Any = (np.asarray(validation.folds), -1) if dealt is None else (dealt, 0)
         validation = replace(validation, folds=rows.spread(*own))  # type: ignore[arg-type]
     return Tuning(model_at(validation.best), model_at(validation.one_se), validation)
 

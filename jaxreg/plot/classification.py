@@ -17,7 +17,7 @@ from jaxreg.labels import check_rows
 from jaxreg.plot import canvas
 
 
-class _Rows(NamedTuple):
+class _Predictions(NamedTuple):
     observed: np.ndarray
     predicted: np.ndarray
     weights: Any
@@ -25,12 +25,12 @@ class _Rows(NamedTuple):
     caption: str
 
 
-def _read(source: Any, data: Any, weights: Any) -> _Rows:
+def _read(source: Any, data: Any, weights: Any) -> _Predictions:
     """Labels and a column of probabilities for each class, from either form of call."""
     if hasattr(source, "outcomes"):
         if not source.classes or weights is not None:
             raise InputError("This plot needs a classifier, which takes weights from the frame.")
-        return _Rows._make([*source.outcomes(data), " (in-sample)" if data is None else ""])
+        return _Predictions._make([*source.outcomes(data), " (in-sample)" if data is None else ""])
     if data is None or np.ndim(data) not in (1, 2):
         raise InputError("Pass a formula model, or the labels and then their probabilities.")
     check_rows(y=source, probability=data, weights=weights)
@@ -40,10 +40,10 @@ def _read(source: Any, data: Any, weights: Any) -> _Rows:
     observed, count = np.asarray(source), predicted.shape[1]
     # This refuses labels that have no column of probabilities.
     metrics.confusion_matrix(observed, np.zeros(len(predicted)), count, weights=weights)
-    return _Rows(observed, predicted, weights, range(count), "")
+    return _Predictions(observed, predicted, weights, range(count), "")
 
 
-def _events(rows: _Rows) -> range:
+def _events(rows: _Predictions) -> range:
     """The classes that get a curve: both of two would say the same."""
     return range(len(rows.classes) == 2, len(rows.classes))
 

@@ -31,7 +31,8 @@ def coefficients(model: "Model", *, odds_ratios: bool = False, ax: Axes | None =
     """
     canvas.require_model(model)
     # Only now, as plots of arrays need none of the formula layer's packages.
-    from jaxreg.formula import links, report
+    from jaxreg.formula import report
+    from jaxreg.formula.response import dropped as aliased_columns
 
     table = model.odds_ratios() if odds_ratios else model.coefficients()
     terms = model.specification.encoding.names
@@ -41,7 +42,7 @@ def coefficients(model: "Model", *, odds_ratios: bool = False, ax: Axes | None =
     ax = canvas.axes(ax, (5.6, 1.3 + len(terms) * (0.2 + 0.1 * len(groups))))
     names = ("odds_ratio" if odds_ratios else "estimate", "conf_low", "conf_high")
     points: list[Artist] = []
-    outcomes = zip(_dodge(len(groups)), groups.items(), links.dropped(model.fit), strict=True)
+    outcomes = zip(_dodge(len(groups)), groups.items(), aliased_columns(model.fit), strict=True)
     for shift, (outcome, rows), dropped in outcomes:
         estimate, low, high = (canvas.column(table, name)[rows[-len(terms) :]] for name in names)
         height = np.arange(len(terms)) + shift
@@ -81,7 +82,7 @@ def _ratio_axis(ax: Axes) -> None:
 def _coefficient_label(model: "Model", odds_ratios: bool) -> str:
     label = "estimate"
     if model.classes:
-        other = "the rest" if model.fit.model == "one_vs_rest" else model.classes[0]
+        other = "the rest" if model.specification.is_against_the_rest else model.classes[0]
         event = "" if model.specification.is_multiclass else f" of {model.classes[1]}"
         label = f"{'odds ratio' if odds_ratios else 'log-odds'}{event} against {other}"
     if model.inference is None:

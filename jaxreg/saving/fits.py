@@ -10,8 +10,8 @@ import numpy as np
 from jaxreg.errors import Status
 from jaxreg.inference.result import Covariance, Inference
 from jaxreg.maths.losses import Params
-from jaxreg.models.result import Fit
-from jaxreg.models.schemes import ModelName
+from jaxreg.models.result import Fit, scheme_of
+from jaxreg.models.schemes import MODELS
 from jaxreg.saving.records import Document, Record, Shape
 from jaxreg.tuning.paths import Path
 
@@ -38,12 +38,15 @@ def write_fit(fit: Fit) -> Document:
 
 def read_fit(record: Record) -> Fit:
     """A fit or a batch of them, of NumPy arrays."""
-    model, status = record["model"].one_of(get_args(ModelName)), record["status"].array("int")
+    model, status = record["model"].one_of(MODELS), record["status"].array("int")
     if not np.isin(status, list(Status)).all():
         record["status"].refuse("holds an unknown code")
     batch = status.shape
-    one_output, several = batch, (*batch, None)
-    shapes = {"linear": [one_output, several], "logistic": [one_output]}.get(model, [several])
+    scheme, shapes = MODELS[model], list[Shape]()
+    if not scheme.is_multiclass:
+        shapes.append(batch)
+    if scheme.is_multiclass or scheme.takes_columns:
+        shapes.append((*batch, None))
     outputs = record["intercept"].array("float", *shapes).shape[len(batch) :]
     aliased = record["aliased"].array("bool", (*batch, None))
     has_offset: Any = np.zeros(batch, bool)
@@ -92,7 +95,7 @@ def write_inference(inference: Inference) -> Document:
 def read_inference(record: Record, fit: Fit) -> Inference:
     """The inference that belongs to one fit."""
     p, *outputs = fit.coef.shape
-    m = outputs[0] - (fit.model in ("softmax", "baseline")) if outputs else 1
+    m = outputs[0] - scheme_of(fit).is_relative if outputs else 1
     return Inference(
         **{name: _read_params(record[name], p, (m,) if outputs else ()) for name in _TABLES},
         **{name: record[name].array("float", ()) for name in _NUMBERS},

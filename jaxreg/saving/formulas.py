@@ -8,7 +8,7 @@ from jaxreg.formula.model import Model
 from jaxreg.formula.rows import Dropped
 from jaxreg.formula.scores import Scores
 from jaxreg.formula.specification import Specification
-from jaxreg.models.result import Fit
+from jaxreg.models.result import Fit, scheme_of
 from jaxreg.saving.encodings import (
     read_encoding,
     read_factor,
@@ -97,7 +97,8 @@ def _read_specification(record: Record, fit: Fit) -> Specification:
     variables = _read_named(record["variables"], lambda levels: levels.optional(read_levels))
     response = read_factor(record["response"])
     logits = fit.intercept.size
-    classes = {"linear": 0, "logistic": 2}.get(fit.model, max(logits, 3))
+    scheme = scheme_of(fit)
+    classes = max(logits, 3) if scheme.is_multiclass else scheme.num_classes or 0
     if len(response.levels or ()) != classes:
         record["response"].refuse(f"must have {classes} levels, as its {fit.model} fit has")
     return Specification(

@@ -1,12 +1,13 @@
 """The regressor and the classifier: scikit-learn's conventions around the fitters."""
 
+from collections.abc import Callable
 from functools import partial
 from numbers import Real
 from typing import Any, Self, get_args
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import special
 from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils import Tags, check_array
 from sklearn.utils.class_weight import compute_class_weight
@@ -14,13 +15,13 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxreg.errors import ConvergenceError, InputError, SeparationError
+from jaxreg.maths.links import plain_log_sigmoid, plain_log_softmax
 from jaxreg.models.arrays import as_numbers
 from jaxreg.models.fitters import fit_linear, fit_logistic, fit_multiclass
 from jaxreg.models.inputs import read_per_row
-from jaxreg.models.result import Fit
+from jaxreg.models.result import Fit, scheme_of
 from jaxreg.models.schemes import SchemeName
 from jaxreg.models.values import require
-from jaxreg.sklearn.padding import fit_padded
 
 _FEATURES = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
 _WEIGHT_RULE = "weights must be finite and not negative."
@@ -52,11 +53,13 @@ class _LinearModel(BaseEstimator):  # type: ignore[misc]
         for name in ("fit_", "coef_", "intercept_", "n_iter_", "classes_"):
             self.__dict__.pop(name, None)
 
-    def _options(self) -> dict[str, Any]:
-        return {"intercept": self.fit_intercept, "tol": self.tol, "max_steps": self.max_iter}
+    def _fit_by(self, fitter: Callable[..., Fit], X: Any, y: Any, **options: Any) -> Fit:
+        """The fit in float64, with NumPy leaves."""
+        options |= {"intercept": self.fit_intercept, "tol": self.tol, "max_steps": self.max_iter}
+        fit: Fit = jax.tree.map(np.asarray, fitter(X.astype(float, copy=False), y, **options))
+        return fit
 
     def _linear_predictor(self, X: Any) -> np.ndarray:
-        # One product on the host takes less time than compiling it for each new shape.
         check_is_fitted(self)
         X = validate_data(self, X, reset=False, **_FEATURES)
         return np.asarray(X @ self.coef_.T + self.intercept_)
@@ -117,7 +120,7 @@ class LinearRegression(MultiOutputMixin, RegressorMixin, _LinearModel):  # type:
         X, y = validate_data(self, X, y, multi_output=True, y_numeric=True, **_FEATURES)
         y = as_numbers("y", y)
         weights = _read_weights(sample_weight, len(y))
-        self.fit_ = fit_padded(fit_linear, X, y, weights, self.l1, self.l2, **self._options())
+        self.fit_ = self._fit_by(fit_linear, X, y, weights=weights, l1=self.l1, l2=self.l2)
         self.coef_, self.intercept_ = np.array(self.fit_.coef.T), np.array(self.fit_.intercept)[()]
         self.n_iter_ = int(self.fit_.steps)
         return self
@@ -215,15 +218,15 @@ class LogisticRegression(ClassifierMixin, _LinearModel):  # type: ignore[misc]
         return self
 
     def _fit_present(
-        self, X: Any, codes: np.ndarray, weights: np.ndarray, present: np.ndarray
+        self, X: Any, codes: np.ndarray, weights: np.ndarray | None, present: np.ndarray
     ) -> Fit:
         fitter: Any = partial(fit_multiclass, num_classes=int(present.sum()), scheme=self.scheme)
         fitter = fit_logistic if len(present) == 2 else fitter
         codes = (present.cumsum() - 1).clip(0)[codes]
-        strength = self.alpha / (self.C * weights.sum())
+        strength = self.alpha / (self.C * (len(codes) if weights is None else weights.sum()))
         l1, l2 = strength * self.l1_ratio, strength * (1 - self.l1_ratio)
         try:
-            return fit_padded(fitter, X, codes, weights, l1, l2, **self._options())
+            return self._fit_by(fitter, X, codes, weights=weights, l1=l1, l2=l2)
         except (SeparationError, ConvergenceError) as error:
             error.add_note(_TRANSLATION)
             raise
@@ -240,11 +243,11 @@ class LogisticRegression(ClassifierMixin, _LinearModel):  # type: ignore[misc]
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logarithms of :meth:`predict_proba`, which keep their digits where it rounds to 0."""
-        z = self.decision_function(X)
+        z: Any = self.decision_function(X)
         if z.ndim == 1:
-            return np.asarray(special.log_expit(np.column_stack([-z, z])))
-        z = special.log_expit(z) if self.fit_ and self.fit_.model == "one_vs_rest" else z
-        return np.asarray(special.log_softmax(z, axis=1))
+            return np.asarray(plain_log_sigmoid(z[:, None] * [-1, 1]))
+        z = z if self.fit_ is None else scheme_of(self.fit_).joint_logits(z)
+        return np.asarray(plain_log_softmax(z, 1))
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probabilities, with a column for each of ``classes_``."""
@@ -265,14 +268,16 @@ class LogisticRegression(ClassifierMixin, _LinearModel):  # type: ignore[misc]
             )
 
     def _weigh_classes(
-        self, labels: np.ndarray, codes: np.ndarray, weights: np.ndarray
-    ) -> np.ndarray:
+        self, labels: np.ndarray, codes: np.ndarray, weights: np.ndarray | None
+    ) -> np.ndarray | None:
         """Each row's weight times its class's."""
+        if self.class_weight is None:
+            return weights
         totals = np.bincount(codes, weights)
         factors, has_rows = np.ones(len(labels)), totals > 0
         if isinstance(self.class_weight, dict):
             factors = compute_class_weight(self.class_weight, classes=labels, y=labels)
-        elif self.class_weight is not None:
+        else:
             present = labels[has_rows]
             factors[has_rows] = compute_class_weight(
                 self.class_weight, classes=present, y=present, sample_weight=totals[has_rows]
@@ -280,12 +285,12 @@ class LogisticRegression(ClassifierMixin, _LinearModel):  # type: ignore[misc]
         require("class_weight", factors, np.isfinite(factors) & (factors >= 0), _WEIGHT_RULE)
         if not factors[has_rows].any():
             raise InputError("class_weight leaves no row any weight, so there is nothing to fit.")
-        return np.asarray(weights * factors[codes])
+        return np.asarray(factors[codes] if weights is None else weights * factors[codes])
 
 
-def _read_weights(sample_weight: Any, n: int) -> np.ndarray:
+def _read_weights(sample_weight: Any, n: int) -> np.ndarray | None:
     if sample_weight is None:
-        return np.ones(n)
+        return None
     if isinstance(sample_weight, Real):
         sample_weight = np.full(n, sample_weight)
     weights = check_array(sample_weight, ensure_2d=False, dtype=float, input_name="sample_weight")

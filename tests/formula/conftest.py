@@ -5,7 +5,7 @@ import pytest
 
 @pytest.fixture
 def survey():
-    """Simulated. Most tests make four design columns of it, and so share compiled programs."""
+    """Simulated."""
     rng, n = np.random.default_rng(5), 300
     frame = pd.DataFrame(
         {

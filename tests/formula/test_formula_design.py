@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from jaxreg import InputError, formula
 from jaxreg.formula.arguments import specify
-from jaxreg.formula.specification import padded_length
 
 
 def design(text, frame, new=None, **roles):
@@ -273,9 +272,3 @@ def test_bad_formula_is_explained(survey, text, message):
 def test_a_sum_of_many_columns_does_not_exhaust_the_stack():
     frame = pd.DataFrame(np.eye(3, 1100)).add_prefix("x")
     assert design("x0 ~ " + " + ".join(frame.columns[1:]), frame).shape == (3, 1099)
-
-
-@given(st.integers(1, 10**9))
-@settings(derandomize=True)
-def test_padding_is_enough_and_bounded(rows):
-    assert rows <= padded_length(rows) <= max(2**17, 1.25 * rows)

@@ -13,7 +13,9 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
+from ways import compilations
 
+import jaxreg
 from jaxreg import CollinearityWarning, InputError, SeparationError, formula
 from jaxreg.formula.arguments import specify
 
@@ -515,18 +517,17 @@ def test_model_without_its_rows_survives_pickle(survey):
     ("fit", "text"),
     [(formula.linear, LINEAR), (formula.logistic, BINARY), (formula.logistic, MULTI)],
 )
-def test_another_length_compiles_nothing(survey, caplog, fit, text):
-    def compilations(frame):
-        caplog.clear()
-        with jax.log_compiles():
-            model = fit(text, frame)
-            str(model), model.predict(frame), model.evaluate(frame), model.intervals(frame)
-            model.marginal_effects(), model.term_tests(), model.influence(), model.vif()
-        return sum("Compiling" in record.getMessage() for record in caplog.records)
-
-    jax.clear_caches()
-    assert compilations(survey) > 0
-    assert compilations(survey[:123]) == compilations(pd.concat([survey] * 3)) == 0
+@pytest.mark.parametrize("x64", [False, True])
+def test_a_formula_compiles_nothing(survey, tmp_path, fit, text, x64):
+    frame = survey[: 211 + x64]
+    with jax.enable_x64(x64), compilations() as compiled:
+        model = fit(text, frame)
+        str(model), model.predict(frame), model.evaluate(frame), model.intervals(frame)
+        model.marginal_effects(), model.term_tests(), model.influence(), model.vif()
+        model.profile("age"), formula.compare(fit(text.split("~")[0] + "~ 1", frame), model)
+        jaxreg.save(tmp_path / "model", model)
+        jaxreg.load(tmp_path / "model").predict(frame)
+    assert compiled == []
 
 
 def test_missing_extra_says_what_to_install():

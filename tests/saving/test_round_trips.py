@@ -116,7 +116,6 @@ def test_a_fit_loaded_under_jit_is_a_constant():
     assert_allclose(jax.jit(predict)(X), predict(X), rtol=1e-5)
 
 
-# Most make four design columns, and so share compiled programs.
 FORMULAS = {
     "bases": (formula.linear, "amount ~ poly(a, 2) + cr(b, df=3)", {"var_weights": "count"}),
     "splines": (formula.linear, "amount ~ bs(a, df=2, degree=1) + cc(e, df=3)", {}),

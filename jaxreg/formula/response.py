@@ -1,0 +1,99 @@
+"""A fit by outcome, as the tables show it: its estimates, logits, means and their slopes.
+
+An outcome is the response, or a class against the reference or against all the others. Rows come
+last, which makes sums over classes fast. A complex step can pass through.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float, Inexact
+
+from jaxreg.inference.result import stacked
+from jaxreg.models.result import Fit, scheme_of
+from jaxreg.models.schemes import Scheme
+
+COMPLEX_STEP = 1e-40
+# A central difference over this change of a logit is good to about ten digits.
+_REAL_STEP = 1e-5
+
+
+def by_outcome(fit: Fit, by_class: np.ndarray) -> np.ndarray:
+    return by_class[1:] - by_class[0] if scheme_of(fit).is_relative else by_class
+
+
+def estimates(fit: Fit) -> Float[np.ndarray, "m p1"]:
+    """A row for each outcome: its intercept, then its coefficients."""
+    return by_outcome(fit, stacked(fit.params))
+
+
+def dropped(fit: Fit) -> Bool[np.ndarray, "m p"]:
+    """Each outcome's aliased columns. They may differ if each fit has rows of its own."""
+    return np.asarray((estimates(fit)[:, 1:] == 0) & np.asarray(fit.aliased))
+
+
+def logits(
+    fit: Fit, X: Inexact[np.ndarray, "n p"], offset: Inexact[np.ndarray, "n ..."] | None
+) -> Inexact[np.ndarray, "m n"]:
+    theta = estimates(fit)
+    z = np.ascontiguousarray(theta[:, 1:]) @ X.T + theta[:, :1]
+    return np.asarray(z if offset is None else z + by_outcome(fit, np.atleast_2d(offset.T)))
+
+
+def means(scheme: Scheme, z: Inexact[np.ndarray, "m n"]) -> Inexact[np.ndarray, "K n"]:
+    """The expected response, or in a multiclass model each class's probability."""
+    return np.asarray(scheme.mean(_by_class(scheme, z))).T
+
+
+def predictions(scheme: Scheme, z: Float[np.ndarray, "m n"]) -> Float[np.ndarray, "n ..."]:
+    """Values, or a probability for each class, even of two."""
+    mean = means(scheme, z)
+    if scheme.is_multiclass or not scheme.num_classes:
+        return mean.T if scheme.is_multiclass else mean[0]
+    # 1 - p would round a small chance of the first class to 0.
+    return np.array([np.exp(-losses(scheme, z, np.zeros(1))), mean[0]]).T
+
+
+def losses(scheme: Scheme, z: Float[np.ndarray, "m n"], y: Any) -> Float[np.ndarray, " n"]:
+    """Half of each row's deviance. For a class, that is minus its log-probability."""
+    return np.asarray(scheme.responses.row_losses(scheme.joint_logits(_by_class(scheme, z)).T, y))
+
+
+def mean_slopes(scheme: Scheme, z: Inexact[np.ndarray, "m n"]) -> Inexact[np.ndarray, "K m n"]:
+    """The derivative of each of the `means` with respect to each logit."""
+    if not scheme.is_multiclass:
+        return _slope(scheme.mean, z.T).T[None]
+    # The gradient of softmax's loss is its mean less y, so they have one derivative.
+    y: Any = np.zeros(z.shape[1])
+    slopes = scheme.responses.hessians(scheme.joint_logits(_by_class(scheme, z)), y)
+    return _through_joint_logits(scheme, z, np.moveaxis(slopes, 0, -1))
+
+
+def log_odds(
+    scheme: Scheme, z: Float[np.ndarray, "m n"]
+) -> tuple[Float[np.ndarray, "K n"], Float[np.ndarray, "K m n"]]:
+    """Each of several classes' log-odds against the others, and its derivative in each logit."""
+    joint = np.asarray(scheme.joint_logits(_by_class(scheme, z))).T
+    same = np.eye(len(joint))[:, :, None]
+    others = np.where(same, -np.inf, joint[None])
+    rest = np.logaddexp.reduce(others, axis=1)
+    return joint - rest, _through_joint_logits(scheme, z, same - np.exp(others - rest[:, None]))
+
+
+def _by_class(scheme: Scheme, z: Inexact[np.ndarray, "m n"]) -> Any:
+    """The logits as a scheme takes them, with a row of the data in each row."""
+    return (np.vstack([np.zeros_like(z[0]), z]) if scheme.is_relative else z).T
+
+
+def _through_joint_logits(scheme: Scheme, z: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+    """From derivatives in the logits that softmax takes to derivatives in the outcomes'."""
+    return np.asarray(slopes[:, -len(z) :] * _slope(scheme.joint_logits, z.T).T)
+
+
+def _slope(elementwise: Callable[[Any], Any], z: np.ndarray) -> np.ndarray:
+    """A function's derivative. A complex step in `z` needs the second one too."""
+    if not np.iscomplexobj(z):
+        return np.asarray(elementwise(z + COMPLEX_STEP * 1j).imag / COMPLEX_STEP)
+    below, at, above = (_slope(elementwise, z.real + k * _REAL_STEP) for k in (-1, 0, 1))
+    return np.asarray(at + 1j * z.imag * (above - below) / (2 * _REAL_STEP))
