@@ -2,8 +2,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+NEWER_PYTHONS ?= python3.12 python3.13 python3.14 $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[2-9]*/bin/python
+# The tests give each core a process, and BLAS's own threads would then only wait for each other.
+ONE_THREAD := OPENBLAS_NUM_THREADS=1
+PYTEST := $(ONE_THREAD) $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: demo test test-code test-docs test-wheel test-install test-oldest lint docs notebooks bench clean
+.PHONY: demo test test-full test-code test-slow test-docs test-sweep test-newer
+.PHONY: test-wheel test-install test-oldest lint docs notebooks bench clean
 
 demo: $(VENV)/has-demo
 	$(BIN)/python tutorials/quickstart.py
@@ -12,13 +17,35 @@ demo: $(VENV)/has-demo
 test: $(VENV)/has-test $(VENV)/has-docs
 	$(MAKE) --jobs=2 test-code test-docs
 
-# TESTS narrows the run to some files.
-test-code: $(VENV)/has-test
-	$(BIN)/pytest --numprocesses auto --dist worksteal --quick-compile $(TESTS)
-	$(BIN)/pytest --numprocesses auto --dist worksteal -m optimised $(TESTS)
+test-full: test
+	$(MAKE) --jobs=2 test-slow docs
+	$(MAKE) test-sweep test-newer
 
-test-docs: docs
-	$(BIN)/sphinx-build -M doctest docs docs/_build --fail-on-warning
+# TESTS narrows these two to some files.
+test-code: $(VENV)/has-test
+	$(PYTEST) --quick-compile -m "not slow" $(TESTS)
+
+# pytest's status is 5 if the files hold no test of that kind.
+test-slow: $(VENV)/has-test
+	$(PYTEST) --quick-compile -m slow $(TESTS) || [ $$? = 5 ]
+	$(PYTEST) -m optimised $(TESTS) || [ $$? = 5 ]
+
+# A folder of its own, or `make docs` would share pages whose notebooks were not run.
+test-docs: $(VENV)/has-docs
+	$(ONE_THREAD) $(BIN)/sphinx-build -M doctest docs docs/_build/examples --fail-on-warning -D nb_execution_mode=off
+
+test-sweep: $(VENV)/has-test
+	printf '%s\n' "0 10000" "10000 20000" | $(ONE_THREAD) xargs -L 1 -P 2 $(BIN)/python tests/sweep.py
+
+# A newer Python gets a newer JAX, so the core's tests run there too.
+test-newer: | $(BIN)/python
+	@current=$$($(BIN)/python -c "import sys; print(sys.version_info[:2])"); \
+	for python in $(NEWER_PYTHONS); do \
+	  if "$$python" -c "import sys; sys.exit(sys.version_info[:2] <= $$current)" 2>/dev/null; then \
+	    exec $(MAKE) VENV=.venv-newer PYTHON="$$python" test-code TESTS=tests/core; \
+	  fi; \
+	done; \
+	echo "No newer Python was found, so the core ran on $$current alone."
 
 # These three install into clean, temporary environments, and run the README's example there.
 test-wheel:

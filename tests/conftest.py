@@ -10,7 +10,8 @@ from poisson import Poisson
 from jaxreg.models.schemes import MODELS, Scheme
 
 # Compiling takes most of the tests' time, so workers and later runs share the compiled programs.
-jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".cache" / "jax"))
+if not jax.config.jax_compilation_cache_dir:
+    jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".cache/jax"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 # On a GPU, the first worker would otherwise reserve most of its memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -28,7 +29,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("--quick-compile"):
-        config.option.markexpr = "not optimised"
+        chosen = config.option.markexpr
+        config.option.markexpr = f"({chosen}) and not optimised" if chosen else "not optimised"
         flags = "--xla_backend_optimization_level=0"
         if jax.__version_info__ < (0, 11):
             flags += " --xla_cpu_use_fusion_emitters=false"

@@ -6,6 +6,8 @@ import numpy as np
 from scipy import optimize, special
 
 import jaxreg
+from jaxreg.models.call import read_call
+from jaxreg.models.program import fit_fast
 
 N, P, K = 60, 3, 3
 SCHEMES = ("softmax", "one_vs_rest", "baseline")
@@ -16,6 +18,12 @@ def fitter(model, num_classes=K):
     if model in SCHEMES:
         return partial(jaxreg.fit_multiclass, num_classes=num_classes, scheme=model)
     return jaxreg.fit_linear if model == "linear" else jaxreg.fit_logistic
+
+
+def fit_without_fallback(model, X, y, **options):
+    """The fast method alone."""
+    inputs, spec, _ = read_call(model, X, y, options)
+    return spec.run(fit_fast, inputs)
 
 
 def simulate(model, seed=0, n=N, p=P, num_classes=K, signal=1.0):

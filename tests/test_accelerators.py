@@ -1,16 +1,21 @@
 """What a GPU needs of the programs, checked by lowering them for CUDA, which needs no GPU."""
 
+import contextlib
+import inspect
 import re
-from functools import cache
+from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from data import K, N, P, fitter, simulate
+from data import K, N, P, fit_without_fallback, fitter, reference, simulate, standardised_error
+from ways import compiled, slow
 
 import jaxreg
+from jaxreg.backend.programs import forget_programs
 from jaxreg.design import sums
 from jaxreg.design.dense import Dense
 
@@ -41,22 +46,35 @@ PROGRAMS = {
     "softmax": (fit_and_analyse("softmax", "HC3"), N, P),
     "large logistic": (derivatives("logistic"), 1_000_000, 10),
     "wide softmax": (derivatives("softmax", l2=0.1), 10_000, 100),
+    "more columns than rows": (derivatives("logistic", l2=0.1), 100, 5000),
     "lasso": (derivatives("logistic", l1=0.01), N, P),
     "Firth with an optimizer": (derivatives("logistic", firth=True, optimizer=optax.sgd(1)), N, P),
     "batch": (resampled, N, P),
 }
-each_program = pytest.mark.parametrize("name", PROGRAMS)
+
+
+@contextlib.contextmanager
+def as_if_on_a_gpu():
+    """A set that gains each file and line at which jaxreg asks, and is told, that it is on one."""
+    asked = set()
+
+    def default_backend():
+        caller = inspect.currentframe().f_back.f_back
+        asked.add((Path(caller.f_code.co_filename), caller.f_lineno))
+        return "gpu"
+
+    # A trace that is kept has the branches of its own platform.
+    forget_programs()
+    try:
+        with mock.patch.object(jax, "default_backend", default_backend):
+            yield asked
+    finally:
+        forget_programs()
 
 
 def for_cuda(function, *shapes):
     arguments = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
     return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
-
-
-@cache
-def program(name):
-    function, n, p = PROGRAMS[name]
-    return for_cuda(function, (n, p), (n,), (n,))
 
 
 def rounded_products(text):
@@ -69,14 +87,36 @@ def host_calls(text):
     return re.findall(r"callback|is_host_transfer|infeed|outfeed|@lapack", text)
 
 
-@each_program
-def test_every_product_asks_for_full_precision(name):
-    assert not rounded_products(program(name))
+# One test, as the programs are dear to trace and each of several workers would trace them all.
+def test_the_accelerators_branches_ask_for_full_precision_and_never_call_the_host():
+    with as_if_on_a_gpu() as asked:
+        for name, (function, n, p) in PROGRAMS.items():
+            text = for_cuda(function, (n, p), (n,), (n,))
+            assert not rounded_products(text), name
+            assert not host_calls(text), name
+    package = Path(jaxreg.__file__).parent
+    branches = {
+        (path, number)
+        for folder in ("backend", "design", "solvers", "models", "inference")
+        for path in (package / folder).rglob("*.py")
+        for number, line in enumerate(path.read_text("utf-8").splitlines(), 1)
+        if re.search(r"(?<!def )is_accelerator\(\)", line)
+    }
+    assert branches
+    assert branches - asked == set()
 
 
-@each_program
-def test_no_program_calls_the_host(name):
-    assert not host_calls(program(name))
+@pytest.mark.parametrize(
+    ("model", "n", "p"),
+    [("logistic", N, P), *slow(("logistic", 60_000, 12), ("softmax", 150, 200))],
+)
+def test_the_accelerators_branches_give_the_right_fit(model, n, p):
+    X, y = (a.astype(np.float32) for a in simulate(model, n=n, p=p))
+    with as_if_on_a_gpu() as asked:
+        fit = fit_without_fallback(model, compiled(X), y, l2=0.1)
+    assert asked
+    assert fit.status == jaxreg.Status.OK
+    assert standardised_error(fit, reference(model, X, y, l2=0.1), X) <= 1e-3
 
 
 def test_both_faults_are_seen_where_they_exist():
@@ -101,7 +141,7 @@ def test_an_accelerator_sums_a_gram_matrix_in_runs_without_a_loop(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     Z = (simulate("linear", n=300_001)[0] > 0).astype(np.float32) * np.float32(0.1)
     weights = np.full(len(Z), 1 / len(Z), np.float32)
-    compiled = jax.jit(lambda *arrays: sums.gram(*arrays)).lower(Z, weights)
+    lowered = jax.jit(lambda *arrays: sums.gram(*arrays)).lower(Z, weights)
     exact = Z.astype(float).T @ (Z * weights[:, None].astype(float))
-    np.testing.assert_allclose(compiled.compile()(Z, weights), exact, rtol=2e-5)
-    assert "while" not in compiled.as_text()
+    np.testing.assert_allclose(lowered.compile()(Z, weights), exact, rtol=2e-5)
+    assert "while" not in lowered.as_text()

@@ -7,13 +7,16 @@ import jaxreg
 
 PACKAGE = Path(jaxreg.__file__).parent
 LAYERS = [
+    {"backend"},
     {"errors", "extras", "labels", "precision", "progress"},
     {"maths"},
     {"design"},
     {"solvers"},
     {"models"},
-    {"analysis", "distributions", "metrics"},
-    {"streaming"},
+    {"distributions", "metrics"},
+    {"inference"},
+    {"resampling"},
+    {"streaming", "tuning"},
     {"formula", "plot", "saving", "sklearn", "__init__"},
 ]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}

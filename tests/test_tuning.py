@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from optimality import distance_to_optimum
 from scipy import special
 from sklearn.linear_model import lasso_path
+from ways import at_once, both_ways, both_ways_in_full, both_ways_with, compiled
 
 import jaxreg
 from jaxreg import Status
@@ -18,9 +19,10 @@ GRID = np.array([0.03, 0.3, 0.0003, 0.003])  # in no order
 seeds = st.integers(0, 10**6)
 
 
-def test_the_lasso_path_agrees_with_scikit_learn():
+@both_ways
+def test_the_lasso_path_agrees_with_scikit_learn(way):
     X, y = simulate("linear", n=40, p=200, signal=3)
-    path = jaxreg.fit_path(X, y)
+    path = jaxreg.fit_path(way(X), y)
     grid, coef, _ = lasso_path(X - X.mean(0), y - y.mean(), eps=0.01, tol=1e-13, max_iter=10**5)
     np.testing.assert_allclose(path.l1, grid, rtol=1e-7)
     np.testing.assert_allclose(path.coef, coef.T, atol=1e-6 * np.abs(coef).max())
@@ -30,20 +32,20 @@ def test_the_lasso_path_agrees_with_scikit_learn():
     assert len(list(path)) == 100
 
 
-@pytest.mark.parametrize("model", ["logistic", "softmax", "baseline"])
+@both_ways_with("model", ["logistic", "softmax", "baseline"])
 @given(seed=seeds)
-def test_a_standardised_path_starts_at_the_first_entry_and_is_optimal(model, seed):
+def test_a_standardised_path_starts_at_the_first_entry_and_is_optimal(way, model, seed):
     rng = np.random.default_rng(seed)
     X, y = simulate(model, seed)
     X, factors = (X + 50) * [1e-3, 1, 1e4], np.array([1, 0, 2.0])
     data = {"weights": rng.uniform(0.5, 2, N), "offset": rng.normal(size=N) / 3}
     data["offset"] = np.outer(data["offset"], range(K)) if model in SCHEMES else data["offset"]
     options = {"factors": factors, "standardise": True, "length": 4, "ratio": 0.97}
-    path = jaxreg.fit_path(X, y, model, l2=0.1, **options, **data)
+    path = jaxreg.fit_path(way(X), y, model, l2=0.1, **options, **data)
     assert not path.coef[0, [0, 2]].any()
     assert path.coef[1, [0, 2]].any()
 
-    path = jaxreg.fit_path(X, y, model, GRID, GRID[::-1], **options, **data)
+    path = jaxreg.fit_path(way(X), y, model, GRID, GRID[::-1], **options, **data)
     scale = np.sqrt(np.diag(np.cov(X.T, aweights=data["weights"], ddof=0)))
     for fit, l1, l2 in zip(path, GRID, GRID[::-1], strict=True):
         penalties = l1 * factors * scale, l2 * factors * scale**2
@@ -61,16 +63,17 @@ def _held_out(model, theta, X, y, score):
     return -log_p[np.arange(len(y)), y.astype(int)]
 
 
-@pytest.mark.parametrize(
-    ("model", "score"),
+@both_ways_with(
+    "model score",
     [("linear", "loss"), ("logistic", "error"), ("softmax", "loss"), ("one_vs_rest", "loss")],
+    quick=[("logistic", "error")],
 )
-def test_cross_validation_equals_a_loop_that_never_sees_held_out_rows(model, score):
+def test_cross_validation_equals_a_loop_that_never_sees_held_out_rows(way, model, score):
     X, y = simulate(model, 2, signal=2)
     X, weights = X * [1, 10, 100] + 5, np.resize([1.0, 2, 3, 0], N)
     dirty = np.where(weights[:, None] > 0, X, np.nan)
     result = jaxreg.cross_validate(
-        KEY, dirty, y, model, l2=GRID, folds=3, score=score, standardise=True, weights=weights
+        KEY, way(dirty), y, model, l2=GRID, folds=3, score=score, standardise=True, weights=weights
     )
 
     def fit(weights, l2):
@@ -117,10 +120,10 @@ def test_folds_are_stratified_grouped_or_given():
         run(y=1.0 * (np.arange(N) == 0))
 
 
-def _classify(y, weights, key=KEY, **options):
+def _classify(y, weights, key=KEY, way=at_once, **options):
     options |= {"l2": GRID, "score": "error", "standardise": True, "weights": weights}
     X, _ = simulate("logistic", 2, signal=2)
-    return jaxreg.cross_validate(key, X, y, "logistic", **{"folds": 3} | options)
+    return jaxreg.cross_validate(key, way(X), y, "logistic", **{"folds": 3} | options)
 
 
 @pytest.mark.parametrize("rare", [0, 1])
@@ -139,13 +142,27 @@ def test_rows_without_weight_need_no_label(name, count):
     np.testing.assert_array_equal(missing.scores, _classify(y, weights, **{name: labels}).scores)
 
 
+@pytest.mark.parametrize("groups", [None, np.arange(N) % 11], ids=["rows", "groups"])
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_a_key_deals_the_same_folds_both_ways(make_key, groups):
+    (_, y), weights = simulate("logistic", 2, signal=2), 1.0 * (np.arange(N) % 7 > 0)
+    for seed in range(5):
+        first, second = (
+            _classify(y, weights, make_key(seed), way, groups=groups) for way in (at_once, compiled)
+        )
+        np.testing.assert_array_equal(first.folds, second.folds)
+        np.testing.assert_allclose(first.scores, second.scores, rtol=1e-6)
+        assert (first.best, first.one_se) == (second.best, second.one_se)
+
+
 def test_folds_in_a_list_keep_their_numbers():
     (_, y), folds = simulate("logistic", 2, signal=2), [2, 0, 1] * (N // 3)
     assert _classify(y, np.ones(N), folds=folds).folds.tolist() == folds
 
 
-def test_no_fit_is_chosen_when_no_penalty_has_a_score():
-    result = _classify(1.0 * (np.arange(N) == 0), np.ones(N), check=False)
+@both_ways_in_full
+def test_no_fit_is_chosen_when_no_penalty_has_a_score(way):
+    result = _classify(1.0 * (np.arange(N) == 0), np.ones(N), way=way, check=False)
     assert (result.path.status == Status.OK).all()
     for fit in (result.fit, result.fit_one_se):
         assert fit.status == Status.NOT_CONVERGED
@@ -173,12 +190,13 @@ def test_numpy_data_with_traced_penalties_follow_the_precision_of_jax():
     np.testing.assert_allclose(jax.grad(error)(jnp.asarray(GRID)), slopes, rtol=1e-3)
 
 
-def test_chunks_do_not_change_the_result(monkeypatch):
+@both_ways_in_full
+def test_chunks_do_not_change_the_result(way, monkeypatch):
     X, y = simulate("logistic", 1)
-    whole = jaxreg.cross_validate(KEY, X, y, "logistic", length=5, folds=4)
+    whole = jaxreg.cross_validate(KEY, way(X), y, "logistic", length=5, folds=4)
     monkeypatch.setattr(sweep, "_WORK_PER_STAGE", 1000)
     monkeypatch.setattr(validation, "_CHUNK_ELEMENTS", 200)
-    parts = jaxreg.cross_validate(KEY, X, y, "logistic", length=5, folds=4)
+    parts = jaxreg.cross_validate(KEY, way(X), y, "logistic", length=5, folds=4)
     np.testing.assert_allclose(parts.scores, whole.scores, rtol=1e-6)
     np.testing.assert_allclose(parts.path.coef, whole.path.coef, atol=1e-6)
     training = whole.folds != 2
@@ -187,13 +205,14 @@ def test_chunks_do_not_change_the_result(monkeypatch):
     assert whole.scores[2, -1] == pytest.approx(losses[~training].mean(), rel=1e-6)
 
 
+@both_ways
 @given(seed=seeds)
-def test_leave_one_out_equals_refitting(seed):
+def test_leave_one_out_equals_refitting(way, seed):
     X, y = simulate("linear", seed, n=12)
     X, factors = (X + 100) * [1e-4, 1, 1e4], np.array([1e-8, 0, 1e7])
     weights = np.random.default_rng(seed).integers(0, 4, 12) + (np.arange(12) < 6)
     options = {"l2": GRID, "factors": factors, "weights": weights}
-    result = jaxreg.cross_validate(None, X, y, folds="loo", **options)
+    result = jaxreg.cross_validate(None, way(X), y, folds="loo", **options)
 
     rows, labels = X.repeat(weights, 0), y.repeat(weights)
     fits = [
@@ -235,7 +254,7 @@ def test_cross_validation_under_jit_and_grad(x64):
         ({"l1": [0.1, np.nan]}, r"l1\[1\] is nan"),
         ({"factors": [1, 2]}, "each of 3 columns"),
         ({"ratio": 2}, "between 0 and 1"),
-        ({"model": "poisson"}, "model must be one of"),
+        ({"model": "unknown"}, "model must be one of"),
         ({"score": "error"}, "for a classifier"),
         ({"folds": 1}, "from 2 to the number of rows"),
         ({"folds": [(range(40), range(40, 60)), (range(20, 60), range(20))]}, "a label for 60"),

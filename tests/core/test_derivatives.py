@@ -9,6 +9,7 @@ import optax
 import pytest
 from data import MODELS, SCHEMES, K, N, P, fitter, reference, simulate
 from numpy.testing import assert_allclose
+from ways import slow
 
 import jaxreg
 
@@ -45,7 +46,7 @@ def assert_close(actual, expected, tol=1e-6):
     assert_allclose(actual, expected, rtol=0, atol=tol * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [*MODELS[:3], *slow(*MODELS[3:])])
 def test_gradient_with_respect_to_everything(model):
     (data, fixed), rng = arguments(model), np.random.default_rng(0)
     exact = partial(reference, model, **fixed)
@@ -75,7 +76,7 @@ def test_forward_mode(model, options):
     assert_close(tangent, difference(partial(reference, model, **fixed), data, direction))
 
 
-@pytest.mark.parametrize("model", ["linear", "logistic", "softmax"])
+@pytest.mark.parametrize("model", ["logistic", *slow("linear", "softmax")])
 def test_second_derivatives_in_a_batch(model):
     X, y = simulate(model)
 
@@ -158,7 +159,7 @@ def test_a_failed_fit_has_nan_derivatives():
     assert np.isnan(jax.jacfwd(lambda l2: jaxreg.fit_logistic(X, y, l2=l2).coef)(0.0)).all()
 
 
-@pytest.mark.parametrize("model", ["logistic", "one_vs_rest"])
+@pytest.mark.parametrize("model", ["logistic", *slow("one_vs_rest")])
 def test_a_bad_member_leaves_the_others_values_and_gradients(model):
     X, y = simulate(model)
 
@@ -177,6 +178,7 @@ def test_a_bad_member_leaves_the_others_values_and_gradients(model):
             assert_close(a, b, 1e-12)
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize(("model", "p"), [("logistic", 12), ("softmax", 70)])
 def test_gradient_on_the_route_for_large_problems(model, p):
     X, y = simulate(model, n=50_000 if p < 20 else 9000, p=p)

@@ -1,6 +1,7 @@
 """Every model and option against an independent solver, and the identities that fits obey."""
 
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -11,21 +12,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from sklearn.linear_model import LogisticRegression, Ridge
+from ways import both_ways, both_ways_in_full, both_ways_with
 
 import jaxreg
 
 ONES = np.ones(N)
 seeds = st.integers(0, 10_000)
-every_model = pytest.mark.parametrize("model", MODELS)
+every_model = both_ways_with("model", MODELS, quick=["linear", "logistic", "softmax"])
 
 
 def assert_same(actual, expected, tol=1e-7):
     assert_allclose(actual, expected, rtol=0, atol=tol * np.abs(expected).max())
 
 
-@every_model
-@pytest.mark.parametrize("intercept", [True, False])
-def test_all_options_together(model, intercept):
+@both_ways_with(
+    "model intercept",
+    list(itertools.product(MODELS, [True, False])),
+    quick=[("softmax", False), ("baseline", True)],
+)
+def test_all_options_together(way, model, intercept):
     X, y = simulate(model)
     rng = np.random.default_rng(1)
     options = {
@@ -34,7 +39,7 @@ def test_all_options_together(model, intercept):
         "l2": np.array([0.0, 0.1, 2.0]),
         "intercept": intercept,
     }
-    fit = fitter(model)(X, y, **options)
+    fit = fitter(model)(way(X), y, **options)
     assert_same(stacked(fit), reference(model, X, y, **options))
     assert fit.penalised
     assert fit.has_intercept == intercept
@@ -60,17 +65,18 @@ def test_penalty_is_scikit_learns_up_to_the_number_of_rows(model):
 def test_fitters_minimise_the_public_losses(model, loss):
     X, y = simulate(model)
     fit = fitter(model)(X, y, weights=ONES, l2=0.1)
-    value, gradient = jax.value_and_grad(lambda p: loss(p, X, y) / N + 0.05 * (p.coef**2).sum())(
-        fit.params
-    )
+    value, gradient = jax.jit(
+        jax.value_and_grad(lambda p: loss(p, X, y) / N + 0.05 * (p.coef**2).sum())
+    )(fit.params)
     assert_allclose(fit.loss, value, rtol=1e-12)
     assert max(np.abs(part).max() for part in gradient) < 1e-9
 
 
-def test_several_responses_are_separate_fits():
+@both_ways_in_full
+def test_several_responses_are_separate_fits(way):
     X, y = simulate("linear")
     Y = np.column_stack([y, 1e9 * X[:, 0] - y, np.full(N, 0.1)])
-    fit = jaxreg.fit_linear(X, Y)
+    fit = jaxreg.fit_linear(way(X), Y)
     for k in range(2):
         assert_same(stacked(fit)[:, k], reference("linear", X, Y[:, k]), 1e-12)
     assert stacked(fit)[:, 2].tolist() == [0.1, 0, 0, 0]
@@ -78,9 +84,10 @@ def test_several_responses_are_separate_fits():
 
 
 @pytest.mark.parametrize("model", ["linear", "logistic", "softmax"])
-def test_no_features_gives_the_mean(model):
+@both_ways_in_full
+def test_no_features_gives_the_mean(way, model):
     _, y = simulate(model)
-    fit = fitter(model)(np.empty((N, 0)), y)
+    fit = fitter(model)(way(np.empty((N, 0))), y)
     predict = jaxreg.predict if model == "linear" else jaxreg.predict_proba
     expected = np.bincount(y.astype(int)) / N if model == "softmax" else y.mean()
     assert_allclose(predict(fit, np.empty((1, 0)))[0], expected, rtol=1e-12)
@@ -88,23 +95,24 @@ def test_no_features_gives_the_mean(model):
 
 @every_model
 @given(seed=seeds, exponents=st.lists(st.integers(-150, 150), min_size=P, max_size=P))
-def test_rescaling_and_shifting_columns(model, seed, exponents):
+def test_rescaling_and_shifting_columns(way, model, seed, exponents):
     X, y = simulate(model, seed)
     scale, shift = 10.0 ** np.array(exponents), np.array([0, 1e3, -1e6])
-    plain = fitter(model)(X, y, weights=ONES)
-    moved = fitter(model)((X + shift) * scale, y, weights=ONES)
+    plain = fitter(model)(way(X), y, weights=ONES)
+    moved = fitter(model)(way((X + shift) * scale), y, weights=ONES)
     assert_same((moved.coef.T * scale).T, plain.coef)
     assert_same(moved.intercept + (shift * scale) @ moved.coef, plain.intercept, 1e-6)
 
 
 @given(seed=seeds, exponent=st.integers(-250, 250))
-def test_rescaling_and_shifting_the_response(seed, exponent):
+@both_ways
+def test_rescaling_and_shifting_the_response(way, seed, exponent):
     X, y = simulate("linear", seed)
-    moved = jaxreg.fit_linear(X, (y + 1e4) * 10.0**exponent, weights=ONES)
+    moved = jaxreg.fit_linear(way(X), (y + 1e4) * 10.0**exponent, weights=ONES)
     assert_same(moved.coef / 10.0**exponent, reference("linear", X, y)[1:], 1e-11)
 
 
-@every_model
+@pytest.mark.parametrize("model", MODELS)
 @given(seed=seeds)
 def test_permuting_rows_and_labels(model, seed):
     X, y = simulate(model, seed)
@@ -121,31 +129,31 @@ def test_permuting_rows_and_labels(model, seed):
 @given(
     seed=seeds, filler=st.sampled_from([np.nan, np.inf, 1e300, -7.5]), scale=st.integers(-300, 300)
 )
-def test_weights_are_repeated_rows_and_zero_deletes(model, seed, filler, scale):
+def test_weights_are_repeated_rows_and_zero_deletes(way, model, seed, filler, scale):
     X, y = simulate(model, seed)
     counts = np.random.default_rng(seed).choice([0, 1, 2, 5], N, p=[0.1, 0.5, 0.3, 0.1])
     expected = reference(model, X.repeat(counts, 0), y.repeat(counts), l2=0.01)
     X[counts == 0], y[counts == 0] = filler, filler
-    assert_same(stacked(fitter(model)(X, y, weights=counts * 10.0**scale, l2=0.01)), expected)
+    assert_same(stacked(fitter(model)(way(X), y, weights=counts * 10.0**scale, l2=0.01)), expected)
 
 
 @every_model
-def test_collinear_columns_are_dropped_as_in_r(model):
+def test_collinear_columns_are_dropped_as_in_r(way, model):
     X, y = simulate(model)
     expected = reference(model, X[:, [0, 2]], y)
     X[:, 1] = 1.8 * X[:, 0] + 32
     with pytest.warns(jaxreg.CollinearityWarning, match="column 1 added nothing") as caught:
-        fit = fitter(model)(X, y, weights=ONES)
+        fit = fitter(model)(way(X), y, weights=ONES)
     assert caught[0].filename == __file__
     assert fit.aliased.tolist() == [False, True, False]
     assert_same(stacked(fit), np.insert(expected, 2, 0, axis=0))
 
 
 @every_model
-def test_a_penalty_shares_collinear_columns(model):
+def test_a_penalty_shares_collinear_columns(way, model):
     X, y = simulate(model)
     X[:, 1] = X[:, 0]
-    fit = fitter(model)(X, y, weights=ONES, l2=1e-6)
+    fit = fitter(model)(way(X), y, weights=ONES, l2=1e-6)
     assert not fit.aliased.any()
     assert_same(stacked(fit), reference(model, X, y, l2=1e-6), 1e-6)
 
@@ -153,60 +161,67 @@ def test_a_penalty_shares_collinear_columns(model):
 @pytest.mark.parametrize("model", ["linear", "logistic", "softmax"])
 @pytest.mark.parametrize("l2", [1e3, 1e6, 1e12])
 @pytest.mark.parametrize(("dtype", "tol"), [(np.float64, 1e-6), (np.float32, 1e-3)])
-def test_a_ridge_that_dwarfs_the_data(model, l2, dtype, tol):
+@both_ways_in_full
+def test_a_ridge_that_dwarfs_the_data(way, model, l2, dtype, tol):
     X, y = (a.astype(dtype) for a in simulate(model))
-    fit = fitter(model)(X, y, weights=ONES, l2=l2)
+    fit = fitter(model)(way(X), y, weights=ONES, l2=l2)
     assert standardised_error(fit, reference(model, X, y, l2=l2), X) <= tol
 
 
-def test_a_derived_column_saved_with_twelve_digits_is_collinear():
+@both_ways
+def test_a_derived_column_saved_with_twelve_digits_is_collinear(way):
     X, y = simulate("logistic")
     X[:, 2] = (X[:, 0] / 3 + X[:, 1] / 7).round(12)
-    fit = jaxreg.fit_logistic(X, y, weights=ONES, check=False)
+    fit = jaxreg.fit_logistic(way(X), y, weights=ONES, check=False)
     assert_same(stacked(fit), [*reference("logistic", X[:, :2], y), 0])
 
 
 @pytest.mark.parametrize("fold", [0, 1, 2])
-def test_interleaved_folds_of_float32_timestamps(fold):
+@both_ways_in_full
+def test_interleaved_folds_of_float32_timestamps(way, fold):
     X, y = simulate("logistic")
     X, weights = (
         (X * [1e5, 1, 1] + [1.7e9, 0, 0]).astype(np.float32),
         1.0 * (np.arange(N) % 3 == fold),
     )
-    fit = jaxreg.fit_logistic(X, y, weights=weights, l2=0.1)
+    fit = jaxreg.fit_logistic(way(X), y, weights=weights, l2=0.1)
     assert standardised_error(fit, reference("logistic", X, y, weights, l2=0.1), X) < 1e-5
 
 
-def test_a_column_that_varies_in_its_last_digit_is_constant():
+@both_ways
+def test_a_column_that_varies_in_its_last_digit_is_constant(way):
     X, y = simulate("logistic")
     X[:, 2] = np.where(X[:, 2] > 0, 0.1 + 0.2, 0.3)
-    fit = jaxreg.fit_logistic(X, y, weights=ONES, check=False)
+    fit = jaxreg.fit_logistic(way(X), y, weights=ONES, check=False)
     assert fit.aliased.tolist() == [False, False, True]
 
 
 @pytest.mark.parametrize("model", ["logistic", "softmax"])
 @pytest.mark.parametrize("distance", [0, 1, 1e6])
-def test_init_changes_only_the_route(model, distance):
+@both_ways_in_full
+def test_init_changes_only_the_route(way, model, distance):
     X, y = simulate(model)
-    cold = fitter(model)(X, y, weights=ONES)
-    warm = fitter(model)(X, y, init=jaxreg.Params(cold.coef * (1 + distance), cold.intercept))
+    cold = fitter(model)(way(X), y, weights=ONES)
+    warm = fitter(model)(way(X), y, init=jaxreg.Params(cold.coef * (1 + distance), cold.intercept))
     assert_same(stacked(warm), stacked(cold))
     assert distance or warm.steps <= 1
 
 
-def test_offsets_that_saturate_every_row():
+@both_ways_in_full
+def test_offsets_that_saturate_every_row(way):
     X, y = simulate("logistic")
     shift = 500 * X[:, 0] - 3000
-    fit = jaxreg.fit_logistic(X, y, weights=ONES, offset=shift)
+    fit = jaxreg.fit_logistic(way(X), y, weights=ONES, offset=shift)
     assert_same(stacked(fit), reference("logistic", X, y) + np.array([3000, -500, 0, 0]), 1e-10)
 
 
 @pytest.mark.parametrize("model", ["linear", "logistic"])
-def test_weights_of_very_different_sizes(model):
+@both_ways
+def test_weights_of_very_different_sizes(way, model):
     X, y = simulate(model)
     X[:, 2] = np.arange(N) < 20
     # The light rows alone decide the last coefficient, and have no say in the others.
-    fit = fitter(model)(X, y, weights=np.where(X[:, 2], 1e-18, 1))
+    fit = fitter(model)(way(X), y, weights=np.where(X[:, 2], 1e-18, 1))
     heavy = reference(model, X[20:, :2], y[20:])
     light = reference(model, X[:20, :0], y[:20], offset=heavy[0] + X[:20, :2] @ heavy[1:])
     assert_same(stacked(fit), np.append(heavy, light))
@@ -220,11 +235,12 @@ def test_a_fit_is_frozen_and_holds_no_data():
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_small_softmax_on_heavy_tails_and_rare_dummies(seed):
+@both_ways_in_full
+def test_small_softmax_on_heavy_tails_and_rare_dummies(way, seed):
     rng = np.random.default_rng(seed)
     X, _ = simulate("softmax", seed)
     X[:, 0], X[:, 1] = rng.standard_t(2, len(X)), rng.random(len(X)) < 0.1
     z = X @ rng.normal(size=(X.shape[1], 3))
     y = (z + rng.gumbel(size=z.shape)).argmax(1).astype(float)
-    fit = fitter("softmax", 3)(X, y, l2=1e-3)
+    fit = fitter("softmax", 3)(way(X), y, l2=1e-3)
     assert standardised_error(fit, reference("softmax", X, y, l2=1e-3, num_classes=3), X) <= 1e-8

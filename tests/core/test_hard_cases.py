@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from ways import both_ways
 
 import jaxreg
 
@@ -29,13 +30,14 @@ def padded(values, dtype, filler=np.nan):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
-def test_hard_case(case):
+@both_ways
+def test_hard_case(way, case):
     dtype, expect = case.get("dtype", "float64"), case["expect"]
     X, y = padded(case["X"], dtype), padded(case["y"], dtype)
     options = {"weights": padded(case.get("weights", [1] * len(case["y"])), dtype, 0)}
     if "offset" in case:
         options["offset"] = padded(case["offset"], dtype)
-    run, outcome = partial(FITTERS[case["model"]], X, y, **options), expect.get("outcome")
+    run, outcome = partial(FITTERS[case["model"]], way(X), y, **options), expect.get("outcome")
 
     if outcome in ERRORS:
         with pytest.raises(ERRORS[outcome]):
@@ -51,7 +53,7 @@ def test_hard_case(case):
         assert (fit.coef[np.asarray(fit.aliased)] == 0).all()
         rows = [i for i, value in enumerate(expect["fitted"]) if value is not None]
         predict = jaxreg.predict if case["model"] == "ols" else jaxreg.predict_proba
-        fitted = predict(fit, np.nan_to_num(X))[rows]
+        fitted = np.asarray(predict(fit, way(np.nan_to_num(X))))[rows]
         assert_allclose(fitted, [expect["fitted"][i] for i in rows], rtol=1e-6)
         return
     estimates = np.concatenate([np.asarray(fit.intercept)[None], fit.coef])

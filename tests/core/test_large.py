@@ -1,16 +1,16 @@
 """Problems large enough to be sampled, built so that a sample misleads. The data is simulated."""
 
-from functools import cache
+from functools import cache, lru_cache
 
 import jax
 import numpy as np
 import pytest
 from data import fitter, reference, simulate, standardised_error
 from numpy.testing import assert_allclose
+from ways import both_ways_optimised
 
 import jaxreg
 
-pytestmark = pytest.mark.optimised
 both_precisions = pytest.mark.parametrize(
     ("dtype", "tol"), [(np.float64, 1e-6), (np.float32, 1e-3)]
 )
@@ -82,17 +82,24 @@ TWISTS = [
 ]
 
 
+@lru_cache(1)
+def twisted(model, twist):
+    X, y, w = (a.astype(np.float32) for a in twist(*base(model), np.ones(ROWS)))
+    return X, y, w, reference(model, X, y, w)
+
+
 @pytest.mark.parametrize(
     ("model", "twist"),
     [(model, twist) for model in ("linear", "logistic") for twist in TWISTS]
     + [("logistic", class_of_twenty)]
     + [("softmax", twist) for twist in (sorted_by_label, rare_dummy, class_of_twenty)],
 )
-def test_a_million_awkward_rows(model, twist):
-    X, y, w = (a.astype(np.float32) for a in twist(*base(model), np.ones(ROWS)))
-    expected = reference(model, X, y, w)
+@pytest.mark.slow
+@both_ways_optimised
+def test_a_million_awkward_rows(way, model, twist):
+    X, y, w, expected = twisted(model, twist)
     for dtype, tol in [(np.float64, 1e-6), (np.float32, 1e-3)]:
-        fit = fitter(model)(X.astype(dtype), y.astype(dtype), weights=w)
+        fit = fitter(model)(way(X.astype(dtype)), y.astype(dtype), weights=w)
         assert standardised_error(fit, expected, X) <= tol, dtype
         if twist is rare_dummy:
             assert_allclose(fit.coef[2], expected[3], atol=10 * tol)
@@ -100,7 +107,9 @@ def test_a_million_awkward_rows(model, twist):
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize("kind", ["dummy", "reference level", "tie", "complete"])
-def test_separation_among_a_million_rows(kind, dtype):
+@pytest.mark.slow
+@both_ways_optimised
+def test_separation_among_a_million_rows(way, kind, dtype):
     X, y = base("logistic")
     is_rare = np.isin(np.arange(ROWS), RARE)
     if kind == "complete":
@@ -111,105 +120,121 @@ def test_separation_among_a_million_rows(kind, dtype):
     else:
         X[:, 2], y[RARE] = is_rare if kind == "dummy" else ~is_rare, 1
     with pytest.raises(jaxreg.SeparationError) as caught:
-        jaxreg.fit_logistic(X.astype(dtype), y, weights=np.ones(ROWS))
+        jaxreg.fit_logistic(way(X.astype(dtype)), y, weights=np.ones(ROWS))
     assert caught.value.columns == (2,)
 
 
 @both_precisions
 @pytest.mark.parametrize("model", ["linear", "logistic"])
-def test_the_dummy_trap_among_a_million_rows(model, dtype, tol):
+@pytest.mark.slow
+@both_ways_optimised
+def test_the_dummy_trap_among_a_million_rows(way, model, dtype, tol):
     X, y = base(model)
     X[:, 1:4] = np.eye(3)[np.digitize(X[:, 1], [-1, 0.5])]
     with pytest.warns(jaxreg.CollinearityWarning, match="column 3 "):
-        fit = fitter(model)(X.astype(dtype), y.astype(dtype), weights=np.ones(ROWS))
+        fit = fitter(model)(way(X.astype(dtype)), y.astype(dtype), weights=np.ones(ROWS))
     expected = np.insert(reference(model, np.delete(X, 3, 1), y), 4, 0)
     assert standardised_error(fit, expected, X) <= tol
 
 
 @pytest.mark.parametrize("model", ["linear", "logistic", "softmax"])
 @pytest.mark.parametrize("n", [8000, 60_000, ROWS])
-def test_float32_sums_over_a_sorted_table_of_dummies(model, n):
+@pytest.mark.slow
+@both_ways_optimised
+def test_float32_sums_over_a_sorted_table_of_dummies(way, model, n):
     """Few distinct terms in long runs, and no signal: rounding errors add up and show."""
     rng = np.random.default_rng(1)
     X, y = 1.0 * (rng.random((n, 2)) < 0.4), rng.choice(3 if model == "softmax" else 2, n)
     expected = reference(model, X, y)
     for order in (np.argsort(y, kind="stable"), np.lexsort((*X.T, y))):
-        fit = fitter(model)(*(a[order].astype(np.float32) for a in (X, y)))
+        fit = fitter(model)(way(X[order].astype(np.float32)), y[order].astype(np.float32))
         assert standardised_error(fit, expected, X) <= 1e-3
 
 
 @both_precisions
-def test_one_separating_column_among_500(dtype, tol):
+@pytest.mark.slow
+@both_ways_optimised
+def test_one_separating_column_among_500(way, dtype, tol):
     X, y = simulate("logistic", n=26_000, p=500)
     assert (
-        standardised_error(jaxreg.fit_logistic(X.astype(dtype), y), reference("logistic", X, y), X)
+        standardised_error(
+            jaxreg.fit_logistic(way(X.astype(dtype)), y), reference("logistic", X, y), X
+        )
         <= tol
     )
     X[:, 321] = y * (np.arange(len(y)) % 100 == 0)
     with pytest.raises(jaxreg.SeparationError, match="column 321 of X"):
-        jaxreg.fit_logistic(X.astype(dtype), y)
+        jaxreg.fit_logistic(way(X.astype(dtype)), y)
 
 
 @both_precisions
-def test_softmax_without_a_whole_hessian(dtype, tol):
+@both_ways_optimised
+def test_softmax_without_a_whole_hessian(way, dtype, tol):
     X, y = simulate("softmax", n=8000, p=40, num_classes=6, signal=4)
     fit = fitter("softmax", 6)
     for l2 in (0.0, 1e-3):
         expected = reference("softmax", X, y, l2=l2, num_classes=6)
-        assert standardised_error(fit(X.astype(dtype), y, l2=l2), expected, X) <= tol
+        assert standardised_error(fit(way(X.astype(dtype)), y, l2=l2), expected, X) <= tol
     X[:, 7] = (y != 4) & (np.arange(len(y)) % 20 == 0)
     with pytest.raises(jaxreg.SeparationError, match=r"class 4\) are separated by column 7"):
-        fit(X.astype(dtype), y, l2=0.0)
+        fit(way(X.astype(dtype)), y, l2=0.0)
 
 
 @pytest.mark.parametrize("scheme", ["one_vs_rest", "baseline"])
-def test_batched_binary_fits_on_sampled_rows(scheme):
+@both_ways_optimised
+def test_batched_binary_fits_on_sampled_rows(way, scheme):
     X, y = simulate(scheme, n=60_000, p=12)
-    assert standardised_error(fitter(scheme)(X, y), reference(scheme, X, y), X) <= 1e-6
+    assert standardised_error(fitter(scheme)(way(X), y), reference(scheme, X, y), X) <= 1e-6
 
 
 @pytest.mark.parametrize("gap", [1, 0.1, 0.01, 1e-4])
-def test_least_squares_keeps_no_trace_of_its_float32_gram_matrix(gap):
+@both_ways_optimised
+def test_least_squares_keeps_no_trace_of_its_float32_gram_matrix(way, gap):
     X, y = simulate("linear", n=60_000, p=12)
     X[:, 1] = X[:, 0] + gap * X[:, 1]
     expected = np.linalg.lstsq(X - X.mean(0), y - y.mean())[0]
-    assert_allclose(jaxreg.fit_linear(X, y).coef, expected, atol=1e-9 * np.abs(expected).max())
+    assert_allclose(jaxreg.fit_linear(way(X), y).coef, expected, atol=1e-9 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("noise", [1e-6, 1e-9])
-def test_a_nearly_exact_fit_is_resolved_beside_its_noise(noise):
+@both_ways_optimised
+def test_a_nearly_exact_fit_is_resolved_beside_its_noise(way, noise):
     X, _ = simulate("linear", n=60_000, p=12)
     X[:, 1] = X[:, 0] + 0.1 * X[:, 1]
     errors = noise * np.random.default_rng(1).normal(size=len(X))
-    fit = jaxreg.fit_linear(X, X @ np.arange(12) + errors)
+    fit = jaxreg.fit_linear(way(X), X @ np.arange(12) + errors)
     shift, (squares,), *_ = np.linalg.lstsq(X - X.mean(0), errors - errors.mean())
     assert_allclose(fit.loss, squares / (2 * len(X)), rtol=1e-4)
     assert_allclose(fit.coef - np.arange(12), shift, atol=0.01 * np.abs(shift).max())
 
 
 @pytest.mark.parametrize("error", [1e-4, 0.03, 0.3])
-def test_a_start_so_near_that_the_first_hessian_may_be_the_last(error):
+@both_ways_optimised
+def test_a_start_so_near_that_the_first_hessian_may_be_the_last(way, error):
     X, y = simulate("logistic", n=60_000, p=12, signal=4)
     expected = reference("logistic", X, y)
     start = (1 + error) * expected.ravel()
-    fit = jaxreg.fit_logistic(X, y, init=jaxreg.Params(start[1:], start[0]))
+    fit = jaxreg.fit_logistic(way(X), y, init=jaxreg.Params(start[1:], start[0]))
     assert standardised_error(fit, expected, X) <= 1e-6
 
 
-def test_a_weak_ridge_on_nearly_as_many_columns_as_rows():
+@both_ways_optimised
+def test_a_weak_ridge_on_nearly_as_many_columns_as_rows(way):
     X, y = simulate("logistic", n=600, p=400, signal=4)
     expected = reference("logistic", X, y, l2=1e-5)
-    assert standardised_error(jaxreg.fit_logistic(X, y, l2=1e-5), expected, X) <= 1e-6
+    assert standardised_error(jaxreg.fit_logistic(way(X), y, l2=1e-5), expected, X) <= 1e-6
 
 
-def test_more_columns_than_a_hessian_allows():
+@both_ways_optimised
+def test_more_columns_than_a_hessian_allows(way):
     X, y = simulate("linear", n=100, p=5000)
     centred = X - X.mean(0)
     coef = centred.T @ np.linalg.solve(centred @ centred.T + 100 * np.eye(100), y - y.mean())
-    fit = jaxreg.fit_linear(X, y, l2=1.0)
+    fit = jaxreg.fit_linear(way(X), y, l2=1.0)
     assert_allclose(fit.coef, coef, atol=1e-6 * np.abs(coef).max())
 
 
+@pytest.mark.optimised
 def test_working_memory_is_less_than_a_copy_of_x():
     X, y = jax.ShapeDtypeStruct((ROWS, 50), np.float32), jax.ShapeDtypeStruct((ROWS,), np.float32)
     program = jax.jit(jaxreg.fit_logistic).lower(X, y).compile()

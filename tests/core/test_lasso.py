@@ -1,4 +1,5 @@
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from optimality import distance_to_optimum
 from sklearn.linear_model import ElasticNet
+from ways import both_ways, both_ways_in_full, both_ways_optimised, both_ways_with
 
 import jaxreg
 from jaxreg import Status
@@ -18,9 +20,9 @@ TOL = {np.float64: 1e-6, np.float32: 1e-3}
 seeds = st.integers(0, 10**6)
 
 
-@pytest.mark.parametrize("model", MODELS)
+@both_ways_with("model", MODELS, quick=["logistic", "softmax"])
 @given(seed=seeds)
-def test_fits_meet_the_optimality_conditions(model, seed):
+def test_fits_meet_the_optimality_conditions(way, model, seed):
     rng = np.random.default_rng(seed)
     X, y = simulate(model, seed, signal=2)
     units = 10.0 ** rng.integers(-3, 4, P)
@@ -32,7 +34,7 @@ def test_fits_meet_the_optimality_conditions(model, seed):
         "weights": rng.uniform(0.5, 2, N) * (rng.random(N) > 0.1),
         "offset": rng.normal(size=(N, K) if model not in ("linear", "logistic") else N) / 2,
     }
-    fit = fitter(model)(X, y, **options)
+    fit = fitter(model)(way(X), y, **options)
     assert distance_to_optimum(model, fit, X, y, **options) < 1e-6
 
 
@@ -47,8 +49,8 @@ def test_the_elastic_net_agrees_with_scikit_learn(intercept):
     assert fit.loss == pytest.approx(np.mean((y - peer.predict(X)) ** 2) / 2 + penalty, rel=1e-10)
 
 
-@pytest.mark.parametrize(
-    ("model", "n", "p", "l1", "l2", "dtype"),
+@both_ways_with(
+    "model n p l1 l2 dtype",
     [
         ("linear", 30, 2000, 0.003, 0.0, np.float64),  # as many nonzeros as rows
         ("linear", 30, 2000, 0.003, 0.1, np.float64),  # more than the working set holds
@@ -58,42 +60,43 @@ def test_the_elastic_net_agrees_with_scikit_learn(intercept):
         ("softmax", 30, 100, 0.002, 0.1, np.float64),
     ],
 )
-def test_more_columns_than_rows(model, n, p, l1, l2, dtype):
+def test_more_columns_than_rows(way, model, n, p, l1, l2, dtype):
     X, y = simulate(model, n=n, p=p, signal=3)
-    fit = fitter(model)(X.astype(dtype), y.astype(dtype), l1=l1, l2=l2)
+    fit = fitter(model)(way(X.astype(dtype)), y.astype(dtype), l1=l1, l2=l2)
     assert fit.coef.dtype == dtype
     assert distance_to_optimum(model, fit, X.astype(dtype), y, l1, l2) < TOL[dtype]
 
 
-@pytest.mark.optimised
-def test_many_rows_and_coefficients_need_no_hessian():
+@both_ways_optimised
+def test_many_rows_and_coefficients_need_no_hessian(way):
     X, y = simulate("softmax", n=5200, p=260, num_classes=4, signal=4)
     X = np.column_stack([X[:, 0], X]).astype(np.float32)
-    fit = jaxreg.fit_multiclass(X, y.astype(np.float32), l1=0.01)
+    fit = jaxreg.fit_multiclass(way(X), y.astype(np.float32), l1=0.01)
     assert distance_to_optimum("softmax", fit, X, y, 0.01) < 1e-3
 
 
-@pytest.mark.parametrize("dtype", TOL)
+@both_ways_with("dtype", TOL)
 @given(seed=seeds)
-def test_ties_between_columns_and_between_classes_give_a_minimiser(dtype, seed):
+def test_ties_between_columns_and_between_classes_give_a_minimiser(way, dtype, seed):
     """Repeated, constant and exhaustive dummy columns, and an even number of classes."""
     X, y = simulate("softmax", seed, n=200, num_classes=4, signal=4)
     dummies = np.eye(3)[np.random.default_rng(seed).integers(0, 3, 200)]
     X = np.column_stack([X, X[:, 0], np.full(200, 0.1), dummies]).astype(dtype)
-    fit = jaxreg.fit_multiclass(X, y, 4, l1=0.002)
+    fit = jaxreg.fit_multiclass(way(X), y, 4, l1=0.002)
     assert not fit.aliased.any()
     assert not np.any(fit.coef[4])
     assert distance_to_optimum("softmax", fit, X, y, 0.002) < TOL[dtype]
 
 
-def test_float32_does_not_guess_between_nearly_collinear_columns():
+@both_ways_in_full
+def test_float32_does_not_guess_between_nearly_collinear_columns(way):
     X = np.vander(np.linspace(1, 2, 40), 13)[:, :-1]
     X, settled = (X / X.std(0)).astype(np.float32), []
     for seed in range(100):
         rng = np.random.default_rng(seed)
         y = (X[:, :6] @ rng.normal(size=6) + rng.normal(size=40)).astype(np.float32)
         for l1 in 10 ** rng.uniform(-3, 0, 8):
-            fit = jaxreg.fit_linear(X, y, l1=l1, check=False)
+            fit = jaxreg.fit_linear(way(X), y, l1=l1, check=False)
             settled.append(fit.status == Status.OK)
             if settled[-1]:
                 exact = jaxreg.fit_linear(X.astype(float), y.astype(float), l1=l1).coef
@@ -101,27 +104,43 @@ def test_float32_does_not_guess_between_nearly_collinear_columns():
     assert np.mean(settled) > 0.8
 
 
-def test_only_unpenalised_columns_separate_or_alias():
+@both_ways_with("case", range(3))
+def test_uneven_weights_and_heavy_tails_stay_within_tol(way, case):
+    """Simulated problems on which curvature misleads. The answers are from extended precision."""
+    with np.load(Path(__file__).parent / "lasso_tolerance.npz") as cases:
+        X, y, expected, spread = (cases[f"{name}{case}"] for name in ("X", "y", "coef", "sd"))
+        options = {name: cases[f"{name}{case}"] for name in ("weights", "offset", "l1", "l2")}
+    fit = jaxreg.fit_logistic(way(X), y, **options, check=False)
+    assert fit.status == Status.OK or X.dtype == np.float32
+    if fit.status == Status.OK:
+        error = np.abs((np.asarray(fit.coef) - expected) * spread).max()
+        assert error <= TOL[X.dtype.type] * np.abs(expected * spread).max()
+
+
+@both_ways
+def test_only_unpenalised_columns_separate_or_alias(way):
     X, y = simulate("logistic")
     fit = partial(jaxreg.fit_logistic, l2=np.zeros(P))
     X[:, 1] = y
-    assert distance_to_optimum("logistic", fit(X, y, l1=np.full(P, 1e-6)), X, y, 1e-6) < 1e-6
+    assert distance_to_optimum("logistic", fit(way(X), y, l1=np.full(P, 1e-6)), X, y, 1e-6) < 1e-6
     with pytest.raises(jaxreg.SeparationError, match="column 1 of X"):
-        fit(X, y, l1=np.array([0.1, 0, 0.1]))
+        fit(way(X), y, l1=np.array([0.1, 0, 0.1]))
 
     X, y = simulate("logistic")
     X[:, 1], l1 = 2 * X[:, 0], np.array([0, 0, 0.01])
     with pytest.warns(jaxreg.CollinearityWarning, match="column 1 added"):
-        result = fit(X, y, l1=l1)
+        result = fit(way(X), y, l1=l1)
     assert result.coef[1] == 0
     assert distance_to_optimum("logistic", result, X, y, l1) < 1e-6
 
     X, y = simulate("logistic")
-    huge = fit(X * 1e200, y, l1=np.full(P, 0.01e200))
-    np.testing.assert_allclose(huge.coef * 1e200, fit(X, y, l1=np.full(P, 0.01)).coef, rtol=1e-6)
+    huge = fit(way(X * 1e200), y, l1=np.full(P, 0.01e200))
+    np.testing.assert_allclose(
+        huge.coef * 1e200, fit(way(X), y, l1=np.full(P, 0.01)).coef, rtol=1e-6
+    )
 
 
-@pytest.mark.parametrize("model", ["linear", "softmax"])
+@pytest.mark.parametrize("model", ["linear", pytest.param("softmax", marks=pytest.mark.slow)])
 def test_a_traced_l1_gives_values_statuses_and_derivatives(model, x64):
     X, y = simulate(model, 1, signal=2)
     data = {"X": X, "weights": np.linspace(0.5, 2, N), "l1": np.array([0, 0.02, 5]), "l2": 0.01}

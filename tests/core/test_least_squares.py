@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from data import stacked
 from numpy.testing import assert_allclose
+from ways import both_ways_optimised
 
 import jaxreg
 
-pytestmark = pytest.mark.optimised
 ROWS, DEGREE = 30, 5
 
 
@@ -35,7 +35,7 @@ def exact(X, y, weights):
         (990, 1020, 1, 1e-12),
     ],
 )
-@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("traced", [False, pytest.param(True, marks=pytest.mark.optimised)])
 @pytest.mark.usefixtures("x64")
 def test_polynomials_reach_the_last_digits(low, high, noise, rtol, traced):
     rng = np.random.default_rng(0)
@@ -46,11 +46,12 @@ def test_polynomials_reach_the_last_digits(low, high, noise, rtol, traced):
 
 
 @pytest.mark.parametrize("level", [0, 1e6])
-def test_float32_calendar_years_and_timestamps(level):
+@both_ways_optimised
+def test_float32_calendar_years_and_timestamps(way, level):
     rng = np.random.default_rng(0)
     year, seconds = rng.integers(1990, 2025, ROWS), 1.7e9 + rng.uniform(0, 3e6, ROWS)
     X = np.column_stack([year, year**2, seconds, rng.normal(size=(ROWS, 2))]).astype(np.float32)
     y = (level + X[:, 3] + rng.normal(size=ROWS)).astype(np.float32)
-    fit = jaxreg.fit_linear(X, y)
+    fit = jaxreg.fit_linear(way(X), y)
     assert fit.coef.dtype == np.float32
     assert_allclose(stacked(fit), exact(X, y, np.ones(ROWS)), rtol=1e-4)

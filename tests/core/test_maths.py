@@ -27,6 +27,11 @@ def dtype(request):
         yield np.dtype(request.param)
 
 
+@pytest.fixture(params=[np.array, jnp.array], ids=["NumPy", "JAX"])
+def array(request):
+    return request.param
+
+
 def exact_derivatives(formula, point):
     """The value, Jacobian and Hessian of a formula that maps a vector to a scalar or a vector."""
     with mp.workdps(DIGITS):
@@ -45,7 +50,7 @@ def exact_derivatives(formula, point):
 
 
 def assert_derivatives(function, formula, points, dtype, ulps=ULPS, inflects=False):
-    """Every entry has a small relative error, in forward mode and in reverse mode.
+    """Every entry has a small relative error, in forward mode, in reverse mode and on NumPy.
 
     A curvature that changes sign cannot have one near its zero, where rounding the input moves it
     by more. There it is judged against the slope, which in the tails is as small as it is.
@@ -58,7 +63,8 @@ def assert_derivatives(function, formula, points, dtype, ulps=ULPS, inflects=Fal
         second = [a(b(function))(x) for a, b in itertools.product(modes, modes)]
         return [function(x)], first, second
 
-    computed = jax.jit(jax.vmap(derivatives))(points)
+    computed = jax.device_get(jax.jit(jax.vmap(derivatives))(points))
+    computed[0].append(np.array([function(point) for point in points]))
     limits = np.finfo(dtype)
     for row, point in enumerate(points):
         exact = exact_derivatives(formula, point)
@@ -212,8 +218,8 @@ def test_softmax_negative_log_likelihood(dtype):
     assert_derivatives(function, formula, points, dtype, 32)
 
 
-def test_links_at_the_ends_of_their_domains(dtype):
-    z, p = jnp.array([-np.inf, np.inf], dtype), jnp.array([0, 1, -0.1, 1.1, np.nan], dtype)
+def test_links_at_the_ends_of_their_domains(array, dtype):
+    z, p = array([-np.inf, np.inf], dtype), array([0, 1, -0.1, 1.1, np.nan], dtype)
     equal, undefined = np.testing.assert_array_equal, [np.nan] * 3
     equal(jaxreg.sigmoid(z), [0, 1])
     equal(jaxreg.log_sigmoid(z), [-np.inf, 0])
@@ -225,20 +231,20 @@ def test_links_at_the_ends_of_their_domains(dtype):
         equal(jax.vmap(jax.grad(link))(p)[2:], undefined)
 
 
-def test_infinite_logits_are_certainties(dtype):
-    z, y = jnp.array([np.inf, -np.inf, np.inf, -np.inf], dtype), jnp.array([1, 0, 0, 1])
+def test_infinite_logits_are_certainties(array, dtype):
+    z, y = array([np.inf, -np.inf, np.inf, -np.inf], dtype), array([1, 0, 0, 1])
     equal = np.testing.assert_array_equal
     equal(jaxreg.logistic_loss(z, y), [0, 0, np.inf, np.inf])
     equal(jax.vmap(jax.grad(jaxreg.logistic_loss))(z, y), [0, 0, 1, -1])
 
-    masked = jnp.array([0, -np.inf, 0], dtype)
+    masked = array([0, -np.inf, 0], dtype)
     equal(jaxreg.softmax(masked), [0.5, 0, 0.5])
     equal(jax.grad(jaxreg.softmax_loss)(masked, 0), [-0.5, 0, 0.5])
     assert jaxreg.softmax_loss(masked, 1) == np.inf
 
 
-def test_a_nan_logit_spoils_its_own_row():
-    z, y = jnp.array([[np.nan, 0, 1], [0, 1, 2]]), jnp.array([1, 1])
+def test_a_nan_logit_spoils_its_own_row(array):
+    z, y = array([[np.nan, 0, 1], [0, 1, 2]]), array([1, 1])
     assert np.isnan(jaxreg.softmax_loss(z, y)).tolist() == [True, False]
     assert np.isnan(jaxreg.softmax(z)).tolist() == [[True] * 3, [False] * 3]
     assert np.isnan(jaxreg.logistic_loss(z[:, 0], y)).tolist() == [True, False]
@@ -249,8 +255,9 @@ def test_logistic_loss_is_differentiable_in_its_labels(dtype):
     np.testing.assert_allclose(jax.vmap(jax.grad(jaxreg.logistic_loss, 1))(z, y), -z, rtol=1e-6)
 
 
-def test_the_likelihood_underflows_where_its_logarithm_does_not():
-    coin, X, y = Params(jnp.zeros(1), 0.0), jnp.ones((200, 1)), jnp.ones(200)
+def test_the_likelihood_underflows_where_its_logarithm_does_not(array):
+    coef, X, y = (array(x, np.float32) for x in ([0], np.ones((200, 1)), np.ones(200)))
+    coin = Params(coef, 0.0)
     assert jaxreg.likelihood(coin, X, y) == 0
     assert float(jaxreg.log_likelihood(coin, X, y)) == pytest.approx(-200 * np.log(2), rel=1e-5)
 
@@ -295,17 +302,23 @@ def test_a_bad_label_spoils_the_value_and_the_gradient(loss, params, label):
     value, gradient = jax.value_and_grad(loss)(params, X, jnp.array([0, label, 1], float))
     assert np.isnan(value)
     assert np.isnan(gradient.coef).any()
+    assert np.isnan(loss(jax.device_get(params), X, np.array([0, label, 1], np.float32)))
 
 
-def test_a_fraction_is_no_class():
-    y = jnp.array([0, 0.5, 1])
-    assert np.isnan(jaxreg.likelihood(LINE, X, y))
-    assert np.isnan(jaxreg.softmax_loss(jnp.zeros((3, 3)), y)).tolist() == [False, True, False]
+def test_a_fraction_is_no_class(array):
+    y = array([0, 0.5, 1])
+    assert np.isnan(jaxreg.likelihood(jax.tree.map(array, LINE), X, y))
+    assert np.isnan(jaxreg.softmax_loss(array(np.zeros((3, 3))), y)).tolist() == [
+        False,
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(("loss", "params"), DATA_SET_LOSSES)
 @pytest.mark.parametrize("kind", [bool, np.uint8, np.int64, np.float16, np.float32])
-def test_labels_of_any_type_agree(loss, params, kind):
+def test_labels_of_any_type_agree(array, loss, params, kind):
+    params = jax.tree.map(array, params)
     value = loss(params, X, BINARY.astype(kind))
     assert value.dtype == np.float32
     assert value == loss(params, X, BINARY.tolist())
@@ -314,9 +327,9 @@ def test_labels_of_any_type_agree(loss, params, kind):
 @pytest.mark.parametrize(("loss", "params"), DATA_SET_LOSSES)
 @pytest.mark.parametrize("shape", [(), (1,), (2,), (3, 1), (3, 3)])
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["concrete", "jit"])
-def test_labels_are_never_broadcast(loss, params, shape, transform):
+def test_labels_are_never_broadcast(array, loss, params, shape, transform):
     with pytest.raises(InputError, match="y has shape"):
-        transform(loss)(params, X, np.zeros(shape, np.float32))
+        transform(loss)(jax.tree.map(array, params), X, np.zeros(shape, np.float32))
 
 
 @pytest.mark.parametrize(
@@ -351,8 +364,8 @@ def test_softmax_needs_an_axis_of_classes(call):
 
 @pytest.mark.parametrize("link", LINKS)
 @pytest.mark.parametrize("kind", [jnp.bfloat16, jnp.float16, jnp.float32])
-def test_narrow_input_gives_float32(link, kind, dtype):
-    assert link(jnp.array([0.25, 0.5], kind)).dtype == np.float32
+def test_narrow_input_gives_float32(array, link, kind, dtype):
+    assert link(array([0.25, 0.5], kind)).dtype == np.float32
 
 
 @pytest.mark.parametrize("link", LINKS)
@@ -362,25 +375,27 @@ def test_numpy_float64_is_not_rounded_with_x64_off(link):
     assert not jax.enable_x64.value
     assert isinstance(result, np.ndarray)
     with jax.enable_x64(True):
-        np.testing.assert_array_equal(result, link(jnp.asarray(values)), strict=True)
+        # The two libraries round their logarithms differently, in the last two digits.
+        np.testing.assert_allclose(result, link(jnp.asarray(values)), rtol=1e-14, strict=True)
     np.testing.assert_array_equal(link(values.tolist()), result, strict=True)
     assert jax.jit(link)(values).dtype == np.float32
 
 
 @pytest.mark.parametrize("kind", [np.float64, np.int64])
-def test_features_that_float32_cannot_hold_are_not_rounded(kind):
-    X = np.array([[2**24 + 1]], kind)
-    assert jaxreg.linear_predictor(LINE, X).tolist() == [2**23 - 0.5]
-    assert jaxreg.ols_loss(params=LINE, X=X, y=np.array([2**23])) == 0.125
+def test_features_that_float32_cannot_hold_are_not_rounded(array, kind):
+    X, line = np.array([[2**24 + 1]], kind), jax.tree.map(array, LINE)
+    assert jaxreg.linear_predictor(line, X).tolist() == [2**23 - 0.5]
+    assert jaxreg.ols_loss(params=line, X=X, y=np.array([2**23])) == 0.125
 
 
-def test_half_precision_is_accumulated_in_float32():
-    X, y = jnp.ones((4097, 1), jnp.float16), jnp.zeros(4097, jnp.float16)
-    assert jaxreg.ols_loss(Params(jnp.ones(1, jnp.float16), jnp.float16(0)), X, y) == 2048.5
+def test_half_precision_is_accumulated_in_float32(array):
+    X, y, *params = (array(x, np.float16) for x in (np.ones((4097, 1)), np.zeros(4097), [1], 0))
+    assert jaxreg.ols_loss(Params(*params), X, y) == 2048.5
 
 
 @pytest.mark.parametrize(("loss", "params"), DATA_SET_LOSSES)
-def test_float32_stays_float32_with_x64_on(loss, params):
+def test_float32_stays_float32_with_x64_on(array, loss, params):
+    params = jax.tree.map(array, params)
     with jax.enable_x64(True):
         assert loss(params, X, BINARY).dtype == np.float32
         assert loss(params._replace(intercept=0.0), X, BINARY).dtype == np.float32
@@ -395,7 +410,7 @@ def test_vmap_over_rows_adds_up_to_the_whole(loss, params):
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("classes", [3, 7])
-def test_the_softmax_family_keeps_its_digits_in_the_tails(classes):
+def test_the_softmax_family_keeps_its_digits_in_the_tails(array, classes):
     rng = np.random.default_rng(0)
     z = rng.normal(size=(classes, 40)) * np.repeat([0, 1, 30, 100], 10)
     y, direction = rng.integers(0, classes, 40), rng.normal(size=z.shape)
@@ -411,12 +426,13 @@ def test_the_softmax_family_keeps_its_digits_in_the_tails(classes):
 
     with mp.workdps(400):
         expected = np.array(list(map(exact, z.T, y.tolist(), direction.T))).T
-    (loss, gradient), (_, bend) = jax.jvp(
-        lambda z: Categorical(classes).loss_and_gradient(z, jnp.asarray(y, float)),
-        (z,),
-        (direction,),
-    )
+    family, (z, y, direction) = Categorical(classes), (array(x, float) for x in (z, y, direction))
+    loss, gradient = family.loss_and_gradient(z, y)
+    bend = family.hessian_times(z, y, direction)
     np.testing.assert_allclose(np.vstack([loss, gradient]), expected[:-classes], rtol=1e-12)
     # Each row's curvature is exact beside its own largest entry, however small that is.
     size = np.abs(expected[-classes:]).max(0)
     np.testing.assert_allclose(bend / size, expected[-classes:] / size, atol=1e-12)
+    if array is jnp.array:
+        _, (_, bend) = jax.jvp(lambda z: family.loss_and_gradient(z, y), (z,), (direction,))
+        np.testing.assert_allclose(bend / size, expected[-classes:] / size, atol=1e-12)

@@ -6,9 +6,9 @@ import pytest
 from data import MODELS, SCHEMES, K, N, fitter, simulate
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit, softmax
+from ways import both_ways
 
 import jaxreg
-from jaxreg.models.arrays import LARGE_BYTES
 
 
 def fitted(model):
@@ -17,47 +17,51 @@ def fitted(model):
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_predictions_follow_the_formulas(model):
+@both_ways
+def test_predictions_follow_the_formulas(way, model):
     fit, X = fitted(model)
     offset = np.random.default_rng(0).normal(size=(N, K) if model in SCHEMES else N)
     z = X @ fit.coef + fit.intercept + offset
     if model == "linear":
-        assert_allclose(jaxreg.predict(fit, X, offset), z)
+        assert_allclose(jaxreg.predict(fit, way(X), offset), z)
         return
     p = expit(z) if model in ("logistic", "one_vs_rest") else softmax(z, 1)
     p = p / p.sum(1, keepdims=True) if model == "one_vs_rest" else p
-    assert_allclose(jaxreg.predict_proba(fit, X, offset), p)
-    assert_array_equal(jaxreg.predict(fit, X, offset), p > 0.5 if p.ndim == 1 else p.argmax(1))
+    assert_allclose(jaxreg.predict_proba(fit, way(X), offset), p)
+    assert_array_equal(jaxreg.predict(fit, way(X), offset), p > 0.5 if p.ndim == 1 else p.argmax(1))
 
 
 @pytest.mark.parametrize("threshold", [0.2, 0.9])
-def test_threshold(threshold):
+@both_ways
+def test_threshold(way, threshold):
     fit, X = fitted("logistic")
     expected = jaxreg.predict_proba(fit, X) > threshold
-    assert_array_equal(jaxreg.predict(fit, X, threshold=threshold), expected)
+    assert_array_equal(jaxreg.predict(fit, way(X), threshold=threshold), expected)
 
 
-def test_one_vs_rest_survives_probabilities_that_all_underflow():
+@both_ways
+def test_one_vs_rest_survives_probabilities_that_all_underflow(way):
     fit, X = fitted("one_vs_rest")
-    p = jaxreg.predict_proba(fit, X, offset=np.full((N, K), -2000.0))
+    p = jaxreg.predict_proba(fit, way(X), offset=np.full((N, K), -2000.0))
     assert_allclose(p, softmax(X @ fit.coef + fit.intercept, 1))
 
 
 @pytest.mark.parametrize("model", ["logistic", "softmax"])
-def test_nan_never_becomes_a_class(model):
+@both_ways
+def test_nan_never_becomes_a_class(way, model):
     fit, X = fitted(model)
     failed = dataclasses.replace(fit, params=jax.tree.map(lambda x: x * np.nan, fit.params))
-    assert (jaxreg.predict(failed, X) == -1).all()
+    assert (jaxreg.predict(failed, way(X)) == -1).all()
     X[3, 1], X[5, 0] = np.nan, np.inf
     with pytest.raises(jaxreg.InputError, match=r"X\[3, 1\]"):
-        jaxreg.predict(fit, X)
+        jaxreg.predict(fit, way(X))
     assert np.flatnonzero(jax.jit(jaxreg.predict)(fit, X) == -1).tolist() == [3, 5]
 
 
 @pytest.mark.parametrize("model", ["linear", "softmax"])
 def test_a_large_numpy_array_is_treated_like_a_small_one(model):
     fit, X = fitted(model)
-    copies = LARGE_BYTES // X.nbytes + 1
+    copies = 2**24 // X.nbytes + 1
     large = np.asfortranarray(np.tile(X, (copies, 1)))
     assert_allclose(jaxreg.predict(fit, large), np.tile(jaxreg.predict(fit, X), copies))
     large[N + 3, 1] = np.inf

@@ -8,6 +8,7 @@ import pytest
 from data import N, P, fitter, is_separated, simulate, stacked
 from numpy.testing import assert_allclose
 from scipy import optimize, special
+from ways import both_ways
 
 import jaxreg
 from jaxreg import Status
@@ -38,22 +39,26 @@ def verdicts(num_classes):
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize(("model", "num_classes"), [("logistic", 2), ("softmax", 3)])
-def test_agrees_with_a_linear_program(model, num_classes, dtype):
+@both_ways
+def test_agrees_with_a_linear_program(way, model, num_classes, dtype):
     sets, separated = verdicts(num_classes)
     fit = partial(fitter(model), check=False)
-    status = np.array([fit(X.astype(dtype), 1.0 * y, weights=1.0 * w).status for X, y, w in sets])
+    status = np.array(
+        [fit(way(X.astype(dtype)), 1.0 * y, weights=1.0 * w).status for X, y, w in sets]
+    )
     assert 50 < separated.sum() < 250
     wrong = status != np.where(separated, Status.SEPARATED, Status.OK)
     assert not wrong.any(), [(i, separated[i], status[i]) for i in np.flatnonzero(wrong)]
 
 
 @pytest.mark.parametrize(("dtype", "overlap"), [(np.float64, 1e-9), (np.float32, 1e-3)])
-def test_a_slight_overlap_is_not_separation(dtype, overlap):
+@both_ways
+def test_a_slight_overlap_is_not_separation(way, dtype, overlap):
     X, _ = simulate("logistic")
     X[:8] = [[side * overlap, a, b] for side in (1, -1) for a in (1, -1) for b in (1, -1)]
     y = (X[:, 0] > 0) != (np.arange(N) < 8)
     X[8:16], y[8:16] = X[:8] * [3, 1, 1], ~y[:8]
-    fit = jaxreg.fit_logistic(X.astype(dtype), 1.0 * y, weights=np.ones(N))
+    fit = jaxreg.fit_logistic(way(X.astype(dtype)), 1.0 * y, weights=np.ones(N))
     # The other rows are too far away to count, so the slope solves 3 expit(-3t) = expit(t).
     slope = optimize.brentq(lambda t: 3 * special.expit(-3 * t) - special.expit(t), 0, 5) / overlap
     assert_allclose(fit.coef[0], slope, rtol=1e-3)
@@ -79,14 +84,15 @@ def firth_by_scipy(X, y, weights):
 
 @pytest.mark.parametrize("labels", ["overlapping", "separated", "quasi", "absent"])
 @pytest.mark.parametrize(("dtype", "tol"), [(np.float64, 1e-6), (np.float32, 1e-3)])
-def test_firth_solves_the_adjusted_score(labels, dtype, tol):
+@both_ways
+def test_firth_solves_the_adjusted_score(way, labels, dtype, tol):
     X, y = simulate("logistic")
     X[:, 2] = np.arange(N) < 8
     y = {"overlapping": y, "separated": X[:, 0] > 0, "quasi": y * (1 - X[:, 2]), "absent": 0 * y}[
         labels
     ]
     weights = np.random.default_rng(0).integers(0, 4, N)
-    fit = jaxreg.fit_logistic(X.astype(dtype), y, weights=weights, firth=True)
+    fit = jaxreg.fit_logistic(way(X.astype(dtype)), y, weights=weights, firth=True)
     expected = firth_by_scipy(X, y, weights)
     assert_allclose(stacked(fit), expected, atol=tol * np.abs(expected[1:]).max())
 

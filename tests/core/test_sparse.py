@@ -10,6 +10,7 @@ from data import fitter, reference, simulate, stacked, standardised_error
 from jax.experimental.sparse import BCOO, BCSR, COO
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse, special
+from ways import both_ways, both_ways_in_full, both_ways_optimised, both_ways_with
 
 import jaxreg
 from jaxreg import Status
@@ -114,34 +115,37 @@ def test_whole_numbers_are_fitted_in_float64(dtype):
 
 
 @pytest.mark.parametrize("model", ["linear", "baseline"])
-def test_other_models_with_weights_and_an_idle_nan(model):
+@both_ways_in_full
+def test_other_models_with_weights_and_an_idle_nan(way, model):
     X, y = narrow(model)
     weights = np.arange(len(y)) % 3.0
     expected = reference(model, X, y, weights)
     X[3, 1] = np.nan
-    fit = fitter(model)(sparse.csr_array(X), y, weights=weights)
+    fit = fitter(model)(way(sparse.csr_array(X)), y, weights=weights)
     assert_allclose(stacked(fit), expected, rtol=1e-6, atol=1e-12)
 
 
-def test_aliasing_and_separation_are_found():
+@both_ways
+def test_aliasing_and_separation_are_found(way):
     X, y = narrow()
     X[:, 2] = 2 * X[:, 0]
     with pytest.warns(jaxreg.CollinearityWarning, match="column 2 "):
-        fit = jaxreg.fit_logistic(sparse.csr_array(X), y)
+        fit = jaxreg.fit_logistic(way(sparse.csr_array(X)), y)
     assert_allclose(stacked(fit), [*reference("logistic", X[:, :2], y), 0], rtol=1e-6)
     X[:, 2] = y
     with pytest.raises(jaxreg.SeparationError, match="column 2 of X"):
-        jaxreg.fit_logistic(sparse.csr_array(X), y)
+        jaxreg.fit_logistic(way(sparse.csr_array(X)), y)
 
 
-def test_a_bad_value_is_named_by_row_and_column():
+@both_ways
+def test_a_bad_value_is_named_by_row_and_column(way):
     X, y = narrow()
-    fit = jaxreg.fit_logistic(sparse.csr_array(X), y)
+    fit = jaxreg.fit_logistic(way(sparse.csr_array(X)), y)
     X[6], X[7], X[9, 0] = 0, [0, 0, np.inf], np.nan
     with pytest.raises(jaxreg.InputError, match=r"X\[7, 2\] \(row 7, column 2\) is inf"):
-        jaxreg.fit_logistic(sparse.csc_array(X), y)
+        jaxreg.fit_logistic(way(sparse.csc_array(X)), y)
     with pytest.raises(jaxreg.InputError, match=r"row 7, column 2"):
-        jaxreg.predict_proba(fit, sparse.csc_array(X))
+        jaxreg.predict_proba(fit, way(sparse.csc_array(X)))
 
 
 def test_what_cannot_be_read_is_refused():
@@ -163,12 +167,13 @@ def test_what_cannot_be_read_is_refused():
         jaxreg.infer(fit, sparse.csr_array(X), y)
 
 
-@pytest.mark.parametrize(
-    ("model", "dtype", "tol"),
+@both_ways_with(
+    "model dtype tol",
     [(model, np.float64, 1e-6) for model in ("linear", "logistic", "softmax", "one_vs_rest")]
     + [("logistic", np.float32, 1e-3)],
+    quick=[("logistic", np.float64, 1e-6)],
 )
-def test_wide_ridge(model, dtype, tol):
+def test_wide_ridge(way, model, dtype, tol):
     """Also with a column of years, and a deleted row that holds NaN."""
     X, y, weights = text().toarray(), responses(model, text()), np.arange(ROWS) % 4.0
     for years, l2 in [(0, 1.0), (0, 1e-2), (2000 + np.arange(ROWS) % 7, 0.1)]:
@@ -176,32 +181,34 @@ def test_wide_ridge(model, dtype, tol):
         expected = ridge_reference(model, X, y, weights, l2=l2)
         given = X.astype(dtype)
         given[4, 2] = np.nan
-        fit = fitter(model)(sparse.csr_array(given), y.astype(dtype), weights=weights, l2=l2)
+        fit = fitter(model)(way(sparse.csr_array(given)), y.astype(dtype), weights=weights, l2=l2)
         assert fit.coef.dtype == dtype
         assert standardised_error(fit, expected, X[weights > 0]) <= tol
         assert_allclose(fit.intercept, expected[0], rtol=100 * tol, atol=10 * tol)
 
 
-def test_wide_fits_with_unpenalised_columns():
+@both_ways_in_full
+def test_wide_fits_with_unpenalised_columns(way):
     X, y, weights = text().toarray(), responses("logistic", text()), np.ones(ROWS)
     l2 = np.where(np.isin(np.arange(COLUMNS), [0, 9]), 0, 0.1)
     X[:, 9] = 0
     with pytest.warns(jaxreg.CollinearityWarning, match="column 9 "):
-        fit = jaxreg.fit_logistic(sparse.csr_array(X), y, weights=weights, l2=l2)
+        fit = jaxreg.fit_logistic(way(sparse.csr_array(X)), y, weights=weights, l2=l2)
     residuals = special.expit(X @ fit.coef + fit.intercept) - y
     assert_allclose(X.T @ residuals / ROWS + l2 * fit.coef, 0, atol=1e-7)
     X[np.flatnonzero(y)[:3], 9] = 1
     with pytest.raises(jaxreg.SeparationError, match="column 9 of X"):
-        jaxreg.fit_logistic(sparse.csr_array(X), y, weights=weights, l2=l2)
+        jaxreg.fit_logistic(way(sparse.csr_array(X)), y, weights=weights, l2=l2)
     with pytest.raises(jaxreg.InputError, match="more unpenalised columns"):
-        jaxreg.fit_logistic(text(), y)
+        jaxreg.fit_logistic(way(text()), y)
 
 
 @pytest.mark.parametrize("shape", [(ROWS, COLUMNS), (9000, 1100)], ids=["few rows", "many rows"])
-def test_lasso_meets_its_optimality_conditions(shape):
+@both_ways_in_full
+def test_lasso_meets_its_optimality_conditions(way, shape):
     X, l1 = text(*shape), 0.3 / shape[0] ** 0.5 / 4
     y = responses("logistic", X)
-    fit = jaxreg.fit_logistic(X, y, l1=l1)
+    fit = jaxreg.fit_logistic(way(X), y, l1=l1)
     residuals = special.expit(X @ fit.coef + fit.intercept) - y
     gradient, is_zero = X.T @ residuals / len(y), fit.coef == 0
     assert 5 < (~is_zero).sum() < 200
@@ -210,19 +217,20 @@ def test_lasso_meets_its_optimality_conditions(shape):
     assert abs(residuals.mean()) < 1e-7
 
 
-@pytest.mark.optimised
-def test_a_tall_matrix_is_fitted_without_a_hessian_unless_it_needs_one():
+@both_ways_optimised
+def test_a_tall_matrix_is_fitted_without_a_hessian_unless_it_needs_one(way):
     X = text(70_000, 128, 4).toarray()
     y = responses("logistic", X)
     expected = reference("logistic", X, y)
-    assert standardised_error(jaxreg.fit_logistic(sparse.csr_array(X), y), expected, X) <= 1e-6
+    assert standardised_error(jaxreg.fit_logistic(way(sparse.csr_array(X)), y), expected, X) <= 1e-6
     X[:, 127] = X[:, 100] - X[:, 110]
     with pytest.warns(jaxreg.CollinearityWarning, match="column 127 "):
-        fit = jaxreg.fit_logistic(sparse.csr_array(X), y)
+        fit = jaxreg.fit_logistic(way(sparse.csr_array(X)), y)
     assert standardised_error(fit, np.r_[reference("logistic", X[:, :127], y), 0], X) <= 1e-6
 
 
-def test_float32_sums_over_sorted_labels():
+@both_ways_optimised
+def test_float32_sums_over_sorted_labels(way):
     """Few distinct terms in long runs, and no signal: rounding errors add up and show."""
     rng, n = np.random.default_rng(1), 300_000
     X, y = 1.0 * (rng.random((n, 2)) < 0.4), rng.choice(2, n)
@@ -230,11 +238,13 @@ def test_float32_sums_over_sorted_labels():
     for order in (np.argsort(y, kind="stable"), np.lexsort((*X.T, y))):
         given = sparse.csr_array(X[order].astype(np.float32))
         given.resize(n, COLUMNS)
-        fit = jaxreg.fit_logistic(given, y[order], l2=0.01, max_steps=50)
+        fit = jaxreg.fit_logistic(way(given), y[order], l2=0.01, max_steps=50)
         assert_allclose(fit.coef, expected[1:], atol=1e-3 * np.abs(expected[1:]).max())
 
 
-@pytest.mark.parametrize("is_wide", [False, True], ids=["narrow", "wide"])
+@pytest.mark.parametrize(
+    "is_wide", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["narrow", "wide"]
+)
 def test_jit_vmap_and_grad(is_wide, x64):
     X = text().toarray() if is_wide else narrow()[0]
     y, rng = responses("logistic", X), np.random.default_rng(2)
@@ -268,6 +278,7 @@ def test_jit_vmap_and_grad(is_wide, x64):
             assert_allclose((gradient[member] * step).sum(), change, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [1000, 50_000])
 def test_working_memory_is_far_below_a_dense_copy(columns):
     rows, entries = 200_000, 10**7

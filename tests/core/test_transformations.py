@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from data import MODELS, N, P, fitter, reference, simulate, stacked
 from numpy.testing import assert_allclose
+from ways import compiled, slow
 
 import jaxreg
 from jaxreg import Status
@@ -29,10 +30,10 @@ def batch_of_problems(model):
 @pytest.mark.parametrize(
     ("model", "axes"),
     [
-        *((model, (0, 0, 0, 0)) for model in MODELS),
+        *((model, (0, 0, 0, 0)) for model in MODELS[:3]),
+        *slow(*((model, (0, 0, 0, 0)) for model in MODELS[3:])),
         *((model, (None, None, 0, None)) for model in ("linear", "logistic", "softmax")),
-        ("logistic", (None, 0, None, None)),
-        ("logistic", (None, None, None, 0)),
+        *slow(("logistic", (None, 0, None, None)), ("logistic", (None, None, None, 0))),
         ("one_vs_rest", (None, None, 0, 0)),
     ],
 )
@@ -78,7 +79,7 @@ def test_a_row_of_nan_fails_only_the_members_that_use_it():
     assert_allclose(stacked(member(fits, 1)), reference("logistic", X[1:], y[1:]), atol=1e-8)
 
 
-@pytest.mark.parametrize("model", ["linear", "logistic", "softmax"])
+@pytest.mark.parametrize("model", ["logistic", *slow("linear", "softmax")])
 def test_a_shared_x_is_not_copied_for_each_member(model):
     n, p, replicates = 3000, 20, 200
     fits = jax.vmap(lambda X, y, w: fitter(model)(X, y, weights=w).coef, (None, None, 0))
@@ -88,9 +89,9 @@ def test_a_shared_x_is_not_copied_for_each_member(model):
 
 def test_new_values_do_not_compile_again(caplog):
     X, y = simulate("logistic")
-    jaxreg.fit_logistic(X, y, weights=np.ones(N), l2=0.1)
+    jaxreg.fit_logistic(compiled(X), y, weights=np.ones(N), l2=0.1)
     with jax.log_compiles():
-        jaxreg.fit_logistic(X + 1, 1 - y, weights=np.arange(N), l2=0)
+        jaxreg.fit_logistic(compiled(X + 1), 1 - y, weights=np.arange(N), l2=0)
         assert not caplog.records
         jax.jit(lambda x: x + 1)(X)
         assert caplog.records
@@ -135,7 +136,7 @@ def test_traces_cleanly_under_jaxs_strictest_settings(model):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("model", ["linear", "logistic", "softmax"])
+@pytest.mark.parametrize("model", ["logistic", *slow("linear", "softmax")])
 def test_a_huge_row_that_only_another_member_uses_is_still_deleted(model):
     X, y = simulate(model)
     expected, weights = reference(model, X[1:], y[1:], l2=0.01), np.ones((2, len(y)))

@@ -10,6 +10,8 @@ from scipy import special
 
 import jaxreg
 
+pytestmark = pytest.mark.slow
+
 # Each device has several blocks of the many rows, and a number that no run of rows divides.
 MANY, SOME = 600_004, 4004
 # Four devices' copies of a softmax Hessian hold fewer numbers, and a device's rows far more.

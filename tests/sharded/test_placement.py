@@ -7,7 +7,9 @@ from data import simulate
 from devices import EXPLICIT, assert_close, elsewhere, mesh, processes, split
 
 import jaxreg
-from jaxreg.resampling.chunks import over_chunks
+from jaxreg.resampling.chunks import side_by_side
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -20,10 +22,10 @@ def workers():
 def test_every_chunk_runs_with_the_callers_settings(workers):
     def settings(members):
         [device] = jax.numpy.asarray(members).devices()
-        return np.array([[device.id, jax.default_matmul_precision.value == "highest"]])
+        return [device.id, jax.default_matmul_precision.value == "highest"]
 
     with jax.default_device(jax.devices()[2]), jax.default_matmul_precision("highest"):
-        assert over_chunks(settings, np.arange(3), 1, "Chunks").tolist() == [[2, 1]] * 3
+        assert list(side_by_side(settings, np.arange(3))) == [[2, 1]] * 3
 
 
 @elsewhere

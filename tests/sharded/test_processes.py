@@ -7,6 +7,8 @@ from devices import EXPLICIT, assert_close, elsewhere, mesh, processes, split
 
 import jaxreg
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def workers():

@@ -1,21 +1,24 @@
 import re
+from functools import partial
 
 import jax
 import numpy as np
 import pytest
 from data import N, P, fitter
 from jax.test_util import check_grads
-from jaxreg.solvers.factorise import cholesky_inverse
 from numpy.testing import assert_allclose
 
 import jaxreg
+from jaxreg.backend.linalg import cholesky_inverse
+from jaxreg.backend.programs import run_at_once, run_compiled
 
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("size", [5, 31, 32, 77, 601])
-def test_agrees_with_numpy_and_is_nan_if_indefinite(size):
+@pytest.mark.parametrize("run", [run_at_once, run_compiled])
+def test_agrees_with_numpy_and_is_nan_if_indefinite(run, size):
     X = np.random.default_rng(0).normal(size=(3 * size, size)) * np.logspace(-8, 8, size)
-    matrix, root = X.T @ X, jax.jit(cholesky_inverse)
+    matrix, root = X.T @ X, partial(run, cholesky_inverse)
     assert_allclose(np.linalg.cholesky(matrix).T @ root(matrix), np.eye(size), atol=1e-12)
     assert not np.tril(root(matrix), -1).any()
     matrix[-2, -2] = 0
@@ -38,7 +41,7 @@ def test_nested_batches_agree_with_numpy_and_keep_a_failure_to_itself(size):
 @pytest.mark.usefixtures("x64")
 def test_derivative():
     X, V = np.random.default_rng(0).normal(size=(2, 20, 5))
-    check_grads(lambda X: cholesky_inverse(X.T @ X), (X + V,), order=2)
+    check_grads(jax.jit(lambda X: cholesky_inverse(X.T @ X)), (X + V,), order=2)
 
 
 @pytest.mark.parametrize("model", ["logistic", "softmax"])
