@@ -45,15 +45,13 @@ def run_at_once(function: Callable[..., T], *arrays: Any, **static: Any) -> T:
         return function(*arrays, **static)
 
 
-def run_compiled(function: Callable[..., T], *arrays: Any, **static: Any) -> T:
+def run_compiled(function: Callable[..., T], /, *arrays: Any, **static: Any) -> T:
     """`function` as one program. Its keyword arguments are static."""
     if _num_programs > MAX_PROGRAMS:
         forget_programs()
-    if not is_staged():
+    if np.ndarray in map(type, jax.tree.leaves(arrays)) and not is_staged():
         # JAX returns before it has read NumPy's memory, which the caller may then change.
-        leaves, structure = jax.tree.flatten(arrays)
-        if np.ndarray in map(type, leaves):
-            arrays = jax.tree.unflatten(structure, map(_private_copy, leaves))
+        arrays = jax.tree.map(_private_copy, arrays)
     return cast(T, _jit(function, tuple(static), is_program=True)(*arrays, **static))
 
 
