@@ -114,6 +114,7 @@ class Reference:
         self.model, self.w, self.offset = model, w / w.sum(), offset.reshape(len(y), -1)
         self.centre = self.w @ X
         self.spread = np.sqrt(self.w @ (X - self.centre) ** 2)
+        self.spread[np.ptp(X[w > 0], axis=0) == 0] = 1
         self.Z = np.column_stack([np.ones(len(y)), (X - self.centre) / self.spread])
         self.l1 = np.append(0, l1 / self.spread)[:, None]
         self.l2 = np.append(0, l2 / self.spread**2)[:, None]
@@ -122,6 +123,10 @@ class Reference:
     def standardised(self, fit):
         theta = stacked(fit).reshape(COLUMNS + 1, -1).astype(WIDE)
         return np.vstack([theta[0] + self.centre @ theta[1:], theta[1:] * self.spread[:, None]])
+
+    def has_ties(self, dtype):
+        weighted = (np.sqrt(self.w)[:, None] * self.Z).astype(float)
+        return np.linalg.svd(weighted, compute_uv=False)[-1] < np.finfo(dtype).eps ** 0.85
 
     def _rows(self, theta):
         """Each row's loss, residuals and Hessian."""
@@ -148,7 +153,6 @@ class Reference:
             _, residuals, hessians = self._rows(theta)
             weighted = self.w[:, None] * residuals
             gradient = self.Z.T @ weighted + self.l2 * theta
-            entering = (theta == 0) * np.maximum(abs(gradient) - self.l1 * (1 + 1e-13), 0)
             free, sign = (theta != 0) | (self.l1 == 0), np.sign(theta)
             if k > 1:  # A row that can shift as a whole holds one entry still.
                 free[free.all(1) & (self.l2[:, 0] == 0) & (self.l1[:, 0] == 0), 0] = False
@@ -165,7 +169,9 @@ class Reference:
 
             step = newton_step(free, sign)
             if abs(step).max() <= 1e-10 * max(abs(theta[1:]).max(), 1e-4):
-                if not (entering := entering * (self.l1 > 0)).any():
+                after = gradient + (hessian @ step.ravel()).reshape(d, k)
+                entering = ~free * (self.l1 > 0) * np.maximum(abs(after) - self.l1 * (1 + 1e-13), 0)
+                if not entering.any():
                     scores = (self.Z[:, :, None] * weighted[:, None])[:, free]
                     moves = _solve(hessian[free.ravel()][:, free.ravel()], scores.T)
                     errors = np.zeros((d, k))
@@ -198,9 +204,13 @@ def judge(case, fit):
     reference, tol = Reference(case.model, **case.data), TOL[case.dtype]
     theta = reference.standardised(fit)
     if fit.status == Status.OK and not np.any(fit.aliased):
-        if (found := reference.optimum(theta)) is None:
+        if (found := reference.optimum(theta) or reference.optimum(0 * theta)) is None:
             return "OK with no optimum", np.inf
         error = reference.distance(theta, *found) / tol
+        if error > 1 and reference.has_ties(case.dtype):
+            # Any split between columns that agree to within rounding is a minimiser.
+            moves = reference.Z[:, 1:] @ (theta - found[0])[1:]
+            error = float(np.sqrt(reference.w @ moves**2).max() / abs(found[0][1:]).max() / tol)
         return "right" if error <= 1 else "OK but wrong", error
     if (found := reference.optimum(np.zeros_like(theta))) is None:
         return "ill-posed", 0

@@ -71,8 +71,7 @@ def solve_lower(
         solve = partial(lax.linalg.triangular_solve, left_side=True, lower=True)
         return cast(Array, one_at_a_time(partial(solve, transpose_a=transposed), factor, values))
     if len(factor) <= _MAX_BLOCK:
-        inverse = _invert_upper(factor.T)
-        return matmul(inverse if transposed else inverse.T, values)
+        return cast(Array, np.linalg.solve(factor.T if transposed else factor, values))
     h = len(factor) // 2
     if transposed:
         last = solve_lower(factor[h:, h:], values[h:], True)

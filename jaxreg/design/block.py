@@ -56,6 +56,8 @@ class Block(NamedTuple):
 
     def times_by_logit(self, coef: Float[Array, "d K"]) -> Float[Array, "K m"]:
         """`times`, transposed and stored row by row."""
+        if isinstance(self.Z, np.ndarray):
+            return matmul(xp.astype(coef, self.Z.dtype).T, self.Z.T)
         if xp.is_jax(self.Z) and coef.shape[1] > len(coef):  # Z is less to transpose.
             return row_major(matmul(coef.T.astype(self.Z.dtype), row_major(self.Z.T)))
         return row_major(row_major(self.times(coef)).T)
@@ -97,6 +99,8 @@ class Block(NamedTuple):
     def moments(self, weights: Float[Array, " m"]) -> Float[Array, "2 d"]:
         """The weighted sums of the columns, and of their squares."""
         m, d = self.Z.shape
+        if not xp.is_jax(self.Z) and self.Z.size > 2**17 and weights.dtype == np.float64:
+            return xp.stack([weights @ self.Z, np.einsum("i,ij,ij->j", weights, self.Z, self.Z)])
         if d <= m or not xp.is_jax(self.Z) or is_accelerator():
             return xp.stack([matmul(weights, self.Z), matmul(weights, self.Z**2)])
 
@@ -186,6 +190,9 @@ class Bordered(Block):
     def moments(self, weights: Float[Array, " m"]) -> Float[Array, "2 d"]:
         of_ones = xp.broadcast_to(exact_sum(weights), (2, 1))
         return xp.concatenate([of_ones, self.features.moments(weights)], axis=1)
+
+    def row_products(self) -> Float[Array, "m m"]:
+        return self.features.row_products() + 1
 
     def extents(self) -> Float[Array, " d"]:
         return xp.prepend(1, self.features.extents())

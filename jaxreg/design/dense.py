@@ -23,9 +23,9 @@ T = TypeVar("T")
 
 CENTRE_ROWS = 16
 _BLOCK_ELEMENTS = 2**19
-# NumPy stores each step of a row's arithmetic, so its blocks are limited in rows. Their features are
-# seldom copied, so they can have more of those.
-_NUMPY_BLOCK_ROWS, _NUMPY_BLOCK_ELEMENTS = 2**13, 2**20
+# NumPy stores each step of a row's arithmetic, which should all stay in the cache. It seldom copies
+# a block's features, so those can be more.
+_NUMPY_WORKSPACE, _NUMPY_BLOCK_ELEMENTS = 2**18, 2**20
 # Up to this many entries, copying NumPy's rows once costs less than keeping the ones apart.
 _COPIED_ENTRIES = 2**16
 
@@ -96,11 +96,13 @@ class Dense:
         block = self._take(lambda x: x).written_out()
         return ShardedBlock(*block) if self.num_shards > 1 else block
 
+    def in_one_block(self) -> Block:
+        """All rows, which NumPy copies only to centre, scale or mask them."""
+        return self.whole() if xp.holds_jax(self.X) else self._take(lambda x: x)
+
     def cached(self) -> Rows:
         """The same rows, prepared once and for all if they fit in one block."""
-        if self.num_blocks > 1:
-            return self
-        return self.whole() if xp.is_jax(self.X) else self._take(lambda x: x)
+        return self.in_one_block() if self.num_blocks == 1 else self
 
     def sample(self, size: int) -> Block:
         """`size` rows spread over the data, rounded up to as many from each shard."""
@@ -114,7 +116,8 @@ class Dense:
         n, p = self.X.shape
         width = p + self.workspace + 1
         if isinstance(self.y, np.ndarray):
-            return -(-n // min(max(_NUMPY_BLOCK_ELEMENTS // width, 256), _NUMPY_BLOCK_ROWS))
+            length = min(_NUMPY_BLOCK_ELEMENTS // width, _NUMPY_WORKSPACE // (self.workspace + 32))
+            return -(-n // max(length, 256))
         return -(-n // max(for_platform(_BLOCK_ELEMENTS) // width, 256))
 
     @property

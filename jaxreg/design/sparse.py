@@ -34,8 +34,8 @@ class Densified(Dense):
         each = jax.checkpoint(fill_and_visit) if is_recomputed else fill_and_visit
         return self._numbered().reduce(each, combine)
 
-    def cached(self) -> Rows:
-        return self.whole() if self.num_blocks == 1 else self
+    def in_one_block(self) -> Block:
+        return self.whole()
 
     def whole(self) -> Block:
         return self._fill(self._numbered().whole())

@@ -77,7 +77,7 @@ class Options(TypedDict, total=False):
     l1: ArrayLike | None
     l2: ArrayLike | None
     intercept: bool
-    optimizer: Optimizer | None
+    optimizer: "Optimizer | None"
     init: Params | Fit | None
     tol: ArrayLike | None
     max_steps: ArrayLike | None
@@ -98,7 +98,7 @@ class Call(NamedTuple):
     check: bool
 
     def compiled(self, traced: bool) -> "Call":
-        """The same call for JAX to run. A trace can use no precision but what its setting allows."""
+        """The same call for JAX to run, and under a trace in a precision that JAX allows."""
         dtype = np.dtype(
             jax.dtypes.canonicalize_dtype(self.spec.dtype) if traced else self.spec.dtype
         )
@@ -126,12 +126,9 @@ def read_call(
     y, outputs = _read_responses(model, y, X.shape[0], num_classes, options["weights"])
     _check_structure(model, options, firth, X.shape)
     precise = [X, *([exact_responses(y)] if MODELS[model].family.has_identity_link else [])]
-    offset, options["offset"] = (
-        options["offset"],
-        read_offset(options["offset"], (len(y), *outputs)),
-    )
-    if offset is not None and not isinstance(offset, int | float):
-        precise.append(options["offset"])
+    if (offset := options["offset"]) is not None:
+        options["offset"] = read_offset(offset, (len(y), *outputs))
+        precise += [] if isinstance(offset, int | float) else [options["offset"]]
     traced = is_traced(X, y, given)
     dtype, at_once = working_dtype(traced, *precise), runs_at_once(X, traced)
     at_once &= options["optimizer"] is None

@@ -1,18 +1,20 @@
 """The three fitters."""
 
+from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
 from typing import Any, Unpack, get_args
 
-import numpy as np
 from jaxtyping import ArrayLike
 
+from jaxreg.backend.control import NO, YES
 from jaxreg.backend.programs import holds_tracer, is_traced
 from jaxreg.errors import InputError
 from jaxreg.labels import column_names
 from jaxreg.models import diagnosis
 from jaxreg.models.call import Call, Options, read_call
-from jaxreg.models.program import fit_by, fit_fast
+from jaxreg.models.inputs import Inputs
+from jaxreg.models.program import Spec, fit_by, fit_fast
 from jaxreg.models.result import Fit, labelled
 from jaxreg.models.schemes import ModelName, SchemeName
 from jaxreg.models.sparse import Matrix
@@ -107,17 +109,25 @@ def fit_multiclass(
 
 
 def _fit(model: ModelName, X: Any, y: Any, options: Options, **structure: Any) -> Fit:
-    call = read_call(model, X, y, options, **structure)
-    return call.spec.returned(labelled(fit_call(call), column_names(X), call.inputs.offset))
+    call, names = read_call(model, X, y, options, **structure), column_names(X)
+    fit = fit_call(call, _fit_fast_and_label)
+    if names or fit.has_offset is None:
+        fit = labelled(fit, names, call.inputs.offset)
+    return call.spec.returned(fit)
 
 
-def fit_call(call: Call) -> Fit:
+def _fit_fast_and_label(inputs: Inputs, spec: Spec) -> Fit:
+    """Labels from within the program spare a small compiled fit a second call into JAX."""
+    return labelled(fit_fast(inputs, spec), [], inputs.offset)
+
+
+def fit_call(call: Call, fast: Callable[..., Fit] = fit_fast) -> Fit:
     """Make the fit. A concrete call that fails raises, unless it asks for no checks."""
     inputs, spec, check = call
-    keep_failed, is_concrete = np.bool_(not check), spec.at_once or not holds_tracer(inputs)
-    if check and is_concrete:
+    keep_failed, traced = NO if check else YES, not spec.at_once and is_traced(inputs)
+    if check and not (traced and holds_tracer(inputs)):
         diagnosis.refuse_hopeless(inputs, spec)
-    if not spec.at_once and is_traced(inputs):
+    if traced:
         return spec.run(fit_by, inputs, keep_failed, solver=solve_differentiably)[0]
 
     def safeguarded() -> Fit:
@@ -131,4 +141,4 @@ def fit_call(call: Call) -> Fit:
 
     if not has_fast_method(spec.firth, spec.optimizer):
         return safeguarded()
-    return unless_it_fails(partial(spec.run, fit_fast, inputs), attrgetter("status"), safeguarded)
+    return unless_it_fails(partial(spec.run, fast, inputs), attrgetter("status"), safeguarded)

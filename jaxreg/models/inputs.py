@@ -1,6 +1,5 @@
 """A fit's numeric arguments, and the shapes that they must have."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,7 +96,8 @@ def read_options(
     if n == 0:
         raise InputError("X has no rows, so there is nothing to fit.")
 
-    convert = partial(cast, dtype=dtype, to_host=at_once)
+    def convert(name: str, array: Numbers) -> Any:
+        return cast(name, array, dtype, to_host=at_once)
 
     def per_row(name: str, shape: tuple[int, ...]) -> Numbers | None:
         value = options[name]
@@ -107,6 +107,8 @@ def read_options(
         value = options.get(name)
         return None if value is None else convert(name, read_penalty(name, value, p))
 
+    if init is not None:
+        init = Params(*(convert("init", part) for part in _read_init(init, (p, *outputs))))
     return Inputs(
         X=cast_features(X, dtype),
         y=convert("y", y),
@@ -114,9 +116,7 @@ def read_options(
         offset=per_row("offset", (n, *outputs)),
         l1=_unless_zero(per_column("l1")),
         l2=per_column("l2"),
-        init=None
-        if init is None
-        else Params(*(convert("init", part) for part in _read_init(init, (p, *outputs)))),  # type: ignore[arg-type]
+        init=init,
         tol=None if tol is None else convert("tol", read_scalar("tol", tol)),
         max_steps=None if options["max_steps"] is None else _read_steps(options["max_steps"]),
     )
@@ -124,7 +124,7 @@ def read_options(
 
 def _unless_zero(l1: Numbers | None) -> Numbers | None:
     """None for an L1 penalty that is known to be zero, which leaves the objective smooth."""
-    return l1 if holds_tracer(l1) or (l1 is not None and np.any(np.asarray(l1))) else None
+    return l1 if l1 is not None and (holds_tracer(l1) or np.any(np.asarray(l1))) else None
 
 
 def _read_init(init: Any, shape: tuple[int, ...]) -> tuple[Numbers, Numbers]:

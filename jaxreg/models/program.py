@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
-import optax
 from jaxtyping import Array, Bool, Float
 
 from jaxreg.backend import xp
@@ -15,6 +14,7 @@ from jaxreg.backend.control import NO, count, vmap
 from jaxreg.backend.programs import run_at_once, run_compiled
 from jaxreg.design.mesh import partitioned
 from jaxreg.errors import Status
+from jaxreg.maths.double_word import exactly
 from jaxreg.maths.failures import nan_if_failed
 from jaxreg.maths.families import Family
 from jaxreg.maths.losses import Params
@@ -25,6 +25,8 @@ from jaxreg.precision import as_result, run_in
 from jaxreg.solvers.fallback import solve_fast
 from jaxreg.solvers.problem import Problem, Solution, Solver
 
+if TYPE_CHECKING:
+    import optax
 T = TypeVar("T")
 
 
@@ -37,7 +39,7 @@ class Spec(NamedTuple):
     dtype: np.dtype[Any]
     intercept: bool
     firth: bool
-    optimizer: optax.GradientTransformation | None
+    optimizer: "optax.GradientTransformation | None"
     # Whether every array is NumPy's, and nothing is to be compiled.
     at_once: bool
 
@@ -118,7 +120,9 @@ def as_problem(inputs: Inputs, spec: Spec) -> Problem:
     X, y, weights, offset, l1, l2 = map(as_float, inputs[:6])
     (n, p), width, family = X.shape, math.prod(spec.outputs), spec.family
     if offset is not None and family.has_identity_link:
-        y, offset = y - offset, None
+        # What the difference rounds away stays as the offset. Beside a large y it can matter.
+        y, remainder = exactly(y).plus(exactly(-offset))
+        offset = -xp.stop_gradient(remainder)
     if l1 is not None:
         family = family.in_directions(reduced=False)
     init = None

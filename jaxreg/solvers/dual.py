@@ -66,6 +66,11 @@ class _Root(NamedTuple):
         untied, _, (plain, shifted) = self.factors
         return untied.preconditioner.unwhiten(self._untie(white, shifted, plain))
 
+    def solve(self, gradient: Theta) -> Theta:
+        """Both at once, by Woodbury's identity, at half the cost."""
+        (preconditioner, *_), _, (plain, _) = self.factors
+        return preconditioner.unwhiten(self._untie(preconditioner.whiten(gradient), plain, plain))
+
     def _untie(self, values: Theta, first: Array, second: Array) -> Theta:
         preconditioner, roots = self.factors.untied.preconditioner, self.factors.roots
         is_tied = np.arange(len(values))[:, None] >= (preconditioner.mean is not None)
@@ -92,7 +97,7 @@ def solve_dual(
 ) -> tuple[Standardisation, Outcome]:
     """The scaling that scales the columns by the ridge, and the outcome in that scaling."""
     scaling, rows = rescale(scaling, rows, _scale(problem, rows))
-    block, start, tol = rows.whole(), start / scaling.factor[:, None], problem.tol
+    block, start, tol = rows.in_one_block(), start / scaling.factor[:, None], problem.tol
     objective = Objective(block, problem.ridge * scaling.factor**2, problem.family)
     products = block.row_products()
     rounding = _rounding(block, products)
@@ -137,13 +142,12 @@ def _rounding(block: Block, products: Float[Array, "n n"]) -> Float[Array, ""]:
 
 
 def _newton_step(objective: Objective, point: Point, root: _Root, is_exact: Array) -> Theta:
-    white = root.whiten(point.gradient)
-
     def corrected() -> Array:
         product = partial(objective.hessian_times, point.theta)
-        return solve_whitened(product, root, white, _INEXACT_RTOL)[0]
+        white = solve_whitened(product, root, root.whiten(point.gradient), _INEXACT_RTOL)[0]
+        return root.unwhiten(white)
 
-    return -root.unwhiten(when(~is_exact, corrected, white))
+    return -when(~is_exact, corrected, root.solve(point.gradient))
 
 
 def _scale(problem: Problem, rows: Dense) -> Float[Array, " d"]:

@@ -53,7 +53,7 @@ def unless_it_fails(
 ) -> T:
     """The fallback for a direct call, which compiles the second program only if it is needed."""
     result = attempt()
-    return otherwise() if np.asarray(status_of(result)).any() else result
+    return otherwise() if np.count_nonzero(np.asarray(status_of(result))) else result
 
 
 def with_failures_redone(

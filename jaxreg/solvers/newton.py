@@ -94,7 +94,7 @@ def bare_newton(
     """Newton's steps from `start`, which is the fit with no features if `from_null`."""
     block, family, k = objective.rows, objective.family, start.shape[1]
     assert isinstance(block, Block)
-    Z = block.by_columns() if len(block.Z) <= _MAX_ROWS_BY_COLUMNS else block
+    Z = block if xp.is_jax(start) and len(block.Z) > _MAX_ROWS_BY_COLUMNS else block.by_columns()
     terms, ridge = _Terms(Z, block, family), objective.ridge.repeat(k)
     of_ridge = xp.diag(ridge)
 

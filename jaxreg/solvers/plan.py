@@ -48,7 +48,7 @@ def choose(problem: "Problem") -> Plan:
     is_large, is_matrix_free = n * d > 200_000, _is_matrix_free(problem)
     sample = -(-max(n // 16, 25 * d, 2000) // HESSIAN_RUN) * HESSIAN_RUN
     return Plan(
-        method=_method(problem, is_large, is_matrix_free),
+        method=_method(problem, is_matrix_free),
         is_matrix_free=is_matrix_free,
         is_rough=is_large and problem.y.dtype == np.float64,
         is_refined=n * d <= 2_500,
@@ -78,19 +78,20 @@ def choose_for_stream(problem: "Problem", sample_rows: int) -> Plan:
     )
 
 
-def _method(problem: "Problem", is_large: bool, is_matrix_free: bool) -> Method:
+def _method(problem: "Problem", is_matrix_free: bool) -> Method:
     d, k = problem.shape
     if problem.l1 is not None:
         return "lasso"
     if _is_wide(problem):
-        n, p = problem.X.shape
-        return "dual" if k == 1 else "row_space" if p >= 4 * n else "matrix_free"
+        return "dual" if k == 1 else "row_space"
     if is_matrix_free:
         return "matrix_free"
     if problem.family.has_constant_curvature:
         return "least_squares"
     # With so few parameters, a new Hessian at every step costs less than the steps that it saves.
-    return "newton" if k <= 5 and d * k <= 64 and not is_large else "lbfgs"
+    # NumPy's calls make L-BFGS's many steps dearer, so there that holds for more rows.
+    is_small = problem.num_rows * d <= (200_000 if xp.is_jax(problem.y) else 500_000)
+    return "newton" if k <= 5 and d * k <= 64 and is_small else "lbfgs"
 
 
 def _is_wide(problem: "Problem") -> bool:

@@ -77,11 +77,13 @@ def refine(
 
 def _unrounded_rows(problem: Problem, rows: Dense, unit: Array) -> tuple[Rows, Float[Array, ""]]:
     """The rows, uncentred and scaled by powers of two alone; and their total weight."""
-    y, weights = problem.y, xp.ones_like(unit)
+    y, offset, weights = problem.y, problem.offset, xp.ones_like(unit)
     if problem.weights is not None:
         y, weights = xp.where(problem.weights > 0, y, 0), problem.weights
+    if offset is not None:
+        offset = xp.where(y[:, None] == 0, 0, offset) / unit  # It is only y's last digits.
     weights = weights / power_of_two(weights.max())
-    raw = replace(rows, y=y / unit, weights=weights, centre=None)
+    raw = replace(rows, y=y / unit, offset=offset, weights=weights, centre=None)
     return raw.cached(), raw.each_weight.sum()
 
 
@@ -93,7 +95,8 @@ def _evaluate(
     def visit(block: Block) -> tuple[DoubleWord, DoubleWord]:
         block = block.written_out()
         fitted = DoubleWord(theta.high.T, theta.low.T).times(block.Z).sum(1)
-        residuals = fitted.plus(exactly(-block.y)).normalised()
+        y = exactly(-block.y) if block.offset is None else DoubleWord(-block.y, block.offset[:, 0])
+        residuals = fitted.plus(y).normalised()
         high, low = residuals.times(block.weights)
         gradient = DoubleWord(high[:, None], low[:, None]).times(block.Z).sum(0)
         return gradient, exactly(xp.stack([dot(high, residuals.high), dot(high, high)]))

@@ -3,7 +3,7 @@
 from functools import partial
 
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from jaxreg.backend import xp
 from jaxreg.backend.control import vmap
@@ -23,14 +23,14 @@ def find_separating(
         _guesses(objective, theta, step, mean if intercept else None),
     )
 
-    def judge(block: Block, absolute: Block, direction: Array) -> Bool[Array, "2"]:
+    def judge(block: Block, absolute: Block, direction: Array) -> Array:
         margins = family.margins(block.times(direction), block.y)
         terms = absolute.times(abs(direction)).max(1, keepdims=True)
         counts, rounding = block.weights[:, None] > 0, _TIE[theta.dtype] * terms
         harmed, helped = ~(margins >= -rounding), margins > 100 * rounding
         return xp.stack([(counts & harmed).any(), (counts & helped).any()])
 
-    def visit(block: Block) -> Bool[Array, "guesses 2"]:
+    def visit(block: Block) -> Array:
         return vmap(partial(judge, block, block.absolute()))(guesses)
 
     harms, helps = objective.rows.reduce(visit, xp.logical_or).T

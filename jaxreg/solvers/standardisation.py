@@ -78,13 +78,14 @@ def standardise_rows(problem: Problem, matrix_free: bool = False) -> tuple[Stand
     counts = None if problem.weights is None else problem.weights > 0
     level, unit, y = xp.zeros(k, y), xp.ones((), y), _only(counts, y, 0)
 
-    if offset is not None:
-        base = _nearest_zero(offset, counts) if problem.intercept else xp.zeros_like(offset[0])
-        offset, level = _only(counts, offset - base[None], 0), -problem.family.contract(base)
     if problem.family.has_identity_link:
         base = _nearest_zero(y[:, None], counts) if problem.intercept else xp.zeros_like(level)
-        unit = power_of_two(xp.maximum(y.max(), -y.min()))
-        y, level = _only(counts, y - base, 0) / unit, level + base
+        unit, level = power_of_two(xp.maximum(y.max(), -y.min())), base
+        y = y - base if offset is None else (y - base) - offset[:, 0]
+        y, offset = _only(counts, y, 0) / unit, None
+    elif offset is not None:
+        base = _nearest_zero(offset, counts) if problem.intercept else xp.zeros_like(offset[0])
+        offset, level = _only(counts, offset - base[None], 0), -problem.family.contract(base)
 
     in_use = rows_in_use(stored(X), problem.weights)
     matrix_free |= d > MAX_HESSIAN_SIZE

@@ -12,7 +12,7 @@ from jaxreg.backend.control import NO, YES, count, when, while_loop
 from jaxreg.design.block import Block
 from jaxreg.precision import epsilon
 from jaxreg.solvers.conjugate import solve_whitened, standard_normal
-from jaxreg.solvers.convergence import estimate_error, move_if, verdict
+from jaxreg.solvers.convergence import Error, estimate_error, move_if, verdict
 from jaxreg.solvers.lasso.penalty import Penalised, Trial, least_penalised, least_slope
 from jaxreg.solvers.lasso.ties import curvature_along
 from jaxreg.solvers.objective import Objective, Point
@@ -41,8 +41,6 @@ class OrthantNewton(NamedTuple):
     spreads: Float[Array, " d"] | None
     tol: Array
     limit: Array
-    # Whether to look for nearly collinear columns, which the diagonal hides.
-    probes: bool
 
     def run(self, start: Point) -> tuple[Outcome, Point]:
         """The outcome, whose loss includes the L1 penalty, and the smooth part at its theta."""
@@ -62,7 +60,8 @@ class OrthantNewton(NamedTuple):
         curvature = diagonal_curvature(objective, theta)
         slope = least_slope(theta, point.gradient, lasso)
         residual = _relative_size(slope, point, curvature)
-        is_stationary = residual <= xp.maximum(1e-4 * tol, 4 * eps)
+        negligible = xp.maximum(1e-4 * tol, 4 * eps)
+        is_stationary = residual <= negligible
 
         # The penalty is linear as long as no entry leaves its side of zero.
         side = xp.where(lasso > 0, xp.sign(xp.where(theta == 0, -slope, theta)), 0)
@@ -76,16 +75,13 @@ class OrthantNewton(NamedTuple):
 
         error = estimate_error(curvature, point, 3 * step, self.intercept, self.spreads)
         is_near = is_stationary & solved & error.is_settled(tol)
-        if self.probes:
-            margin = (abs(point.gradient) - lasso) * curvature.deviations[:, None]
-            may_move = (theta != 0) | (margin > -8 * eps * _size(point, curvature))
-            probe = partial(
-                model.inflation,
-                may_move & (curvature.deviations > 0)[:, None],
-                partial(curvature_along, objective, theta),
-            )
-            excess = when(is_near, probe, xp.ones_like(tol))
-            error = error._replace(rounding=excess * error.rounding)
+        # The diagonal hides flat directions, along which a slight slope or rounding goes far.
+        scale = curvature.deviations[:, None]
+        margin = (abs(point.gradient) - lasso) * scale / _size(point, curvature)
+        may_move = ((theta != 0) | (margin > -2 * negligible)) & (scale > 0)
+        probe = partial(model.inflation, may_move, objective, theta)
+        inflation = when(is_near, probe, xp.ones_like(tol))
+        error = Error(xp.maximum(error.distance, inflation * residual), inflation * error.rounding)
         at_rest, converged = verdict(error, tol, is_near, move_if(is_near, objective, theta, step))
 
         def along(length: Array) -> Theta:
@@ -113,7 +109,7 @@ class _Model(NamedTuple):
     damping: Float[Array, ""]
     slope: Theta
 
-    def inflation(self, free: Array, curvature_along: Callable[[Theta], Array]) -> Float[Array, ""]:
+    def inflation(self, free: Array, objective: Objective, theta: Theta) -> Float[Array, ""]:
         """About how many times the free columns' ties magnify rounding. Exact ties do no harm.
 
         For a random r and x = (H + damping)⁻¹ r, x'Hx estimates the trace of H's pseudo-inverse. A
@@ -130,11 +126,12 @@ class _Model(NamedTuple):
 
         def of_flattest() -> Array:
             flattest = solve(x / xp.norm(x))
-            curvature = curvature_along(root.unwhiten(flattest / xp.norm(flattest)))
-            return xp.where(curvature > rank_cutoff(x) ** 2, 1 / curvature, 0)
+            flattest = root.unwhiten(flattest / xp.norm(flattest))
+            curvature = curvature_along(objective, theta, flattest)
+            return xp.where(curvature <= rank_cutoff(x) ** 2, 0, 1 / curvature)
 
         x = solve(probe)
-        trace = curvature_along(root.unwhiten(x))
+        trace = curvature_along(objective, theta, root.unwhiten(x))
         trace = trace + when(damping * xp.norm(x) > 0.01, of_flattest, xp.zeros_like(trace))
         return xp.maximum(trace / (xp.norm(probe) + 1), 1)
 

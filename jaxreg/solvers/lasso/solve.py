@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
 from jaxtyping import Array, Float
 
 from jaxreg.backend import xp
@@ -66,10 +65,7 @@ class Lasso(NamedTuple):
             # This method cannot tell when unpenalised columns separate the classes.
             is_safe = problem.is_penalised.all() | (not problem.family.can_separate)
             limit = problem.limit(_ORTHANT_STEPS, is_safe if vetted is None else vetted)
-            probes = vetted is not None or ridge.dtype == np.float32
-            method = OrthantNewton(
-                penalised, problem.intercept, self.spreads, problem.tol, limit, probes
-            )
+            method = OrthantNewton(penalised, problem.intercept, self.spreads, problem.tol, limit)
             outcome, point = method.run(memory.anchor.point)
             return outcome, Memory.at(point, len(memory.x))
 

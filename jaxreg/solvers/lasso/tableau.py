@@ -67,8 +67,12 @@ class _Pivot(NamedTuple):
         return _Pivot(is_pivot, row, xp.where(wanted, row / pivot, 0))
 
     def apply(self, tableau: Tableau, diagonal: Vector) -> Tableau:
+        if not (xp.is_jax(diagonal) or self.is_pivot.any()):
+            return tableau
         kept = 1 - self.is_pivot.astype(diagonal.dtype)
-        matrix = tableau.matrix * kept[:, None] * kept[None] - self.left[:, None] * self.right[None]
+        matrix = tableau.matrix * kept[:, None]
+        matrix *= kept[None]
+        matrix -= self.left[:, None] * self.right[None]
         after = Tableau(matrix, tableau.swept ^ self.is_pivot, tableau.inflation)
         inflation = xp.maximum(tableau.inflation, matmul(after.variances(), diagonal))
         return after._replace(inflation=inflation)

@@ -27,7 +27,7 @@ def doubtful_entries(
     exists = movable & ~tableau.swept & (diagonal > 0)
     norms = xp.sqrt(xp.where(diagonal > 0, diagonal, 1))
     own = xp.diagonal(tableau.matrix) / norms**2
-    excess = xp.where(x == 0, abs(gradient) - lasso, 0) / norms + noise / 2
+    excess = xp.where(x == 0, abs(gradient) - lasso, 0) / norms + 2 * noise
     largest = xp.where(lasso > 0, norms * abs(x), 0).max()
     return xp.logical_and(exists & (own < 0.01), excess > tol * largest * xp.maximum(own, 0))
 
@@ -37,7 +37,8 @@ def are_ties(
 ) -> Bool[Array, ""]:
     """Whether the loss is flat along a random blend of these entries' steps.
 
-    The rows can show a curvature that is far below the rounding of their Gram matrix.
+    The rows can show a curvature that is far below the rounding of their Gram matrix. It is taken
+    at zero, where no row has lost its own by being well predicted.
     """
 
     def is_flat() -> Array:
@@ -50,7 +51,7 @@ def are_ties(
         slope = model.take(objective.hessian_times(model.origin, model.put(part, zeros)))
         slope = matmul(tableau.matrix, xp.where(tableau.swept, slope, 0))
         part = part + xp.where(tableau.swept, slope, 0)
-        curvature = curvature_along(objective, model.origin, model.put(part, zeros))
+        curvature = curvature_along(objective, zeros, model.put(part, zeros))
         return curvature <= rank_cutoff(part) ** 2 * matmul(diagonal, part**2)
 
     return when(doubtful.any(), is_flat, YES)
