@@ -1,59 +1,71 @@
-"""Self-contained workloads, which bring their own data, peers and measure of accuracy.
+"""What a row of the report is made of: data, jaxreg's call, its peers' calls and a judge."""
 
-A module of them defines a `Suite`, and `SUITES` in `__main__.py` lists it.
-"""
-
-from collections.abc import Iterable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, ClassVar
 
-from benchmarks import report, timing
+import numpy as np
+
+from benchmarks import report
 from benchmarks.data import DataOptions
-from benchmarks.measure import say_round
+from benchmarks.measure import Comparison, Peer, Solve
+from benchmarks.problem import Accuracy
+from benchmarks.timing import Call
+from benchmarks.tuning import Cache, Judge
 
-Cells = dict[str, str]
+__all__ = ["Call", "Contest", "Judge", "Peer", "Place", "Solve"]
+
+# Leaves NumPy's arrays as they are for a first call, and makes JAX's of them for compiled calls.
+Place = Callable[[Any], Any]
 
 
-class Contest(Protocol):
-    @property
-    def goal(self) -> float:
-        """The target for the fastest peer's time divided by jaxreg's."""
+@dataclass(frozen=True, kw_only=True)
+class Contest(ABC):
+    """A workload. It and its peers are pickled, and so hold no lambdas.
 
+    The targets are for the fastest peer's time divided by jaxreg's.
+    """
+
+    required: float = 1
+    goal: float | None = 2
+    """For a first call, or None if it has no row among those."""
+    compiled_goal: float | None = None
+    """Likewise for compiled calls."""
+    is_headline: bool = False
+
+    table: ClassVar[str] = report.FIRST_CALLS
+    shown: ClassVar[str] = "gap"
+    """The accuracy to report: "gap", "error", or the "difference" between the two answers."""
+    patience: ClassVar[float] = 60
+    """The seconds after which the search for a tolerance gives a peer up."""
+    max_rounds: ClassVar[int | None] = None
+
+    @abstractmethod
     def describe(self, options: DataOptions) -> str: ...
 
-    def run(self, options: DataOptions, rounds: int) -> Iterable[Cells]:
-        """Rows of the suite's table. `cells` gives the usual columns, and a row may add others."""
+    @abstractmethod
+    def draw(self, options: DataOptions) -> Any:
+        """The data, which each process reads from a file."""
 
+    @abstractmethod
+    def ours(self, data: Any, place: Place) -> Call:
+        """jaxreg as a user calls it: default options, input checks included."""
 
-@dataclass(frozen=True)
-class Suite:
-    """Contests by name, which share a table and the legend beneath it."""
+    @abstractmethod
+    def peers(self, data: Any) -> Sequence[Peer]:
+        """The likeliest winner first, so that the search can give up early on the others."""
 
-    title: str
-    contests: Mapping[str, Contest]
-    legend: str
+    def judge(self, data: Any, ours: Any) -> Judge:
+        """Given jaxreg's answer. By default the peers are taken to be exact, and it is compared."""
+        return lambda answer: Accuracy(0, np.abs(ours - answer).max() / np.abs(answer).max())
 
-    def markdown(self, rows: list[Cells]) -> str:
-        return report.section(self.title, rows, self.legend)
-
-
-def race(calls: Mapping[str, timing.Call], rounds: int) -> dict[str, float]:
-    """Each call's median time over interleaved rounds. A call must wait for its result."""
-    return timing.interleave(calls, rounds, say_round)
-
-
-def cells(
-    label: str, seconds: Mapping[str, float], goal: float, first_call: float, accuracy: str
-) -> Cells:
-    """The usual columns. `seconds` holds the time of "jaxreg", and of each peer by its name."""
-    peer = min(seconds.keys() - {"jaxreg"}, key=seconds.__getitem__)
-    return {
-        "Workload": label,
-        "jaxreg": report.duration(seconds["jaxreg"]),
-        "Fastest peer": peer,
-        "Its time": report.duration(seconds[peer]),
-        "Ratio": f"{seconds[peer] / seconds['jaxreg']:.1f}",
-        "Goal": f"{goal:g}",
-        "First call": report.duration(first_call),
-        "Accuracy: jaxreg, peer": accuracy,
-    }
+    def run(
+        self, options: DataOptions, rounds: int, cache: Cache | None = None, compiled: bool = False
+    ) -> list[report.Cells]:
+        """Its rows of the table of first calls, or of compiled calls."""
+        label = self.describe(options)
+        with Comparison(self, self.draw(options), compiled) as comparison:
+            comparison.tune(cache or Cache(), label)
+            result = comparison.race(min(rounds, self.max_rounds or rounds))
+        return [report.cells(self, label, result, compiled)]

@@ -11,7 +11,7 @@ from statsmodels.datasets import fair, randhie
 
 from benchmarks.problem import Model, Problem
 
-FACTORS, LEVELS = 5, 20
+LEVELS = 20
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class DataOptions:
 
     seed: int = 0
     scale: float = 1.0
-    """Multiplies the number of rows or, for a batch, the number of fits."""
+    """Multiplies the number of rows or, for a batch, the number of fits. Small data stay."""
     signal: float = 2.0
     """The standard deviation of the true linear predictor."""
     balance: float | None = None
@@ -41,27 +41,32 @@ class Simulation:
     fits: int | None = None
     columns: Literal["standardised", "unscaled", "one-hot", "float32"] = "standardised"
     balance: float | None = field(default=None, kw_only=True)
+    factors: int = field(default=5, kw_only=True)
+    """How many the features share. The fewer, the more correlated the features are."""
+    support: int | None = field(default=None, kw_only=True)
+    """How many features have an effect, if not all."""
 
     def shape(self, options: DataOptions) -> tuple[int, ...]:
         if self.fits is None:
-            return max(
-                round(self.rows * options.scale), min(self.rows, 2 * self.features)
-            ), self.features
+            # Fewer rows than this could be separated.
+            fewest = min(self.rows, max(1000, 20 * self.features))
+            return max(round(self.rows * options.scale), fewest), self.features
         return max(round(self.fits * options.scale), 1), self.rows, self.features
 
     def describe(self, options: DataOptions) -> str:
         *fits, n, p = self.shape(options)
-        parts = ["".join(f"{count:,} fits of " for count in fits) + f"{n:,} x {p}"]
+        parts = ["".join(f"{count:,} fits of " for count in fits) + f"{n:,} x {p:,}"]
         parts += [f"{self.classes} classes"] if self.classes > 2 else []
         parts += [self.columns] if self.columns != "standardised" else []
         parts += [f"{self.balance:.1%} positive"] if self.balance else []
+        parts += [f"{self.support} effects"] if self.support else []
         parts += [f"l2 {self.l2:g}"] if self.l2 else []
         return ", ".join(parts)
 
     def draw(self, options: DataOptions) -> Problem:
         rng = np.random.default_rng(options.seed)
         *fits, n, p = shape = self.shape(options)
-        X = rng.normal(size=(*fits, n, FACTORS)) @ rng.normal(size=(*fits, FACTORS, p))
+        X = rng.normal(size=(*fits, n, self.factors)) @ rng.normal(size=(*fits, self.factors, p))
         X += rng.normal(size=shape)
         X -= X.mean(-2, keepdims=True)
         X /= X.std(-2, keepdims=True)
@@ -69,7 +74,9 @@ class Simulation:
             X = _dummies(rng, n, p)
 
         columns = self.classes if self.classes > 2 else 1
-        z = X @ rng.normal(size=(*fits, p, columns))
+        coef = rng.normal(size=(*fits, p, columns))
+        coef[..., self.support or p :, :] = 0
+        z = X @ coef
         z = options.signal * (z - z.mean(-2, keepdims=True)) / z.std(-2, keepdims=True)
         if self.model == "linear":
             y = z[..., 0] + rng.normal(size=(*fits, n))

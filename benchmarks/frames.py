@@ -1,10 +1,13 @@
-"""From a data frame to a printed report, beside statsmodels: in one process, and as a script."""
+"""From a data frame to printed reports, beside statsmodels: in one process, and as a script.
+
+Each side fits and renders its summary as text. jaxreg's logistic summary also classifies the rows.
+"""
 
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,25 +18,13 @@ import pandas as pd
 import statsmodels.formula
 import statsmodels.formula.api as smf
 
-from benchmarks import report, timing
-from benchmarks.contest import Suite
+from benchmarks.contest import Call, Contest, Peer, Place, Solve
 from benchmarks.data import DataOptions
-from jaxreg import formula
 
-PREDICTORS = "age + income + household + gender + region"
-# The response, jaxreg's function, statsmodels' function and the arguments of its `fit`.
-MODELS: dict[str, tuple[str, str, str, dict[str, Any]]] = {
-    "Linear": ("minutes", "linear", "ols", {}),
-    "Logistic": ("drives", "logistic", "logit", {"disp": 0}),
-}
-
-LEGEND = f"""\
-The frames are a simulated survey, and the formulas' predictors are `{PREDICTORS}`.
-In one process, statsmodels has the faster of its two formula engines.
-Each side fits and renders its summary as text; jaxreg's logistic summary also classifies the rows.
-A script is a new process that imports, reads a CSV file, fits and prints. "Cached" runs it again
-with `JAX_COMPILATION_CACHE_DIR` set. Difference is the largest between the two sides' estimates,
-in standard errors."""
+PREDICTORS = ["age", "income", "household", "gender", "region"]
+FURTHER_TERMS = ["I(age**2)", "age:gender", "household:region"]
+# The response, statsmodels' function and the arguments of its `fit`.
+MODELS = {"linear": ("minutes", "ols", {}), "logistic": ("drives", "logit", {"disp": 0})}
 
 
 def simulate_survey(rows: int, seed: int) -> pd.DataFrame:
@@ -55,95 +46,96 @@ def simulate_survey(rows: int, seed: int) -> pd.DataFrame:
     )
 
 
-def _fit_ours(model: str, frame: pd.DataFrame) -> Any:
-    response, function, _, _ = MODELS[model]
-    return getattr(formula, function)(f"{response} ~ {PREDICTORS}", frame)
+@dataclass(frozen=True)
+class Formulas(Contest):
+    """Formulas of the first few terms. An answer is their estimates."""
+
+    model: str
+    rows: int
+    widths: Sequence[int] = (len(PREDICTORS),)
+
+    shown = "difference"
+
+    def formulas(self) -> list[str]:
+        response, terms = MODELS[self.model][0], PREDICTORS + FURTHER_TERMS
+        return [f"{response} ~ {' + '.join(terms[:width])}" for width in self.widths]
+
+    def size(self, options: DataOptions) -> int:
+        return max(round(self.rows * options.scale), min(self.rows, 500))
+
+    def describe(self, options: DataOptions) -> str:
+        what = f"A {self.model} formula and its report"
+        if len(self.widths) > 1:
+            what = f"{len(self.widths)} {self.model} formulas of different widths, with reports"
+        return f"{what}, {self.size(options):,} rows"
+
+    def draw(self, options: DataOptions) -> pd.DataFrame:
+        return simulate_survey(self.size(options), options.seed)
+
+    def ours(self, frame: pd.DataFrame, place: Place) -> Call:
+        from jaxreg import formula
+
+        def fit_and_report() -> Call:
+            models = [getattr(formula, self.model)(text, frame) for text in self.formulas()]
+            for model in models:
+                str(model.summary())
+            return lambda: _in_order([m.coefficients().set_index("term").estimate for m in models])
+
+        return fit_and_report
+
+    def peers(self, data: Any) -> Sequence[Peer]:
+        return [
+            Peer(f"statsmodels with {name}", partial(self._theirs, name), False, ["all threads"])
+            for name in ("formulaic", "patsy")
+        ]
+
+    def _theirs(self, engine: str, frame: pd.DataFrame) -> Solve:
+        _, function, options = MODELS[self.model]
+
+        def fit_and_report(_: float) -> Call:
+            statsmodels.formula.options.formula_engine = engine
+            fits = [getattr(smf, function)(text, frame).fit(**options) for text in self.formulas()]
+            for fit in fits:
+                str(fit.summary())
+            return lambda: _in_order([fit.params for fit in fits])
+
+        return fit_and_report
 
 
-def _fit_theirs(model: str, frame: pd.DataFrame, engine: str = "patsy") -> Any:
-    response, _, function, options = MODELS[model]
-    statsmodels.formula.options.formula_engine = engine
-    try:
-        return getattr(smf, function)(f"{response} ~ {PREDICTORS}", frame).fit(**options)
-    finally:
-        statsmodels.formula.options.formula_engine = "patsy"
-
-
-def _in_process(model: str, frame: pd.DataFrame) -> dict[str, timing.Call]:
-    return {
-        "jaxreg": lambda: str(_fit_ours(model, frame).summary()),
-        "patsy": lambda: str(_fit_theirs(model, frame).summary()),
-        "formulaic": lambda: str(_fit_theirs(model, frame, "formulaic").summary()),
-    }
-
-
-def _as_scripts(model: str, frame: pd.DataFrame, folder: Path) -> dict[str, timing.Call]:
-    response, ours, theirs, options = MODELS[model]
-    frame.to_csv(folder / "survey.csv", index=False)
-    arguments = f"'{response} ~ {PREDICTORS}', pandas.read_csv('survey.csv')"
-    cold = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
-    cached = cold | {
-        "JAX_COMPILATION_CACHE_DIR": str(folder),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-
-    def script(imports: str, fit: str, environment: dict[str, str]) -> timing.Call:
-        command = [sys.executable, "-c", f"import pandas; {imports}; print({fit}.summary())"]
-        return partial(
-            subprocess.run, command, cwd=folder, env=environment, check=True, capture_output=True
-        )
-
-    our_script = partial(script, "from jaxreg import formula", f"formula.{ours}({arguments})")
-    their_fit = f"smf.{theirs}({arguments}).fit(**{options})"
-    return {
-        "jaxreg": our_script(cold),
-        "cached": our_script(cached),
-        "patsy": script("import statsmodels.formula.api as smf", their_fit, cold),
-    }
+def _in_order(estimates: list[Any]) -> np.ndarray:
+    """By size, as the libraries differ in how they order and spell their terms."""
+    return np.concatenate([np.sort(values) for values in estimates])
 
 
 @dataclass(frozen=True)
-class FrameWorkload:
-    title: str
-    rows: int
-    goal: float
-    """The target for statsmodels' time divided by jaxreg's."""
-    is_script: bool = False
+class Script(Formulas):
+    """A new interpreter that imports, reads a CSV file, fits and prints."""
 
     def describe(self, options: DataOptions) -> str:
-        return f"{self.title}, {round(self.rows * options.scale):,} rows"
+        return f"A whole {self.model} script: import, read {self.size(options):,} rows, fit, print"
 
-    def run(self, options: DataOptions, rounds: int) -> Iterator[dict[str, str]]:
-        """The cells of a row of the table, for each model."""
-        frame = simulate_survey(round(self.rows * options.scale), options.seed)
-        for model in MODELS:
-            with tempfile.TemporaryDirectory() as folder:
-                calls = _in_process(model, frame)
-                if self.is_script:
-                    calls = _as_scripts(model, frame, Path(folder))
-                first = {name: timing.once(call) for name, call in calls.items()}
-                seconds = timing.interleave(calls, rounds, lambda *_: None)
-            engine = min({"patsy", "formulaic"} & seconds.keys(), key=seconds.__getitem__)
-            ours = _fit_ours(model, frame).coefficients().set_index("term")
-            difference = (ours.estimate - _fit_theirs(model, frame, engine).params) / ours.std_error
-            yield {
-                "Workload": f"{self.describe(options)}, {model.lower()}",
-                "jaxreg": report.duration(seconds["jaxreg"]),
-                "statsmodels": f"{report.duration(seconds[engine])} ({engine})",
-                "Ratio": f"{seconds[engine] / seconds['jaxreg']:.2g}",
-                "Goal": f"{self.goal:.2g}",
-                "First call": "" if self.is_script else report.duration(first["jaxreg"]),
-                "Cached": report.duration(seconds["cached"]) if self.is_script else "",
-                "Difference": f"{difference.abs().max(skipna=False):.0e}",
-            }
+    def ours(self, frame: pd.DataFrame, place: Place) -> Call:
+        fit = f"formula.{self.model}({self._arguments(frame)})"
+        return partial(_run, "from jaxreg import formula", fit, super().ours(frame, place))
+
+    def peers(self, data: Any) -> Sequence[Peer]:
+        return [Peer("statsmodels", self._their_script, False, ["all threads"])]
+
+    def _their_script(self, frame: pd.DataFrame) -> Solve:
+        _, function, options = MODELS[self.model]
+        fit = f"smf.{function}({self._arguments(frame)}).fit(**{options})"
+        again = partial(self._theirs("patsy", frame), 1.0)
+        return lambda _: _run("import statsmodels.formula.api as smf", fit, again)
+
+    def _arguments(self, frame: pd.DataFrame) -> str:
+        frame.to_csv(file := Path(tempfile.mkdtemp(), "survey.csv"), index=False)
+        return f"{self.formulas()[0]!r}, pandas.read_csv({str(file)!r})"
 
 
-SUITE = Suite(
-    "Formulas and scripts",
-    {
-        "formula": FrameWorkload("Formula and summary", 500, goal=2),
-        "formula_tall": FrameWorkload("Formula and summary", 1_000_000, goal=5),
-        "script": FrameWorkload("Whole script", 500, goal=1 / 1.5, is_script=True),
-    },
-    LEGEND,
-)
+def _run(imports: str, fit: str, again: Call) -> Call:
+    """Run the script. Its answer comes from making the same fit again, in this process."""
+    command = [sys.executable, "-c", f"import pandas; {imports}; print({fit}.summary())"]
+    cold = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+    root = Path(__file__).parents[1]
+    subprocess.run(command, cwd=root, env=cold, check=True, stdout=subprocess.DEVNULL)
+    return lambda: again()()

@@ -1,66 +1,56 @@
 """Time and memory at ten times the usual rows, where they should be at most ten times as much."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
-import jax
 import numpy as np
 
-from benchmarks import report, timing
-from benchmarks.contest import Cells, Suite, race
+from benchmarks import report
+from benchmarks.contest import Call, Contest, Judge, Peer, Place, Solve
 from benchmarks.data import DataOptions, draw_labels
-from benchmarks.workloads import WORKLOADS, public_fitter
-from jaxreg.models.arrays import aligned_zeros
+from benchmarks.fits import Fit, public_fitter
+from benchmarks.problem import Accuracy, Problem
 
 FACTOR = 10
-LEGEND = """\
-The larger data repeat the usual features with random signs, and have responses of their own.
-Memory is the growth of the resident set during a call."""
+
+Data = tuple[Problem, DataOptions]
 
 
 @dataclass(frozen=True)
-class Growth:
-    workload: str
-    goal: float = 1
+class Growth(Contest):
+    """The larger data repeat the usual features with random signs, and have their own responses."""
+
+    usual: Fit
+
+    table, shown, max_rounds = report.GROWTH, "", 1
 
     def describe(self, options: DataOptions) -> str:
-        workload = WORKLOADS[self.workload]
-        return f"{workload.title}, {workload.data.describe(options)}"
+        return f"{self.usual.describe(options)}, with {FACTOR} times the rows"
 
-    def run(self, options: DataOptions, rounds: int) -> Iterator[Cells]:
-        problem = WORKLOADS[self.workload].data.draw(options)
-        fitter, rng = public_fitter(problem), np.random.default_rng(options.seed)
-        n, p = problem.X.shape
-        X = aligned_zeros((FACTOR * n, p))
-        for part in np.split(X, FACTOR):
-            np.multiply(problem.X, rng.choice([-1.0, 1.0], (n, 1)), out=part)
-        z = X @ rng.normal(size=(p, problem.columns))
-        z *= options.signal / z.std(0)
-        is_linear = problem.model == "linear"
-        y = z[:, 0] + rng.normal(size=len(z)) if is_linear else draw_labels(rng, z, options.balance)
+    def draw(self, options: DataOptions) -> Data:
+        return self.usual.draw(options), options
 
-        with jax.enable_x64(True):
-            calls = {
-                name: partial(lambda *data: timing.wait_for(fitter(*data)), *jax.device_put(data))
-                for name, data in {"usual": (X[:n], y[:n]), "larger": (X, y)}.items()
-            }
-            for call in calls.values():
-                call()
-            memory = [timing.peak_memory(call) / 1e6 for call in calls.values()]
-            usual, larger = race(calls, rounds).values()
-        yield {
-            "Workload": self.describe(options),
-            "Time": report.duration(usual),
-            f"At {FACTOR} times the rows": report.duration(larger),
-            "Growth": f"{larger / usual:.1f}",
-            "Memory: usual, larger": "{:.0f} MB, {:.0f} MB".format(*memory),
-            "Larger X": f"{X.nbytes / 1e6:.0f} MB",
-        }
+    def ours(self, data: Data, place: Place) -> Call:
+        return partial(_repeated(FACTOR, data), 1.0)
+
+    def peers(self, data: Any) -> Sequence[Peer]:
+        name = f"jaxreg on the usual rows, times {FACTOR}"
+        return [Peer(name, partial(_repeated, 1), False, ["all threads"], scale=FACTOR)]
+
+    def judge(self, data: Data, ours: Any) -> Judge:
+        return lambda _: Accuracy(0, 0)  # A fit that jaxreg cannot certify raises an error.
 
 
-SUITE = Suite(
-    "Ten times the rows",
-    {f"{name}_growth": Growth(name) for name in ("tall", "softmax", "ols")},
-    LEGEND,
-)
+def _repeated(times: int, data: Data) -> Solve:
+    problem, options = data
+    (n, p), rng = problem.X.shape, np.random.default_rng(options.seed)
+    coef, X = rng.normal(size=(p, problem.columns)), np.empty((times * n, p))
+    for part in np.split(X, times):
+        np.multiply(problem.X, rng.choice([-1.0, 1.0], (n, 1)), out=part)
+    z = X @ coef
+    z *= options.signal / z.std(0)
+    is_linear = problem.model == "linear"
+    y = z[:, 0] + rng.normal(size=len(z)) if is_linear else draw_labels(rng, z, options.balance)
+    return lambda _: public_fitter(problem)(X, y).coef

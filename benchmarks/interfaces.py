@@ -1,12 +1,14 @@
-"""Everything around a fit: prediction, inference, metrics, derivatives and the estimators."""
+"""Everything around a fit: prediction, inference, metrics, derivatives and the estimators.
 
-from collections.abc import Callable, Iterator
+A case maps the data to the timed call. A prediction's fit is made beforehand, in the same process.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import statsmodels.api as sm
@@ -14,171 +16,174 @@ from sklearn import linear_model
 from sklearn import metrics as their_metrics
 
 import jaxreg
-import jaxreg.sklearn
-from benchmarks import timing
-from benchmarks.contest import Cells, Suite, cells, race
+from benchmarks.contest import Call, Contest, Peer, Place, Solve
 from benchmarks.data import DataOptions, Simulation
 from benchmarks.newton import bare_newton
-from benchmarks.problem import Problem
+from benchmarks.problem import Model, Problem
 from jaxreg import metrics
 
-SIZES = [(700, 9), (250_000, 30)]
-LEGEND = """\
-Both sides get NumPy arrays. statsmodels, like `infer`, gives standard errors, p-values and
-intervals. Derivatives take JAX arrays, and are of a validation loss by `l2`, beside
-Newton's method written by hand and differentiated through `lax.custom_root`. The accuracy is the
-largest difference between the two answers, relative to the largest of the peer's."""
+SIZES = {"small": (700, 9), "tall": (250_000, 30)}
+NEWTON = "Newton in JAX"
 
-# jaxreg's call and its peers' by name, each of which returns the answer that they should share.
-Calls = dict[str, Callable[[], Any]]
-Case = Callable[[Problem], Calls]
+Case = Callable[[Model, Any, Any], Call]
 
 
-def _predict(problem: Problem) -> Calls:
-    X, y = problem.X, problem.y
-    fit, model = jaxreg.fit_linear(X, y), linear_model.Ridge(0).fit(X, y)
-    return {"jaxreg": partial(jaxreg.predict, fit, X), "scikit-learn": partial(model.predict, X)}
+def _fitter(model: Model) -> Any:
+    return jaxreg.fit_linear if model == "linear" else jaxreg.fit_logistic
 
 
-def _probabilities(problem: Problem) -> Calls:
-    X, y = problem.X, problem.y
-    fit, model = jaxreg.fit_logistic(X, y), _their_classifier(C=np.inf).fit(X, y)
-    return {
-        "jaxreg": partial(jaxreg.predict_proba, fit, X),
-        "scikit-learn": lambda: model.predict_proba(X)[:, 1],
-    }
+def _their_estimator(model: Model, C: float = 1) -> Any:
+    classifier = linear_model.LogisticRegression(C=C, solver="newton-cholesky", tol=1e-5)
+    return linear_model.Ridge(0) if model == "linear" else classifier
 
 
-def _standard_errors(cov: str, problem: Problem, jitted: bool = False) -> Calls:
-    X, y, is_linear = problem.X, problem.y, problem.model == "linear"
+def _our_prediction(model: Model, X: Any, y: Any) -> Call:
+    predict = jaxreg.predict if model == "linear" else jaxreg.predict_proba
+    return partial(predict, _fitter(model)(X, y), X)
+
+
+def _their_prediction(model: Model, X: Any, y: Any) -> Call:
+    fit = _their_estimator(model, np.inf).fit(X, y)
+    return partial(fit.predict, X) if model == "linear" else lambda: fit.predict_proba(X)[:, 1]
+
+
+def _our_errors(cov: str, model: Model, X: Any, y: Any, jitted: bool = False) -> Call:
+    def infer(X: Any, y: Any) -> jaxreg.Inference:
+        return jaxreg.infer(_fitter(model)(X, y), X, y, cov=cov)
+
+    call = jax.jit(infer) if jitted else infer
+    return lambda: call(X, y).se.coef
+
+
+def _their_errors(cov: str, model: Model, X: Any, y: Any) -> Call:
+    """With p-values and intervals, which `infer` gives too."""
     Z = np.asfortranarray(sm.add_constant(X))
-    fitter = jaxreg.fit_linear if is_linear else jaxreg.fit_logistic
-    model, options = (sm.OLS, {"method": "qr"}) if is_linear else (sm.Logit, {"disp": 0})
+    kind, options = (sm.OLS, {"method": "qr"}) if model == "linear" else (sm.Logit, {"disp": 0})
     options |= {"cov_type": "nonrobust" if cov == "classical" else cov}
 
-    def theirs() -> Any:
-        result = model(y, Z, hasconst=True).fit(**options)
+    def infer() -> Any:
+        result = kind(y, Z, hasconst=True).fit(**options)
         return (result.bse, result.pvalues, result.conf_int())[0][1:]
 
-    def ours(X: Any, y: Any) -> jaxreg.Inference:
-        return jaxreg.infer(fitter(X, y), X, y, cov=cov)
-
-    call = jax.jit(ours) if jitted else ours
-    return {"jaxreg": lambda: call(X, y).se.coef, "statsmodels": theirs}
+    return infer
 
 
-def _metric(ours: Callable[..., Any], theirs: Callable[..., Any], problem: Problem) -> Calls:
-    predicted = 1 / (1 + np.exp(-problem.X[:, 0]))
-    if ours in (metrics.accuracy, metrics.f1):
-        predicted = predicted.round()
-    return {
-        "jaxreg": partial(ours, problem.y, predicted),
-        "scikit-learn": partial(theirs, problem.y, predicted),
-    }
+def _metric(library: str, name: str, model: Model, X: Any, y: Any) -> Call:
+    predicted = 1 / (1 + np.exp(-X[:, 0]))
+    predicted = predicted.round() if name in ("accuracy", "f1") else predicted
+    theirs = getattr(their_metrics, name if name == "log_loss" else f"{name}_score")
+    return partial(getattr(metrics, name) if library == "jaxreg" else theirs, y, predicted)
 
 
-def _their_classifier(**options: Any) -> Any:
-    return linear_model.LogisticRegression(solver="newton-cholesky", tol=1e-5, **options)
+def _our_fit(model: Model, X: Any, y: Any) -> Call:
+    from jaxreg.sklearn import LinearRegression, LogisticRegression
+
+    estimator = LinearRegression() if model == "linear" else LogisticRegression()
+    return lambda: estimator.fit(X, y).coef_
 
 
-def _estimator(problem: Problem) -> Calls:
-    models = {"jaxreg": jaxreg.sklearn.LogisticRegression(), "scikit-learn": _their_classifier()}
-    if problem.model == "linear":
-        models = {
-            "jaxreg": jaxreg.sklearn.LinearRegression(),
-            "scikit-learn": linear_model.Ridge(0),
-        }
-    return {name: lambda m=m: m.fit(problem.X, problem.y).coef_ for name, m in models.items()}
+def _their_fit(model: Model, X: Any, y: Any) -> Call:
+    estimator = _their_estimator(model)
+    return lambda: estimator.fit(X, y).coef_
 
 
-def _derivative(problem: Problem) -> Calls:
-    X, y = jnp.asarray(problem.X), jnp.asarray(problem.y)
+def _our_params(X: Any, y: Any, l2: Any) -> Any:
+    return jaxreg.fit_logistic(X, y, l2=l2).params
 
-    def ours(X: Any, y: Any, l2: Any) -> Any:
-        return jaxreg.fit_logistic(X, y, l2=l2).params
 
-    def slope(fit: Callable[..., Any]) -> Callable[[], Any]:
-        def validation_loss(l2: Any, X: Any, y: Any) -> Any:
-            coef, intercept = fit(X, y, l2)
-            return optax.sigmoid_binary_cross_entropy(X[:100] @ coef + intercept, y[:100]).mean()
+def _slope(fit: Callable[..., Any], model: Model, X: Any, y: Any) -> Call:
+    """Of a validation loss, by `l2`."""
 
-        return partial(jax.jit(jax.grad(validation_loss)), 0.01, X, y)
+    def validation_loss(l2: Any, X: Any, y: Any) -> Any:
+        coef, intercept = fit(X, y, l2)
+        return optax.sigmoid_binary_cross_entropy(X[:100] @ coef + intercept, y[:100]).mean()
 
-    return {"jaxreg": slope(ours), "Newton in JAX": slope(bare_newton)}
+    return partial(jax.jit(jax.grad(validation_loss)), 0.01, X, y)
+
+
+def _compilation(fit: Callable[..., Any], model: Model, X: Any, y: Any) -> Call:
+    def compile_and_run() -> Any:
+        jax.clear_caches()
+        return jax.jit(fit)(X, y, 0.01)[0]
+
+    return compile_and_run
 
 
 @dataclass(frozen=True)
-class Interface:
+class Interface(Contest):
     title: str
-    cases: dict[str, tuple[str, Case]]
-    """For each label, the model that the data follow and the calls to time on them."""
-    goal: float = 2
+    data: Simulation
+    our_case: Case
+    peer: str
+    their_case: Case
+
+    shown = "difference"
 
     def describe(self, options: DataOptions) -> str:
-        return self.title
+        return f"{self.title}, {self.data.describe(options)}"
 
-    def run(self, options: DataOptions, rounds: int) -> Iterator[Cells]:
-        for label, (model, case) in self.cases.items():
-            for size in SIZES:
-                data = Simulation(model, *size)
-                with jax.enable_x64(True):
-                    yield self._row(
-                        f"{label}, {data.describe(options)}", case, data, options, rounds
-                    )
+    def draw(self, options: DataOptions) -> Problem:
+        return self.data.draw(options)
 
-    def _row(
-        self, label: str, case: Case, data: Simulation, options: DataOptions, rounds: int
-    ) -> Cells:
-        calls = {
-            name: lambda call=call: np.asarray(call())
-            for name, call in case(data.draw(options)).items()
-        }
-        first_call = timing.once(calls["jaxreg"])
-        ours, theirs = (call() for call in calls.values())
-        difference = np.abs(ours - theirs).max() / np.abs(theirs).max()
-        return cells(label, race(calls, rounds), self.goal, first_call, f"{difference:.0e}")
+    def ours(self, problem: Problem, place: Place) -> Call:
+        return self.our_case(problem.model, *place((problem.X, problem.y)))
+
+    def peers(self, data: Any) -> Sequence[Peer]:
+        return [Peer(self.peer, self._theirs, False, ["all threads"], self.peer == NEWTON)]
+
+    def _theirs(self, problem: Problem) -> Solve:
+        arrays = problem.X, problem.y
+        arrays = jax.device_put(arrays) if self.peer == NEWTON else arrays
+        call = self.their_case(problem.model, *arrays)
+        return lambda _: call()
 
 
-SUITE = Suite(
-    "Around a fit",
-    {
-        "predict": Interface(
-            "Prediction",
-            {"`predict`": ("linear", _predict), "`predict_proba`": ("logistic", _probabilities)},
-        ),
-        "infer": Interface(
-            "Standard errors",
-            {
-                "OLS and `infer`": ("linear", partial(_standard_errors, "classical")),
-                "OLS and `infer`, HC3": ("linear", partial(_standard_errors, "HC3")),
-                "Logistic and `infer`": ("logistic", partial(_standard_errors, "classical")),
-                "Logistic and `infer` under `jit`": (
-                    "logistic",
-                    partial(_standard_errors, "classical", jitted=True),
-                ),
-            },
-        ),
-        "metrics": Interface(
-            "Metrics",
-            {
-                f"`{ours.__name__}`": (model, partial(_metric, ours, theirs))
-                for model, ours, theirs in [
-                    ("linear", metrics.r2, their_metrics.r2_score),
-                    ("logistic", metrics.accuracy, their_metrics.accuracy_score),
-                    ("logistic", metrics.f1, their_metrics.f1_score),
-                    ("logistic", metrics.log_loss, their_metrics.log_loss),
-                    ("logistic", metrics.roc_auc, their_metrics.roc_auc_score),
-                ]
-            },
-        ),
-        "estimators": Interface(
-            "scikit-learn estimators",
-            {
-                "`LinearRegression.fit`": ("linear", _estimator),
-                "`LogisticRegression.fit`": ("logistic", _estimator),
-            },
-        ),
-        "grad": Interface("Derivatives", {"`grad` of a logistic fit": ("logistic", _derivative)}),
+def _errors(cov: str, jitted: bool = False) -> tuple[Case, str, Case]:
+    return partial(_our_errors, cov, jitted=jitted), "statsmodels", partial(_their_errors, cov)
+
+
+def _by_hand(case: Callable[..., Call]) -> tuple[Case, str, Case]:
+    return partial(case, _our_params), NEWTON, partial(case, bare_newton)
+
+
+_PREDICT = _our_prediction, "scikit-learn", _their_prediction
+_FIT = _our_fit, "scikit-learn", _their_fit
+_FIRST: dict[str, Any] = {}
+_BOTH, _COMPILED = {"compiled_goal": 2}, {"goal": None, "compiled_goal": 2}
+_CASES = {
+    "predict": ("`predict`", "linear", _PREDICT, _BOTH),
+    "predict_proba": ("`predict_proba`", "logistic", _PREDICT, _BOTH),
+    "infer": ("Logistic and `infer`", "logistic", _errors("classical"), _BOTH),
+    "infer_ols": ("OLS and `infer`", "linear", _errors("classical"), _BOTH),
+    "infer_hc3": ("OLS and `infer`, HC3", "linear", _errors("HC3"), _BOTH),
+    "infer_jit": (
+        "Logistic and `infer` under `jit`",
+        "logistic",
+        _errors("classical", True),
+        _COMPILED,
+    ),
+    "grad": ("`grad` of a logistic fit", "logistic", _by_hand(_slope), _COMPILED),
+    "estimator": ("`LogisticRegression.fit`", "logistic", _FIT, _FIRST),
+    "estimator_ols": ("`LinearRegression.fit`", "linear", _FIT, _FIRST),
+    **{
+        name: (
+            f"`{name}`",
+            "linear" if name == "r2" else "logistic",
+            (partial(_metric, "jaxreg", name), "scikit-learn", partial(_metric, "sklearn", name)),
+            _FIRST,
+        )
+        for name in ("r2", "accuracy", "f1", "log_loss", "roc_auc")
     },
-    LEGEND,
+}
+WORKLOADS = {
+    f"{name}_{size}": Interface(title, Simulation(model, *shape), *sides, **targets)
+    for name, (title, model, sides, targets) in _CASES.items()
+    for size, shape in SIZES.items()
+}
+WORKLOADS["compile"] = Interface(
+    "Tracing and compiling a logistic fit",
+    Simulation("logistic", *SIZES["small"]),
+    *_by_hand(_compilation),
+    goal=None,
+    compiled_goal=0.33,
 )

@@ -1,152 +1,224 @@
-"""One workload's comparison, from the tolerance search to the interleaved rounds."""
+"""One workload's comparison, from the search for tolerances to the interleaved rounds."""
 
 import math
+import statistics
 import sys
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jax.numpy as jnp
-from threadpoolctl import ThreadpoolController
+import jax
+import joblib
 
 from benchmarks import timing
-from benchmarks.peers import Peer, Solve
-from benchmarks.problem import Accuracy, Problem
-from benchmarks.tuning import Cache, Tuned, loosest_tolerance
-from benchmarks.workloads import Fitter
+from benchmarks.problem import Accuracy
+from benchmarks.processes import Worker
+from benchmarks.tuning import REQUIRED_GAP, Cache, TooSlowError, Tuned, best_time, loosest_tolerance
 
-# Multiples of the fastest peer's time beyond which a peer sits out the interleaved rounds,
-# and beyond which a rerun reports its recorded time without running it.
-OUT_OF_ROUNDS = 1.5
-NOT_RERUN = 3.0
+if TYPE_CHECKING:
+    from benchmarks.contest import Contest
 
-# A library that alternates between BLAS and OpenMP can be faster with one pool switched off.
-THREAD_LIMITS = {"1 BLAS": {"blas": 1}, "1 OpenMP": {"openmp": 1}}
+Solve = Callable[[float], Any]
+
+# Multiples of the fastest peer's time: a slower peer is given up in the search, is not started in
+# the first round, and sits out the later rounds.
+HOPELESS, NOT_STARTED, OUT_OF_ROUNDS = 2.0, 1.3, 1.1
+# For a short call, a limit must also cover a process's first use of a library, and its reply.
+SLACK_SECONDS = 0.3
+# A side gets no further round once it has been timed for this long.
+ENOUGH_SECONDS = 6.0
 
 
 @dataclass(frozen=True)
-class PeerResult:
+class Peer:
     name: str
-    tuned: Tuned
+    prepare: Callable[[Any], Solve]
+    """Not timed. From the data to the timed call, which takes a tolerance."""
+    iterative: bool = True
+    threads: Sequence[str] = ("all threads", "1 BLAS thread", "1 OpenMP thread")
+    """The settings to choose from."""
+    compiles: bool = False
+    scale: float = 1
+    """Multiplies its time, if it does only a part of the work."""
+
+
+class Side(NamedTuple):
+    name: str
     seconds: float
-    interleaved: bool
-
-
-@dataclass(frozen=True)
-class Result:
-    seconds: float
-    from_numpy: float
-    first_call: float
-    memory: int
-    data_bytes: int
-    accuracy: Accuracy
-    peers: Sequence[PeerResult]
-
-    @property
-    def fastest_peer(self) -> PeerResult | None:
-        rivals = [peer for peer in self.peers if peer.interleaved]
-        return min(rivals, key=lambda peer: peer.seconds, default=None)
+    runs: int = 0
+    """0 for a peer that was given up, whose time is then a lower bound."""
+    accuracy: Accuracy | None = None
+    memory: int | None = None
 
 
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-class Comparison:
-    """The peers of one problem. Each is prepared only when it has to run."""
+@contextmanager
+def stored(data: Any) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        joblib.dump(data, file := Path(folder, "data"))
+        yield file
 
-    def __init__(self, problem: Problem, peers: Sequence[Peer], store: Cache) -> None:
-        self.problem, self.peers, self.store = problem, peers, store
-        self._solver: Callable[[Peer], Solve] = cache(lambda peer: peer.prepare(problem))
 
-    def tune(self, forget_times: bool = False) -> dict[Peer, Tuned]:
-        """Find each peer's tolerance. This needs no quiet machine."""
-        tuned = {}
-        for peer in self.peers:
-            tuned[peer] = self.store.load(peer.name) or self._search(peer)
-            if forget_times:
-                tuned[peer] = replace(tuned[peer], seconds=None, threads=None)
-            self.store.save(peer.name, tuned[peer])
-        return tuned
+def prepare_ours(contest: "Contest", compiled: bool, data: Any) -> timing.Call:
+    def place(arrays: Any) -> Any:
+        return jax.block_until_ready(jax.device_put(arrays)) if compiled else arrays
 
-    def screen(self) -> dict[Peer, Tuned]:
-        """Time each peer once, unless an earlier run found it far slower than the fastest."""
-        tuned = self.tune()
-        limit = NOT_RERUN * _best_time(tuned)
-        for peer, found in tuned.items():
-            if (found.seconds or 0) <= limit:
-                found.seconds = timing.sample(self._call(peer, found))
-                self.store.save(peer.name, found)
-            say(f"  {peer.name}: {found.seconds:.3g} s")
-        limit = NOT_RERUN * _best_time(tuned)
-        for peer, found in tuned.items():
-            if peer.threaded and found.threads is None and (found.seconds or 0) <= limit:
-                tuned[peer] = self._best_threads(peer, found)
-                self.store.save(peer.name, tuned[peer])
-        return tuned
+    return contest.ours(data, place)
 
-    def run(self, fitter: Fitter, rounds: int) -> Result:
-        def fit(X: Any, y: Any) -> Any:
-            return timing.wait_for(fitter(X, y))
 
-        X, y = self.problem.X, self.problem.y
-        native = partial(fit, *timing.wait_for((jnp.asarray(X), jnp.asarray(y))))
-        from_numpy = partial(fit, X, y)
-        first_call = timing.once(native)
-        accuracy = self._judge(*native().params)
-        say(f"  jaxreg: first call {first_call:.3g} s, gap {accuracy.gap:.0e}")
-        memory = timing.peak_memory(native)
-        from_numpy()  # It may compile a program of its own.
+class Comparison(ExitStack):
+    """jaxreg and its peers on one data set. Below, a `peer` of None is jaxreg."""
 
-        tuned = self.screen()
-        limit = OUT_OF_ROUNDS * _best_time(tuned)
-        calls: dict[str, timing.Call] = {"jaxreg": native, "from NumPy": from_numpy}
-        for peer, found in tuned.items():
-            if found.accurate and (found.seconds or 0) <= limit:
-                calls[peer.name] = self._call(peer, found)
-        medians = timing.interleave(calls, rounds, say_round)
-        peers = [
-            PeerResult(p.name, t, medians.get(p.name, t.seconds or math.nan), p.name in medians)
-            for p, t in tuned.items()
-        ]
-        seconds = medians["jaxreg"], medians["from NumPy"], first_call
-        return Result(*seconds, memory, X.nbytes, accuracy, peers)
+    def __init__(self, contest: "Contest", data: Any, compiled: bool) -> None:
+        super().__init__()
+        self.contest, self.data, self.compiled = contest, data, compiled
+        self.tuned: dict[str, Tuned] = {}
+        self._peers = contest.peers(data)
+        self._warm: dict[str | None, Worker] = {}
 
-    def _call(self, peer: Peer, tuned: Tuned) -> timing.Call:
-        solve = partial(self._solver(peer), tuned.tol or 1.0)
-        if tuned.threads not in THREAD_LIMITS:
-            return solve
-        pools, limits = ThreadpoolController(), THREAD_LIMITS[tuned.threads]
+    def __enter__(self) -> "Comparison":
+        self._file = self.enter_context(stored(self.data))
+        try:
+            self._ours = [self._time(None)]
+            self._judge = self.contest.judge(self.data, self._ours[0].answer)
+        except BaseException:
+            self.close()
+            raise
+        timing.settle()
+        return self
 
-        def limited() -> object:
-            with pools.limit(limits=limits):
-                return solve()
+    def tune(self, cache: Cache, label: str) -> None:
+        """Find what the cache lacks of the peers' tolerances, and of the faster ones' threads."""
+        peers, known = self._peers, cache.load(label)
+        if len(peers) == 1 and not peers[0].iterative and len(peers[0].threads) == 1:
+            known = {peers[0].name: Tuned(1.0, 0.0, peers[0].threads[0])}  # Nothing to choose.
+        self.tuned = {peer.name: known[peer.name] for peer in peers if peer.name in known}
+        for peer in peers:
+            if peer.name not in self.tuned:
+                self.tuned[peer.name] = self._search(peer)
+                cache.save(label, self.tuned)
+        for peer in self._contenders(HOPELESS * best_time(self.tuned)):
+            if self.tuned[peer.name].threads is None:
+                self.tuned[peer.name] = self._best_threads(peer)
+                cache.save(label, self.tuned)
 
-        return limited
+    def race(self, rounds: int) -> tuple[Side, Side]:
+        """jaxreg and the fastest peer. They take turns, so that a slow spell falls on both."""
+        entries: list[tuple[Peer, list[timing.Run]]] = []
+        best = math.inf
+        for peer in self._contenders():
+            # The recorded times may come from a slower spell than this one.
+            to_beat = max(best, self.tuned[entries[0][0].name].seconds) if entries else best
+            is_close = self.tuned[peer.name].seconds <= NOT_STARTED * to_beat
+            if is_close and (run := self._time(peer, OUT_OF_ROUNDS * best)):
+                entries.append((peer, [run]))
+                best = min(best, run.seconds)
+        entries = [entry for entry in entries if entry[1][0].seconds <= OUT_OF_ROUNDS * best + 1e-3]
+        for _ in range(rounds - 1):
+            for peer, runs in [(None, self._ours), *entries]:
+                if sum(run.seconds for run in runs) < ENOUGH_SECONDS * (peer.scale if peer else 1):
+                    runs.append(self._time(peer))
+        ours = self._side("jaxreg", self._ours)
+        if not entries:
+            return ours, Side("none accurate", min(t.seconds for t in self.tuned.values()))
+        peer, runs = min(entries, key=lambda entry: _median(entry[1]))
+        tuned = self.tuned[peer.name]
+        settings = [f"tol {tuned.tol:g}"] if peer.iterative else []
+        settings += [tuned.threads] if tuned.threads not in (None, "all threads") else []
+        return ours, self._side(peer.name + f" ({', '.join(settings)})" * bool(settings), runs)
 
-    def _best_threads(self, peer: Peer, tuned: Tuned) -> Tuned:
-        trials = [replace(tuned, threads=setting) for setting in THREAD_LIMITS]
-        for trial in trials:
-            trial.seconds = timing.sample(self._call(peer, trial))
-            say(f"  {peer.name}, {trial.threads} thread: {trial.seconds:.3g} s")
-        return min(replace(tuned, threads="all"), *trials, key=lambda t: t.seconds or math.inf)
+    def _contenders(self, limit: float = math.inf) -> list[Peer]:
+        """The accurate peers, with those likeliest to win first."""
+        peers = [p for p in self._peers if self.tuned[p.name].tol]
+        return sorted(
+            (peer for peer in peers if self.tuned[peer.name].seconds <= limit),
+            key=lambda peer: (peer.compiles and not self.compiled, self.tuned[peer.name].seconds),
+        )
 
-    def _judge(self, coef: Any, intercept: Any) -> Accuracy:
-        return self.problem.accuracy(self.problem.pack(coef, intercept), self.store.optimum)
+    def _side(self, name: str, runs: list[timing.Run]) -> Side:
+        return Side(name, _median(runs), len(runs), self._judge(runs[0].answer), runs[0].memory)
+
+    def _time(self, peer: Peer | None, limit: float = math.inf) -> Any:
+        """A run for the report, or None if it passes the limit."""
+        tuned = peer and self.tuned[peer.name]
+        if self.compiled:
+            run = self._later_call(peer, tuned)
+        else:
+            with self._start(peer) as worker:
+                run = _call(worker, peer, tuned, limit)
+        say(f"  {peer.name if peer else 'jaxreg'}: " + (f"{run.seconds:.3g} s" if run else "slow"))
+        return run
+
+    def _start(self, peer: Peer | None) -> Worker:
+        worker = self.enter_context(Worker())
+        prepare = peer.prepare if peer else partial(prepare_ours, self.contest, self.compiled)
+        worker.load(prepare, self._file, x64=peer.compiles if peer else self.compiled)
+        return worker
+
+    def _later_call(self, peer: Peer | None, tuned: Tuned | None, limit: float = math.inf) -> Any:
+        """A run in a process that is kept, and that has compiled whatever it needs."""
+        if (name := peer and peer.name) not in self._warm:
+            self._warm[name] = self._start(peer)
+            if peer is None or peer.compiles:
+                self._warm[name].time(*([1.0] if peer else []))
+            limit += SLACK_SECONDS * (peer.scale if peer else 1)
+        run = _call(self._warm[name], peer, tuned, limit, repeat=True)
+        if run is None:
+            del self._warm[name]
+        if self.compiled:
+            timing.settle()
+        return run
 
     def _search(self, peer: Peer) -> Tuned:
-        def accuracy_at(tol: float) -> Accuracy:
-            accuracy = self._judge(*self._solver(peer)(tol))
-            say(f"  {peer.name}: tolerance {tol:g} leaves a gap of {accuracy.gap:.1e}")
-            return accuracy
+        patience = max(self.contest.patience * peer.scale, HOPELESS * self._ours[0].seconds)
+        limit = min(HOPELESS * best_time(self.tuned), patience)
+        seconds = {}
 
-        return loosest_tolerance(accuracy_at) if peer.iterative else Tuned(None, *accuracy_at(1.0))
+        def gap_at(tol: float) -> float:
+            if not (run := self._later_call(peer, Tuned(tol, 0), limit)):
+                say(f"  {peer.name}: given up at tolerance {tol:g}")
+                raise TooSlowError
+            seconds[tol], gap = run.seconds, self._judge(run.answer).gap
+            say(f"  {peer.name}: tolerance {tol:g} leaves {gap:.0e} in {run.seconds:.3g} s")
+            return gap
+
+        try:
+            if peer.iterative:
+                tol = loosest_tolerance(gap_at)
+            else:
+                tol = 1.0 if gap_at(1.0) <= REQUIRED_GAP else None
+        except TooSlowError:
+            return Tuned(None, limit)
+        return Tuned(tol, seconds[tol] if tol else max(seconds.values()))
+
+    def _best_threads(self, peer: Peer) -> Tuned:
+        tuned = self.tuned[peer.name]
+        trials = [replace(tuned, threads=peer.threads[0])]
+        for threads in peer.threads[1:]:
+            trial = replace(tuned, threads=threads)
+            if run := self._later_call(peer, trial, tuned.seconds):
+                trials.append(replace(trial, seconds=run.seconds))
+        timing.settle()
+        return min(trials, key=lambda trial: trial.seconds)
 
 
-def _best_time(tuned: dict[Peer, Tuned]) -> float:
-    return min((t.seconds for t in tuned.values() if t.accurate and t.seconds), default=math.inf)
+def _call(
+    worker: Worker, peer: Peer | None, tuned: Any, limit: float, repeat: bool = False
+) -> timing.Run | None:
+    if peer is None:
+        return worker.time(repeat=repeat)
+    limit = limit / peer.scale + SLACK_SECONDS
+    threads = tuned.threads or peer.threads[0]
+    run = worker.time(tuned.tol, threads=threads, repeat=repeat, limit=limit)
+    return run and run._replace(seconds=run.seconds * peer.scale)
 
 
-def say_round(number: int, times: dict[str, float]) -> None:
-    say(f"  round {number}: " + "; ".join(f"{name} {t:.3g} s" for name, t in times.items()))
+def _median(runs: list[timing.Run]) -> float:
+    return statistics.median(run.seconds for run in runs)

@@ -1,6 +1,7 @@
 """A fitting problem, and the judge of its solutions: NumPy and SciPy only, never jaxreg."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -66,15 +67,14 @@ class Problem:
     def accuracy(self, theta: Theta, optimum: Theta) -> Accuracy:
         best = self.objective(optimum)
         gap = np.abs(self.objective(theta) - best) / best
-        spread = self.X.std(-2)[..., None]
-        coef, exact = spread * theta[..., :-1, :], spread * optimum[..., :-1, :]
+        coef, exact = self._spread * theta[..., :-1, :], self._spread * optimum[..., :-1, :]
         error = np.abs(coef - exact).max((-2, -1)) / np.abs(exact).max((-2, -1))
         return Accuracy(float(gap.max()), float(error.max()))
 
-    def solve(self) -> Theta:
-        """The optimum, by damped Newton steps until one is below 1e-10."""
+    def solve(self, start: Theta | None = None) -> Theta:
+        """The optimum, by damped Newton steps until one is below 1e-10. A start only saves time."""
         *fits, _, p = self.X.shape
-        theta = np.zeros((*fits, p + 1, self.columns))
+        theta = np.zeros((*fits, p + 1, self.columns)) if start is None else np.nan_to_num(start)
         gram = self.X.mT.astype(float, copy=False) @ self.X / self.rows + self.l2 * np.eye(p)
         mean, one = self.X.mean(-2, float, keepdims=True), np.ones((*fits, 1, 1))
         whiten = np.linalg.inv(np.block([[gram, mean.mT], [mean, one]]))
@@ -90,6 +90,10 @@ class Problem:
         raise NoOptimumError(
             "These data have no finite optimum: use more rows, more even classes or less signal."
         )
+
+    @cached_property
+    def _spread(self) -> Float[np.ndarray, "*fits p 1"]:
+        return np.asarray(self.X.std(-2)[..., None])
 
     def _newton_step(self, theta: Theta, whiten: Float[np.ndarray, "*fits p+1 p+1"]) -> Theta:
         """Conjugate gradients, as the softmax Hessian is too large to form."""

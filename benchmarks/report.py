@@ -1,39 +1,36 @@
-"""The results as Markdown, with the machine that gave them."""
+"""The results as Markdown, with the machine that gave them. A report can be read back in."""
 
 import os
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from importlib.metadata import version
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 import jax
 import psutil
 from cpuinfo import get_cpu_info
 
-from benchmarks.measure import Result
+from benchmarks.measure import Side
 from benchmarks.tuning import REQUIRED_GAP
 
-LIBRARIES = ["jax", "optax", "numpy", "scipy", "scikit-learn", "glum", "statsmodels"]
+if TYPE_CHECKING:
+    from benchmarks.contest import Contest
+
+Cells = dict[str, str]
+# Each table's rows, by the name of their workload.
+Tables = dict[str, dict[str, Cells]]
+
+LIBRARIES = ["jax", "optax", "numpy", "scipy", "scikit-learn", "glum", "skglm", "statsmodels"]
 # These make OpenBLAS use slower kernels than it would choose.
 BLAS_OVERRIDES = ["OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"]
 
-RATIO_LEGEND = f"""\
-Data with a name are real, and the rest are simulated. All are float64 unless marked. Each peer has
-the loosest tolerance that leaves a gap of at most {REQUIRED_GAP:.0e}. Gap is the objective's
-relative distance from the optimum. Error is the largest error of a standardised coefficient,
-relative to the largest coefficient. A batch shows its worst fit."""
-COST_LEGEND = """\
-The first call includes compilation. Peak memory is the growth of the resident set during a call,
-which can miss a few megabytes that the allocator already holds."""
-PEER_LEGEND = """\
-The faster peers have their best thread setting. A far slower one shows one run, perhaps an earlier
-one."""
-
-
-class Row(NamedTuple):
-    label: str
-    goal: float
-    result: Result
+FIRST_CALLS, COMPILED, GROWTH = "First calls", "Compiled", "Ten times the rows"
+LEGENDS = {
+    FIRST_CALLS: "NumPy arrays or a frame, in a new process. The headline workloads come first, in "
+    "bold, and each group starts with the row that is furthest from what is required.",
+    COMPILED: "JAX arrays, and later calls in one process.",
+    GROWTH: "First calls. At a ratio of 1 or more, time grows no faster than the number of rows.",
+}
 
 
 def environment() -> str:
@@ -48,78 +45,71 @@ def environment() -> str:
     )
 
 
-def markdown(rows: Sequence[Row], rounds: int, command: str, machine: str, more: str = "") -> str:
-    ratios = [_ratio_cells(row) for row in rows if row.result.fastest_peer]
-    blocks = [
-        f"Times are medians of {rounds} interleaved rounds of `{command}`. "
-        "Ratio is the fastest peer's time divided by jaxreg's.",
-        machine,
-        section("Fits", ratios, RATIO_LEGEND),
-        section("First calls and memory", list(map(_jaxreg_cells, rows)), COST_LEGEND),
-        more,
-        section("Every peer", [cells for row in rows for cells in _peer_cells(row)], PEER_LEGEND),
-    ]
-    return "\n\n".join(filter(None, blocks)) + "\n"
+def cells(contest: "Contest", label: str, sides: tuple[Side, Side], compiled: bool) -> Cells:
+    ours, peer = sides
+    ratio, bound = peer.seconds / ours.seconds, "" if peer.runs else ">"
+    goal = contest.compiled_goal if compiled else contest.goal
+    verdict = "goal met" if ratio >= goal else "below goal"
+    if not compiled and ratio < contest.required:
+        verdict = "**MISS**"
+    judged = [side.accuracy for side in sides if side.accuracy]
+    if not all(accuracy.gap <= REQUIRED_GAP for accuracy in judged):
+        verdict = "**INACCURATE**"
+    figures = [accuracy.gap if contest.shown == "gap" else accuracy.error for accuracy in judged]
+    if contest.shown == "difference":
+        figures = figures[1:]
+    return {
+        "Workload": f"**{label}**" if contest.is_headline and not compiled else label,
+        "Ratio": bound + (f"{ratio:.3g}" if ratio < 100 else f"{ratio:.0f}"),
+        **({} if compiled else {"Required": f"{contest.required:g}"}),
+        "Goal": f"{goal:g}",
+        "Verdict": verdict,
+        "jaxreg": duration(ours.seconds),
+        "Peer": bound + duration(peer.seconds),
+        "Fastest peer": peer.name,
+        "Accuracy: jaxreg, peer": ", ".join(f"{x:.0e}" for x in figures) if contest.shown else "",
+        **({} if compiled or ours.memory is None else {"Memory": f"{ours.memory / 1e6:.0f} MB"}),
+        "Runs": f"{ours.runs}, {peer.runs}",
+    }
 
 
-def section(title: str, rows: Sequence[dict[str, str]], legend: str) -> str:
-    """A table with its heading and legend. Rows with a ratio come worst first."""
-    ranked = sorted(rows, key=lambda cells: float(cells.get("Ratio", "0").lstrip(">")))
-    return f"## {title}\n\n{table(ranked)}\n\n{legend}" if rows else ""
+def failure(label: str) -> Cells:
+    return {"Workload": label, "Ratio": "", "Verdict": "**FAILED**"}
+
+
+def markdown(header: str, tables: Tables) -> str:
+    blocks = [header]
+    for title, legend in LEGENDS.items():
+        if rows := [row | {"Name": name} for name, row in tables.get(title, {}).items()]:
+            blocks += [f"## {title}", legend, table(sorted(rows, key=_rank))]
+    return "\n\n".join(blocks) + "\n"
+
+
+def parse(text: str) -> tuple[str, Tables]:
+    """The inverse of `markdown`."""
+    header, *sections = text.split("\n\n## ")
+    tables = {}
+    for section in sections:
+        title, *lines = section.splitlines()
+        names, _, *rows = (list(map(str.strip, x.split("|")[1:-1])) for x in lines if "|" in x)
+        tables[title] = {row[-1]: dict(zip(names[:-1], row[:-1], strict=True)) for row in rows}
+    return header.strip(), tables
+
+
+def _rank(row: Cells) -> tuple[bool, bool, float]:
+    if not row["Ratio"]:
+        return False, False, 0
+    margin = float(row["Ratio"].lstrip(">")) / float(row.get("Required") or row["Goal"])
+    return not row["Workload"].startswith("**"), not row["Verdict"].startswith("**"), margin
 
 
 def duration(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds >= 0.1 else f"{seconds * 1e3:.3g} ms"
 
 
-def _ratio_cells(row: Row) -> dict[str, str]:
-    ours, peer = row.result, row.result.fastest_peer
-    assert peer is not None
-    return {
-        "Workload": row.label,
-        "jaxreg": duration(ours.seconds),
-        "Fastest peer": peer.name,
-        "Its time": duration(peer.seconds),
-        "Ratio": f"{peer.seconds / ours.seconds:.1f}",
-        "Goal": f"{row.goal:g}",
-        "Ratio from NumPy": f"{peer.seconds / ours.from_numpy:.1f}",
-        "Gap: jaxreg, peer": f"{ours.accuracy.gap:.0e}, {peer.tuned.gap:.0e}",
-        "Error: jaxreg, peer": f"{ours.accuracy.error:.0e}, {peer.tuned.error:.0e}",
-    }
-
-
-def _jaxreg_cells(row: Row) -> dict[str, str]:
-    ours = row.result
-    return {
-        "Workload": row.label,
-        "jaxreg": duration(ours.seconds),
-        "From NumPy": duration(ours.from_numpy),
-        "First call": duration(ours.first_call),
-        "Peak memory": f"{ours.memory / 1e6:.0f} MB",
-        "Size of X": f"{ours.data_bytes / 1e6:.3g} MB",
-        "Gap": f"{ours.accuracy.gap:.0e}",
-    }
-
-
-def _peer_cells(row: Row) -> Iterable[dict[str, str]]:
-    for index, peer in enumerate(sorted(row.result.peers, key=lambda peer: peer.seconds)):
-        tuned = peer.tuned
-        yield {
-            "Workload": "" if index else row.label,
-            "Peer": peer.name,
-            "Time": duration(peer.seconds) + ("" if peer.interleaved else " (one run)"),
-            "Tolerance": "direct" if tuned.tol is None else f"{tuned.tol:.0e}",
-            "Threads": tuned.threads or "all",
-            "Gap": f"{tuned.gap:.0e}" + ("" if tuned.accurate else " (too large)"),
-            "Error": f"{tuned.error:.0e}",
-        }
-
-
-def table(rows: Iterable[dict[str, str]]) -> str:
+def table(rows: Iterable[Cells]) -> str:
     records = list(rows)
-    if not records:
-        return ""
-    header = list(dict.fromkeys(name for record in records for name in record))
+    header = list(max(records, key=len))
     lines = [header, *([record.get(name, "") for name in header] for record in records)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])

@@ -1,43 +1,32 @@
-"""Fits of more rows than memory need hold, which are generated afresh on every pass."""
+"""Fits of more rows than memory need hold, which are generated afresh on every pass.
 
-import multiprocessing
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+The peer sums the gradient and Hessian batch by batch, and checks nothing.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
-import psutil
 from scipy import special
 
 import jaxreg
-from benchmarks import report, timing
-from benchmarks.contest import Cells, Suite, cells
+from benchmarks.contest import Call, Contest, Peer, Place, Solve
 from benchmarks.data import DataOptions
 
 BATCH_ROWS = 50_000
-PEER = "Newton in NumPy"
-
-LEGEND = f"""\
-Streamed fits run once, in a new process, and their peak is that whole process's resident memory.
-The goal for the peak is 1.5 GB. Simulated batches of
-{BATCH_ROWS:,} rows are generated on every pass, and "One pass" is the time that this alone takes.
-The peer sums the gradient and Hessian batch by batch, and checks nothing. Accuracy is the largest
-difference between the two answers, relative to the largest coefficient."""
 
 
 @dataclass
 class Generated:
-    """Correlated features in batches, and a count of the passes over them."""
+    """Correlated features in batches."""
 
     model: Literal["linear", "logistic"]
     rows: int
     features: int
     options: DataOptions
-    passes: int = 0
 
     def __iter__(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        self.passes += 1
         rng = np.random.default_rng(self.options.seed)
         coef = rng.normal(size=self.features)
         coef *= self.options.signal / np.sqrt((coef @ coef + coef.sum() ** 2) / 12)
@@ -47,23 +36,6 @@ class Generated:
             X -= rng.random((n, 1))
             z = X @ coef
             yield X, z + rng.normal(size=n) if self.model == "linear" else z > rng.logistic(size=n)
-
-
-class Run(NamedTuple):
-    coef: np.ndarray
-    passes: int
-    seconds: float
-    peak_bytes: int
-
-
-def run_jaxreg(batches: Generated) -> Run:
-    fits, times, before = [], [], psutil.Process().memory_info().rss
-
-    def fit() -> None:
-        times.append(timing.once(lambda: fits.append(jaxreg.fit_batches(batches, batches.model))))
-
-    growth = timing.peak_memory(fit, every_seconds=0.02)  # More often would slow the fit.
-    return Run(np.asarray(fits[0].coef), batches.passes, times[0], before + growth)
 
 
 def newton(batches: Generated) -> np.ndarray:
@@ -86,38 +58,27 @@ def newton(batches: Generated) -> np.ndarray:
     raise RuntimeError("Newton's method did not converge.")
 
 
+def _by_hand(batches: Generated) -> Solve:
+    return lambda _: newton(batches)
+
+
 @dataclass(frozen=True)
-class Streaming:
+class Streaming(Contest):
     model: Literal["linear", "logistic"]
     rows: int = 20_000_000
     features: int = 50
-    goal: float = 1
 
-    def batches(self, options: DataOptions) -> Generated:
+    shown = "difference"
+
+    def draw(self, options: DataOptions) -> Generated:
         rows = max(round(self.rows * options.scale), 20 * self.features)
         return Generated(self.model, rows, self.features, options)
 
     def describe(self, options: DataOptions) -> str:
-        return f"Streamed {self.model}, {self.batches(options).rows:,} x {self.features}"
+        return f"Streamed {self.model}, {self.draw(options).rows:,} x {self.features}"
 
-    def run(self, options: DataOptions, rounds: int) -> Iterator[Cells]:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            own = pool.submit(run_jaxreg, self.batches(options)).result()
-        batches, answers = self.batches(options), []
-        seconds = {
-            "jaxreg": own.seconds,
-            PEER: timing.once(lambda: answers.append(newton(batches))),
-        }
-        difference = np.abs(own.coef - answers[0]).max() / np.abs(answers[0]).max()
-        yield cells(
-            self.describe(options), seconds, self.goal, own.seconds, f"{difference:.0e}"
-        ) | {
-            "Passes: jaxreg, peer": f"{own.passes}, {batches.passes}",
-            "One pass": report.duration(timing.once(lambda: sum(1 for _ in batches))),
-            "Peak": f"{own.peak_bytes / 1e9:.2f} GB",
-        }
+    def ours(self, batches: Generated, place: Place) -> Call:
+        return lambda: jaxreg.fit_batches(batches, batches.model).coef
 
-
-SUITE = Suite(
-    "Streams", {"stream_ols": Streaming("linear"), "stream": Streaming("logistic")}, LEGEND
-)
+    def peers(self, batches: Generated) -> Sequence[Peer]:
+        return [Peer("Newton in NumPy", _by_hand, False, ["all threads"])]

@@ -1,69 +1,56 @@
 """Clocks and a memory gauge that know nothing of regression."""
 
-import gc
+import re
 import statistics
-import threading
 import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
-import psutil
 
-Call = Callable[[], object]
+Call = Callable[[], Any]
 
-# JAX returns before it has computed.
-wait_for: Callable[[Any], Any] = jax.block_until_ready
-
-# Idle BLAS and OpenMP threads spin for up to 0.2 s, which would slow the next library.
-SETTLE_SECONDS = 0.25
+# Idle BLAS and OpenMP threads spin for up to 0.2 s, which would slow the next process.
+SETTLE_SECONDS = 0.2
 SHORTEST_SAMPLE_SECONDS = 0.1
 
 
-def once(call: Call) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
+class Run(NamedTuple):
+    seconds: float
+    answer: Any
+    memory: int | None = None
+    """The most bytes that the resident set grew by, where the system says."""
 
 
-def sample(call: Call) -> float:
-    """Seconds per call on a settled machine. A short call is repeated, and its median taken."""
-    gc.collect()
+def settle() -> None:
     time.sleep(SETTLE_SECONDS)
-    times = [once(call)]
-    while sum(times) < SHORTEST_SAMPLE_SECONDS:
-        times.append(once(call))
-    return statistics.median(times)
 
 
-def interleave(
-    calls: Mapping[str, Call], rounds: int, progress: Callable[[int, dict[str, float]], None]
-) -> dict[str, float]:
-    """Each call's median time. They take turns, so that a slow spell falls on all alike."""
-    samples = []
-    for number in range(1, rounds + 1):
-        samples.append({name: sample(call) for name, call in calls.items()})
-        progress(number, samples[-1])
-    return {name: statistics.median(times[name] for times in samples) for name in calls}
+def measure(call: Call, repeat: bool = False) -> Run:
+    """Time a call or, with `repeat`, take the median of as many as fill a sample.
+
+    If it returns a function, that gives the answer, and is called after the clock has stopped.
+    """
+    before, times = _reset_peak(), []
+    while not times or (repeat and sum(times) < SHORTEST_SAMPLE_SECONDS):
+        start = time.perf_counter()
+        answer = call()
+        if not callable(answer):
+            jax.block_until_ready(answer)
+        times.append(time.perf_counter() - start)
+    memory = None if before is None else _peak() - before
+    answer = answer() if callable(answer) else answer
+    return Run(statistics.median(times), jax.device_get(answer), memory)
 
 
-def peak_memory(call: Call, every_seconds: float = 0.001) -> int:
-    """The most bytes that the process's resident memory grows by during a call."""
-    process, finished = psutil.Process(), threading.Event()
+def _reset_peak() -> int | None:
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+        return _peak()
+    return None
 
-    def watch(peak: int) -> int:
-        while not finished.wait(every_seconds):
-            peak = max(peak, process.memory_info().rss)
-        return peak
 
-    gc.collect()
-    psutil.heap_trim()  # Or the call would reuse, unseen, what earlier calls freed.
-    before: int = process.memory_info().rss
-    with ThreadPoolExecutor(1) as pool:
-        peak = pool.submit(watch, before)
-        try:
-            call()
-        finally:
-            finished.set()
-        return peak.result() - before
+def _peak() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])

@@ -1,68 +1,66 @@
-"""The slow groundwork of a comparison, kept on disk: the optimum, and each peer's tolerance."""
+"""The search for each peer's tolerance, and the file that remembers it."""
 
 import bisect
-import functools
-import hashlib
 import json
+import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from benchmarks.problem import Accuracy, Problem, Theta
+from benchmarks.problem import Accuracy
 
 REQUIRED_GAP = 1e-8
-TOLERANCES = [1.0, *(float(f"{m}e-{e}") for e in range(1, 11) for m in (5, 2, 1))]
+TOLERANCES = [1.0, *(float(f"{m}e-{e}") for e in range(1, 13) for m in (5, 2, 1))]
+
+Judge = Callable[[Any], Accuracy]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Tuned:
-    """A peer at its loosest sufficient tolerance or, if none suffices, at its tightest."""
-
     tol: float | None
-    gap: float
-    error: float
-    seconds: float | None = None
-    """Its last measured time, by which a rerun knows a far slower peer."""
+    """The loosest that suffices, or None if the peer was given up."""
+    seconds: float
+    """Its time without compiling, or the time at which it was given up."""
     threads: str | None = None
-    """Its fastest thread setting, once those have been compared."""
-
-    @property
-    def accurate(self) -> bool:
-        return self.gap <= REQUIRED_GAP
+    """Its fastest setting, once those have been compared."""
 
 
-def loosest_tolerance(accuracy_at: Callable[[float], Accuracy]) -> Tuned:
-    """Bisect the ladder of tolerances, taking it that a tighter one is never less accurate."""
-    accuracy = functools.cache(accuracy_at)
-    first = bisect.bisect_left(TOLERANCES, True, key=lambda tol: accuracy(tol).gap <= REQUIRED_GAP)
-    tol = TOLERANCES[min(first, len(TOLERANCES) - 1)]
-    return Tuned(tol, *accuracy(tol))
+class TooSlowError(Exception):
+    """A peer cannot win at this tolerance, nor at a tighter one."""
+
+
+def loosest_tolerance(gap_at: Callable[[float], float]) -> float | None:
+    """None if none suffices. Tight ones are slow to try, so the search comes from the loose end."""
+    gap = cache(gap_at)
+    loose, tight = 0, TOLERANCES.index(1e-2)
+    while not (found := gap(TOLERANCES[tight])) <= REQUIRED_GAP:
+        if tight == len(TOLERANCES) - 1:
+            return None
+        # A gap falls with the square of the tolerance, so a wide one needs two decades or more.
+        loose, tight = tight + 1, min(tight + (6 if found > 1e-4 else 3), len(TOLERANCES) - 1)
+    return TOLERANCES[
+        bisect.bisect_left(TOLERANCES, True, loose, tight, key=lambda t: gap(t) <= REQUIRED_GAP)
+    ]
+
+
+def best_time(tuned: dict[str, Tuned]) -> float:
+    return min((t.seconds for t in tuned.values() if t.tol), default=math.inf)
 
 
 class Cache:
-    """One problem's optimum and tuned peers, under a key of the data and the environment."""
+    """Each workload's tuned peers, in a file that belongs to one machine and one kind of data."""
 
-    def __init__(self, root: Path, name: str, problem: Problem, environment: str) -> None:
-        key = hashlib.sha256(f"{problem.model} {problem.l2} {environment}".encode())
-        # Rounded, as the last bits of simulated data vary with the number of BLAS threads.
-        for array in (problem.X[..., 0, :], problem.X[..., 0], problem.y):
-            key.update(array.round(6).tobytes())
-        self._problem = problem
-        self._folder = root / f"{name}-{key.hexdigest()[:16]}"
-        self._folder.mkdir(parents=True, exist_ok=True)
+    def __init__(self, path: Path | None = None) -> None:
+        self._path = path
+        self._records = json.loads(path.read_text()) if path and path.exists() else {}
 
-    @functools.cached_property
-    def optimum(self) -> Theta:
-        path = self._folder / "optimum.npy"
-        if not path.exists():
-            np.save(path, self._problem.solve())
-        return np.asarray(np.load(path))
+    def load(self, label: str) -> dict[str, Tuned]:
+        return {peer: Tuned(**fields) for peer, fields in self._records.get(label, {}).items()}
 
-    def load(self, peer: str) -> Tuned | None:
-        path = self._folder / f"{peer}.json"
-        return Tuned(**json.loads(path.read_text())) if path.exists() else None
-
-    def save(self, peer: str, tuned: Tuned) -> None:
-        (self._folder / f"{peer}.json").write_text(json.dumps(asdict(tuned)))
+    def save(self, label: str, tuned: dict[str, Tuned]) -> None:
+        self._records[label] = {peer: asdict(found) for peer, found in tuned.items()}
+        if self._path:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.write_text(json.dumps(self._records, indent=1))

@@ -1,16 +1,15 @@
-"""What is timed. To add a workload, add an entry to ``WORKLOADS``."""
+"""What is timed, and its targets. To add a workload, add an entry to ``WORKLOADS``."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from dataclasses import replace
 
-import jax
-
-import jaxreg
+from benchmarks import interfaces, many, streaming
+from benchmarks.contest import Contest, Peer
 from benchmarks.data import Real, Simulation
+from benchmarks.fits import Fit, Groups
+from benchmarks.frames import Formulas, Script
+from benchmarks.growth import Growth
+from benchmarks.paths import CrossValidation, LassoPath
 from benchmarks.peers import (
-    Peer,
     glum,
     looped,
     optax_lbfgs,
@@ -18,30 +17,7 @@ from benchmarks.peers import (
     sklearn_logistic,
     statsmodels,
 )
-from benchmarks.problem import Problem
-
-Fitter = Callable[[Any, Any], jaxreg.Fit]
-
-
-def public_fitter(problem: Problem) -> Fitter:
-    """jaxreg as a user calls it: default options, input checks included."""
-    penalty: dict[str, Any] = {"l2": problem.l2} if problem.l2 else {}
-    if problem.model in ("softmax", "one_vs_rest"):
-        return partial(jaxreg.fit_multiclass, scheme=problem.model, **penalty)
-    fit = partial(
-        jaxreg.fit_linear if problem.model == "linear" else jaxreg.fit_logistic, **penalty
-    )
-    return jax.jit(jax.vmap(fit)) if problem.X.ndim == 3 else fit
-
-
-@dataclass(frozen=True)
-class Workload:
-    title: str
-    data: Simulation | Real
-    goal: float
-    """The target for the fastest peer's time divided by jaxreg's."""
-    peers: Sequence[Peer]
-
+from benchmarks.sparse import SparseFit
 
 # Left out: liblinear and statsmodels' penalised fits, which have another objective or no
 # tolerance, and scikit-learn's stochastic solvers, which need far longer to reach this accuracy.
@@ -54,56 +30,61 @@ _LEAST_SQUARES = [
     statsmodels("qr"),
 ]
 
-WORKLOADS = {
-    "tall": Workload(
-        "Logistic",
+_HEADLINES: dict[str, Contest] = {
+    "tall": Fit(
         Simulation("logistic", 1_000_000, 50),
-        goal=8,
-        peers=[*_UNPENALISED, optax_lbfgs()],
+        [*_UNPENALISED, optax_lbfgs()],
+        required=4,
+        goal=6,
+        compiled_goal=8,
     ),
-    "wide": Workload(
-        "Logistic",
+    "wide": Fit(
         Simulation("logistic", 50_000, 500, l2=1e-4),
+        [*_PENALISED, optax_lbfgs()],
+        required=3,
         goal=5,
-        peers=[*_PENALISED, optax_lbfgs()],
+        compiled_goal=8,
     ),
-    "softmax": Workload(
-        "Softmax",
+    "softmax": Fit(
         Simulation("softmax", 50_000, 256, l2=1e-4, classes=10),
-        goal=5,
         # Each step of newton-cholesky would form a Hessian of 2,570 rows.
-        peers=[sklearn_logistic("newton-cg"), sklearn_logistic("lbfgs"), optax_lbfgs()],
+        [sklearn_logistic("newton-cg"), sklearn_logistic("lbfgs"), optax_lbfgs()],
+        required=3,
+        goal=5,
+        compiled_goal=8,
     ),
-    "one_vs_rest": Workload(
-        "One-vs-rest",
+    "one_vs_rest": Fit(
         Simulation("one_vs_rest", 50_000, 256, l2=1e-4, classes=10),
-        goal=10,
         # The libraries' L-BFGS solvers trail on every large binary fit, and would add minutes here.
-        peers=[*map(looped, _NEWTON), optax_lbfgs()],
+        [*map(looped, _NEWTON), optax_lbfgs()],
+        required=5,
+        goal=10,
+        compiled_goal=20,
     ),
-    "ols": Workload(
-        "OLS",
+    "ols": Fit(
         Simulation("linear", 1_000_000, 50),
-        goal=2,
-        peers=[*_LEAST_SQUARES, optax_lbfgs()],
+        [*_LEAST_SQUARES, optax_lbfgs()],
+        required=1.2,
+        compiled_goal=2,
     ),
-    "small": Workload(
-        "Logistic",
-        Simulation("logistic", 1_000, 10),
-        goal=10,
-        peers=[*_UNPENALISED, optax_lbfgs()],
+    "small": Fit(
+        Simulation("logistic", 1_000, 10), [*_UNPENALISED, optax_lbfgs()], compiled_goal=5
     ),
-    "vmap": Workload(
-        "Logistic under `vmap`",
-        Simulation("logistic", 200, 8, fits=10_000),
-        goal=10,
-        # The "small" workload shows that a loop of scikit-learn or glum would be slower still.
-        peers=[looped(statsmodels("newton")), optax_lbfgs()],
+    "groups": Groups(200, Simulation("logistic", 100, 5)),
+    "formulas": Formulas("logistic", 1_000, widths=range(1, 9), required=2, goal=3),
+    "bootstrap": many.Bootstrap(
+        Simulation("logistic", 5_000, 20), 1_000, required=5, goal=20, compiled_goal=50
     ),
+    "lasso": LassoPath(Simulation("linear", 20_000, 300), compiled_goal=3),
+    # Coordinate descent converges quickly on these data.
+    "lasso_quick": LassoPath(
+        Simulation("linear", 24_000, 260, factors=32, support=40), compiled_goal=3
+    ),
+    "script": Script("logistic", 500, required=0.9, goal=1.2),
 }
 
-# Other shapes and kinds of data, on which the goal is twice the fastest peer. First-order solvers
-# sit out where the columns are unscaled, as they need thousands of steps there.
+# Other shapes and kinds of data. First-order solvers sit out where the columns are unscaled, as
+# they need thousands of steps there.
 _EXACT = [sklearn_logistic("newton-cholesky"), glum("irls-ls")]
 _LBFGS = [sklearn_logistic("lbfgs"), optax_lbfgs()]
 _SOFTMAX = [sklearn_logistic("newton-cg"), *_LBFGS]
@@ -131,7 +112,30 @@ _OTHERS: dict[str, tuple[Simulation | Real, list[Peer]]] = {
     "three_classes": (Simulation("softmax", 3_000, 8, classes=3), [_EXACT[0], *_SOFTMAX]),
     "many_classes": (Simulation("softmax", 20_000, 40, l2=1e-4, classes=100), _SOFTMAX),
 }
-_TITLES = {"linear": "Least squares", "logistic": "Logistic", "softmax": "Softmax"}
-WORKLOADS |= {
-    name: Workload(_TITLES[data.model], data, 2, peers) for name, (data, peers) in _OTHERS.items()
+
+WORKLOADS: dict[str, Contest] = {
+    **{name: replace(contest, is_headline=True) for name, contest in _HEADLINES.items()},
+    "vmap": Fit(
+        Simulation("logistic", 200, 8, fits=10_000),
+        # The "small" workload shows that a loop of scikit-learn or glum would be slower still.
+        [looped(statsmodels("newton")), optax_lbfgs()],
+        goal=None,
+        compiled_goal=10,
+    ),
+    "logistic_lasso": LassoPath(Simulation("logistic", 20_000, 300), compiled_goal=3),
+    "cv": CrossValidation(Simulation("logistic", 20_000, 100), compiled_goal=3),
+    **{name: Fit(data, peers, compiled_goal=2) for name, (data, peers) in _OTHERS.items()},
+    **interfaces.WORKLOADS,
+    "formula": Formulas("logistic", 500),
+    "formula_ols": Formulas("linear", 500),
+    "formula_tall": Formulas("logistic", 1_000_000),
+    "formula_ols_tall": Formulas("linear", 1_000_000),
+    "script_ols": Script("linear", 500, required=0.9, goal=1.2),
+    "sparse": SparseFit(zipf=False),
+    "sparse_zipf": SparseFit(zipf=True),
+    "screening": many.Screening(2_000, 5, 100_000, "logistic", compiled_goal=50),
+    "screening_ols": many.Screening(2_000, 5, 100_000, "linear", compiled_goal=50),
+    "stream": streaming.Streaming("logistic", 4_000_000),
+    "stream_ols": streaming.Streaming("linear", 4_000_000),
+    **{f"{name}_growth": Growth(_HEADLINES[name], goal=1) for name in ("tall", "softmax", "ols")},
 }

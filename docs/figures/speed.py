@@ -1,45 +1,55 @@
 """Charts of the benchmark's report, which is the one record of its figures."""
 
+import re
+import textwrap
 from pathlib import Path
 
+from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator
 
 REPORT = Path(__file__).parents[2] / "benchmarks" / "results.md"
 
 
-def read_ratios():
-    """The rows that have a ratio, under the heading of their table."""
-    sections = {}
-    for section in REPORT.read_text().split("\n## ")[1:]:
-        title, *lines = section.splitlines()
-        table = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if "|" in line]
-        if "Ratio" in table[0]:
-            sections[title] = [dict(zip(table[0], row, strict=True)) for row in table[2:]]
-    return sections
+def read_rows(title):
+    """The rows of one table that have a ratio, in the report's order."""
+    section = REPORT.read_text().split(f"\n## {title}\n")[1].split("\n## ")[0]
+    lines = [line.split("|")[1:-1] for line in section.splitlines() if line.startswith("|")]
+    names, _, *table = ([cell.strip() for cell in line] for line in lines)
+    rows = [dict(zip(names, cells, strict=True)) for cells in table]
+    return [row for row in rows if row["Ratio"]]
 
 
 def plot_ratios(ax, rows):
-    points = sorted(
-        (float(row["Ratio"].lstrip(">")), float(row["Goal"]), row["Workload"].replace("`", ""))
-        for row in rows
-    )
-    ratios, goals, labels = zip(*points, strict=True)
-    places, colours = range(len(points)), ["C0" if ratio >= 1 else "C1" for ratio in ratios]
-    ax.figure.set_size_inches(7.4, 0.9 + 0.19 * len(points))
-    ax.hlines(places, 1, ratios, colors=colours, linewidth=5)
-    ax.plot(goals, places, "|", color="0.2", markersize=9)
+    ratios, places = [float(row["Ratio"].lstrip(">")) for row in rows], range(len(rows))
+    labels = [textwrap.fill(re.sub("[`*]", "", row["Workload"]), 52) for row in rows]
+    misses = [row["Verdict"].startswith("**") for row in rows]
+    ax.figure.set_size_inches(7.4, 1.1 + 0.29 * len(rows))
+    ax.hlines(places, 1, ratios, colors=["C1" if miss else "C0" for miss in misses], linewidth=7)
     ax.axvline(1, color="0.5", linewidth=0.8)
-    ax.set_yticks(places, labels, fontsize=7.5)
-    ax.set(xscale="log", xlabel="fastest peer's time / jaxreg's", ylim=(-1, len(points)))
+    ax.set_yticks(places, labels, fontsize=8.5, linespacing=1.05)
+    ax.secondary_yaxis("right").set_yticks(places, [row["Ratio"] for row in rows], fontsize=8.5)
+    keys = [Line2D([], [], color="C1", linewidth=7, label="a miss")] if any(misses) else []
+    for column, marker in {"Required": "|", "Goal": "o"}.items():
+        if column in rows[0]:
+            targets = [float(row[column]) for row in rows]
+            style = {"color": "0.1", "fillstyle": "none", "markersize": 11 if marker == "|" else 5}
+            keys += ax.plot(targets, places, marker, label=column.lower(), **style)
+    ax.legend(handles=keys, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
+    ax.set(xscale="log", xlabel="fastest peer's time / jaxreg's", ylim=(len(rows) - 0.4, -0.6))
+    low, high = ax.get_xlim()
+    ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
     ax.xaxis.set_major_formatter("{x:g}")
     ax.xaxis.set_minor_formatter("")
-    ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
 
 
-def fits(ax):
-    plot_ratios(ax, read_ratios()["Fits"])
+def headlines(ax):
+    plot_ratios(ax, [row for row in read_rows("First calls") if row["Workload"].startswith("**")])
 
 
 def others(ax):
-    sections = read_ratios()
-    plot_ratios(ax, [row for title in sections if title != "Fits" for row in sections[title]])
+    rows = read_rows("First calls")
+    plot_ratios(ax, [row for row in rows if not row["Workload"].startswith("**")])
+
+
+def compiled(ax):
+    plot_ratios(ax, read_rows("Compiled"))
