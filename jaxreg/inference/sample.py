@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxreg.backend import xp
 from jaxreg.design.batching import rows_in_use
@@ -12,7 +12,13 @@ from jaxreg.design.block import Block, add
 from jaxreg.design.dense import Dense, safe_centre
 from jaxreg.models.program import Spec
 from jaxreg.models.schemes import Targets
-from jaxreg.solvers.standardisation import column_extents, power_of_two
+from jaxreg.solvers.standardisation import (
+    column_extents,
+    masked,
+    nearest_zero,
+    power_of_two,
+    value_range,
+)
 
 T = TypeVar("T")
 
@@ -64,13 +70,13 @@ class Coordinates(NamedTuple):
 def choose_coordinates(sample: Sample, spec: Spec, scaled: bool) -> Coordinates:
     """It takes a pass over X to have the columns `scaled`."""
     X, y, weights, offset, _ = sample
-    level, unit = None, xp.ones((), y)
+    level, unit, counts = None, xp.ones((), y), None if weights is None else weights > 0
     weight_unit = unit if weights is None else power_of_two(xp.stop_gradient(weights).max())
     if spec.family.has_identity_link:
-        low, high = _range(y if offset is None else y - offset, weights)
-        level, unit = _nearest_zero(low, high), power_of_two(xp.maximum(high, -low))
+        low, high = value_range(y if offset is None else y - offset, counts)
+        level, unit = nearest_zero(low, high), power_of_two(xp.maximum(high, -low))
     elif offset is not None:
-        level = -_nearest_zero(*_range(offset, weights))
+        level = -nearest_zero(*value_range(offset, counts))
     centre = safe_centre(X, rows_in_use(X, weights)) if spec.intercept else None
     coordinates = Coordinates(centre, None, level if spec.intercept else None, unit, weight_unit)
     if not scaled:
@@ -98,7 +104,7 @@ def standardised(
         return Dense(X, y, weight_unit, offset, None, centre, factor, spec.intercept, workspace)
     counts = weights > 0
     in_use = rows_in_use(X, weights) if is_shared or not xp.is_jax(X) else counts
-    y, offset = _only(counts, y, 0), None if offset is None else _only(counts, offset, 0)
+    y, offset = masked(counts, y, 0), None if offset is None else masked(counts, offset, 0)
     weights = weights / weight_unit
     rows = Dense(X, y, weights, offset, in_use, centre, factor, spec.intercept, workspace)
     if factor is None or in_use is None or not xp.is_jax(in_use):
@@ -113,18 +119,3 @@ def own_rows(block: Block, number: Int[Array, ""], spec: Spec) -> Block:
         return block
     targets = spec.scheme.targets(number, Targets(*block[1:]))
     return block._replace(**targets._asdict())
-
-
-def _range(values: Array, weights: Float[Array, " n"] | None) -> tuple[Array, Array]:
-    if weights is None:
-        return values.min(0), values.max(0)
-    return _only(weights > 0, values, xp.inf).min(0), _only(weights > 0, values, -xp.inf).max(0)
-
-
-def _nearest_zero(low: Array, high: Array) -> Array:
-    """Subtracting this point of a range loses no digits."""
-    return xp.minimum(xp.maximum(low, 0), high)
-
-
-def _only(counts: Bool[Array, " n"], values: Array, otherwise: float) -> Array:
-    return xp.where(counts if values.ndim == 1 else counts[:, None], values, otherwise)

@@ -28,11 +28,6 @@ Values: TypeAlias = Any
 _STATIC = ("average", "bins", "num_classes", "strategy")
 
 
-def namespace(x: Values) -> Any:
-    """The library that holds ``x``."""
-    return jnp if isinstance(x, jax.Array) else np
-
-
 def on_host(function: Callable[P, T]) -> Callable[P, T]:
     """Pass ``function`` arrays of one library and, Booleans aside, of one floating-point type.
 

@@ -76,16 +76,18 @@ def standardise_rows(problem: Problem, matrix_free: bool = False) -> tuple[Stand
     """
     X, y, offset, (d, k) = problem.X, problem.y, problem.offset, problem.shape
     counts = None if problem.weights is None else problem.weights > 0
-    level, unit, y = xp.zeros(k, y), xp.ones((), y), _only(counts, y, 0)
+    level, unit, y = xp.zeros(k, y), xp.ones((), y), masked(counts, y, 0)
 
     if problem.family.has_identity_link:
-        base = _nearest_zero(y[:, None], counts) if problem.intercept else xp.zeros_like(level)
+        base = nearest_zero(*value_range(y[:, None], counts)) if problem.intercept else level
         unit, level = power_of_two(xp.maximum(y.max(), -y.min())), base
         y = y - base if offset is None else (y - base) - offset[:, 0]
-        y, offset = _only(counts, y, 0) / unit, None
+        y, offset = masked(counts, y, 0) / unit, None
     elif offset is not None:
-        base = _nearest_zero(offset, counts) if problem.intercept else xp.zeros_like(offset[0])
-        offset, level = _only(counts, offset - base[None], 0), -problem.family.contract(base)
+        base = xp.zeros_like(offset[0])
+        if problem.intercept:
+            base = nearest_zero(*value_range(offset, counts))
+        offset, level = masked(counts, offset - base[None], 0), -problem.family.contract(base)
 
     in_use = rows_in_use(stored(X), problem.weights)
     matrix_free |= d > MAX_HESSIAN_SIZE
@@ -184,14 +186,17 @@ def power_of_two(x: Array) -> Array:
     return xp.where(x > 0, x / (2 * xp.frexp(x)[0]), 1)
 
 
-def _only(counts: Bool[Array, " n"] | None, values: Array, otherwise: float) -> Array:
+def masked(counts: Bool[Array, " n"] | None, values: Array, otherwise: float) -> Array:
     """The values in the rows that count."""
     if counts is None:
         return values
     return xp.where(counts.reshape(-1, *[1] * (values.ndim - 1)), values, otherwise)
 
 
-def _nearest_zero(values: Float[Array, "n K"], counts: Array | None) -> Float[Array, " K"]:
-    """The point of each column's range that is nearest zero: subtracting it loses no digits."""
-    low, high = _only(counts, values, xp.inf).min(0), _only(counts, values, -xp.inf).max(0)
+def value_range(values: Array, counts: Bool[Array, " n"] | None) -> tuple[Array, Array]:
+    return masked(counts, values, xp.inf).min(0), masked(counts, values, -xp.inf).max(0)
+
+
+def nearest_zero(low: Array, high: Array) -> Array:
+    """Subtracting this point of a range loses no digits."""
     return xp.minimum(xp.maximum(low, 0), high)
