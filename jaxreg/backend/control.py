@@ -73,7 +73,7 @@ def vmap(function: Callable[..., T], in_axes: Any = 0, out_axes: int = 0) -> Cal
             function(*(members[i][k] if members.get(i) else x for i, x in enumerate(arguments)))
             for k in range(max(map(len, members.values())))
         ]
-        return cast(T, _stack(results, out_axes))
+        return _stack(results, out_axes)
 
     return mapped
 

@@ -53,7 +53,7 @@ def eigh(matrix: Float[Array, "*batch d d"]) -> tuple[Array, Array]:
     """A symmetric matrix's eigenvalues, in rising order, and its eigenvectors."""
     if xp.is_jax(matrix):
         return cast(tuple[Array, Array], one_at_a_time(jnp.linalg.eigh, matrix))
-    is_finite = np.isfinite(matrix).all((-2, -1), keepdims=True)
+    is_finite = xp.isfinite(matrix).all((-2, -1), keepdims=True)
     values, vectors = np.linalg.eigh(np.where(is_finite, matrix, 0))
     return xp.where(is_finite[..., 0], values, xp.nan), xp.where(is_finite, vectors, xp.nan)
 
@@ -86,7 +86,7 @@ def solve_lower(
 def cholesky_inverse(matrix: Square) -> Square:
     """The upper-triangular T with `T.T @ matrix @ T = I`. NumPy also takes a stack of them."""
     if not xp.is_jax(matrix):
-        return _invert_upper(cholesky(matrix).mT)
+        return cast(Array, _invert_upper(cholesky(matrix).mT))
     if len(matrix) > _MAX_IN_PANELS:
         return cast(Array, one_at_a_time(_by_lapack, matrix))
     return cast(Array, lax.platform_dependent(matrix, cpu=_in_panels, default=_by_lapack))

@@ -116,11 +116,12 @@ def _apply_at(operation: np.ufunc, x: np.ndarray, index: Any, values: Any) -> np
 
 
 def _prepend(value: float, x: np.ndarray, axis: int = 0) -> np.ndarray:
-    shape, before = list(x.shape), (slice(None),) * axis
+    before: tuple[Any, ...] = (slice(None),) * axis
+    shape = list(x.shape)
     shape[axis] += 1
-    longer = np.empty(shape, x.dtype)
+    longer: Any = np.empty(shape, x.dtype)
     longer[(*before, 0)], longer[(*before, slice(1, None))] = value, x
-    return longer
+    return cast(np.ndarray, longer)
 
 
 def _prepend_in_jax(value: float, x: Array, axis: int = 0) -> Array:

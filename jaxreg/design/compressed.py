@@ -43,10 +43,9 @@ class Compressed:
     @staticmethod
     def of(X: Any) -> "Compressed":
         """The arrays of a canonical CSR matrix from SciPy. The products need at least one entry."""
-        values, columns = (
-            x[: X.nnz] if X.nnz else np.zeros(1, x.dtype) for x in (X.data, X.indices)
-        )
-        return Compressed(values, *(xp.astype(x, np.int32) for x in (columns, X.indptr)), X.shape)
+        values, columns = (x[: X.nnz] if X.nnz else xp.zeros(1, x) for x in (X.data, X.indices))
+        starts = xp.astype(X.indptr, np.int32)
+        return Compressed(values, xp.astype(columns, np.int32), starts, X.shape)
 
     def __len__(self) -> int:
         return self.shape[0]

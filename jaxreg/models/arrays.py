@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxreg.backend import xp
 from jaxreg.backend.programs import holds_tracer
 from jaxreg.backend.xp import is_jax
 from jaxreg.design.compressed import Compressed, stored
@@ -104,7 +105,7 @@ def cast_features(X: Features, dtype: np.dtype[Any]) -> Features:
         return cast("X", X, dtype)
     values: Any = cast("X's entries", X.values, dtype)
     if values.itemsize < X.values.itemsize and not is_jax(values):
-        refuse_rounding("X", X.take(np.arange(min(len(X), 2**22 // X.shape[1] + 1))))
+        refuse_rounding("X", X.take(xp.arange(min(len(X), 2**22 // X.shape[1] + 1), values, int)))
     return X if values is X.values else replace(X, values=values)
 
 

@@ -1,8 +1,6 @@
 """The three fitters."""
 
 from collections.abc import Callable
-from functools import partial
-from operator import attrgetter
 from typing import Any, Unpack, get_args
 
 from jaxtyping import ArrayLike
@@ -141,4 +139,4 @@ def fit_call(call: Call, fast: Callable[..., Fit] = fit_fast) -> Fit:
 
     if not has_fast_method(spec.firth, spec.optimizer):
         return safeguarded()
-    return unless_it_fails(partial(spec.run, fast, inputs), attrgetter("status"), safeguarded)
+    return unless_it_fails(lambda: spec.run(fast, inputs), lambda fit: fit.status, safeguarded)

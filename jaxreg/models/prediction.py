@@ -119,10 +119,8 @@ def _predict(
     X: Any, coef: Array, intercept: Array, offset: Any, threshold: Any, spec: Spec
 ) -> tuple[Array, Array]:
     """Classes if there is a threshold, else expected responses; and whether all were finite."""
-    X, coef, intercept, offset, threshold = (
-        None if x is None else xp.astype(x, spec.dtype)
-        for x in (X, coef, intercept, offset, threshold)
-    )  # type: ignore[assignment]
+    X, coef, intercept = (xp.astype(x, spec.dtype) for x in (X, coef, intercept))
+    offset, threshold = (x if x is None else xp.astype(x, spec.dtype) for x in (offset, threshold))
     times = (
         X.for_products(reversible=True).times
         if isinstance(X, Compressed)

@@ -49,7 +49,8 @@ def _lasso_path(path: Problem) -> Solution:
         outcome, warm = lasso.solve(problem, warm)
         return warm, certify(problem, scaling, outcome)
 
-    return scan(advance, lasso.warm_at(first, start), _penalties(path))[1]
+    solutions: Solution = scan(advance, lasso.warm_at(first, start), _penalties(path))[1]
+    return solutions
 
 
 def _ridge_path(path: Problem) -> Solution:
@@ -65,7 +66,8 @@ def _ridge_path(path: Problem) -> Solution:
         return xp.stack([known[1], theta]), solution
 
     recent = np.maximum(np.arange(len(path.l2))[:, None] + [-2, -1, 0], 0)
-    return scan(advance, xp.stack([scaling.to_user(start)] * 2), path.l2[recent])[1]
+    solutions: Solution = scan(advance, xp.stack([scaling.to_user(start)] * 2), path.l2[recent])[1]
+    return solutions
 
 
 def follow(path: Problem) -> Solution:

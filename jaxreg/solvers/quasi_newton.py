@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any, cast
 
 import numpy as np
 from jaxtyping import Array
@@ -57,7 +58,9 @@ def _spreads(objective: Objective, subsample: Subsample | None) -> Array | None:
     if subsample is None or subsample.share == 1:
         return objective.plain_spreads()
     spreads = replace(objective, rows=subsample.rows).plain_spreads()
-    return None if spreads is None else when((spreads == 0).any(), objective.plain_spreads, spreads)
+    if spreads is None:
+        return None
+    return cast(Array, when((spreads == 0).any(), objective.plain_spreads, cast(Any, spreads)))
 
 
 def _sample(problem: Problem, rows: Dense, size: int) -> Block:

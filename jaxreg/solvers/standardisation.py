@@ -162,7 +162,8 @@ def rescale(
 
 def column_extents(rows: Dense) -> Float[Array, " d"]:
     """Each column's largest magnitude before centring; infinite if it holds NaN."""
-    return replace(rows, centre=None).reduce(lambda block: block.extents(), xp.maximum)
+    extents: Array = replace(rows, centre=None).reduce(lambda block: block.extents(), xp.maximum)
+    return extents
 
 
 def aliased_columns(

@@ -160,7 +160,7 @@ def _moments(rows: Rows, weigh: RowWeights) -> tuple[Float[Array, "2 d"], Float[
     return rows.reduce(lambda block: (block.moments(h := weigh(block)), h.sum()))
 
 
-def rank_cutoff(x: Array) -> float:
+def rank_cutoff(x: Array | np.floating) -> float:
     """The relative change in the inputs that counts as rounding: 5e-14, or 1e-6 in float32."""
     return float(epsilon(x) ** 0.85)
 

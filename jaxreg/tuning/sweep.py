@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -129,7 +128,7 @@ class Sweep(NamedTuple):
 
         return unless_it_fails(
             lambda: self._run(follow_fast, grid, holdout, init)[0],
-            attrgetter("status"),
+            lambda fits: fits.status,
             safeguarded,
         )
 

@@ -1,6 +1,7 @@
 """Binary logistic regression."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -68,7 +69,7 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
 
 
 @_derivatives.defjvp
-def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[object, object]:
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Any, Any]:
     (z, y), (dz, dy) = primals, tangents
     gradient, curvature = _derivatives(z, y)
     return (gradient, curvature), (curvature * dz - dy, Bernoulli().curvature_slopes(z)[0] * dz)

@@ -196,7 +196,7 @@ def _relative_size(slope: Theta, point: Point, curvature: Curvature) -> Float[Ar
 def _size(point: Point, curvature: Curvature) -> Float[Array, ""]:
     """That of the whitened theta and residuals, which the gradient's rounding follows."""
     scale = curvature.deviations[:, None]
-    size = xp.norm(point.theta / xp.where(scale > 0, scale, 1)) + np.finfo(scale.dtype).tiny
+    size: Array = xp.norm(point.theta / xp.where(scale > 0, scale, 1)) + np.finfo(scale.dtype).tiny
     return size + point.residual_norm / xp.sqrt(curvature.total)
 
 
@@ -204,5 +204,5 @@ def _free_entries(theta: Theta, slope: Theta, lasso: Array, is_shiftable: Array)
     """Those that may move. A softmax row that could move as a whole holds its idlest one still."""
     free = (theta != 0) | (slope != 0) | (lasso == 0)
     urgency = xp.where((theta == 0) | (lasso == 0), abs(slope), xp.inf)
-    is_idlest = np.arange(theta.shape[1])[None] == urgency.argmin(1, keepdims=True)
+    is_idlest: Array = np.arange(theta.shape[1])[None] == urgency.argmin(1, keepdims=True)
     return free & ~(is_shiftable & free.all(1, keepdims=True) & is_idlest)

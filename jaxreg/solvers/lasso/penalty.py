@@ -31,7 +31,7 @@ def is_shiftable(lasso: Float[Array, " d"], ridge: Float[Array, " d"], k: int) -
 
 def pinned(lasso: Float[Array, " d"], ridge: Float[Array, " d"], k: int) -> Bool[Array, "d k"]:
     """One entry in each shiftable row. Holding it still makes the others unique."""
-    return is_shiftable(lasso, ridge, k) & (np.arange(k) == 0)[None]
+    return is_shiftable(lasso, ridge, k) & (xp.arange(k, lasso) == 0)[None]
 
 
 def centred(theta: Theta, lasso: Float[Array, " d"], ridge: Float[Array, " d"]) -> Theta:
