@@ -175,6 +175,15 @@ def test_folds_of_text_compile_nothing():
     assert compiled == []
 
 
+@pytest.mark.parametrize("model", [LinearRegression(), LogisticRegression()])
+def test_plain_arrays_skip_scikit_learns_slow_checks(model, monkeypatch):
+    X, y = simulate("logistic")
+    expected = model.fit(X.tolist(), y.tolist()).coef_
+    monkeypatch.delattr("sklearn.utils.validation.check_X_y")
+    monkeypatch.delattr("jaxreg.sklearn.estimators.check_classification_targets")
+    assert_array_equal(model.fit(X, y).coef_, expected)
+
+
 def test_float32_is_fitted_in_float64_and_attributes_stay_numpys():
     X, y = simulate("linear", n=4100, p=17)
     with jax.enable_x64(True), compilations() as compiled:

@@ -187,18 +187,26 @@ def _spans_intercept(factor: Factor) -> bool:
 
 def _part(factor: Factor, reduced: bool, columns: Columns) -> Part:
     if factor.levels is not None:
-        options = {"base": factor.reference} if factor.contrast == "treatment" else {}
-        contrast = getattr(ContrastsRegistry, str(factor.contrast))(**options)
-        coding = contrast.get_coding_matrix(list(factor.levels), reduced_rank=reduced)
-        template = contrast.get_factor_format(factor.levels, reduced_rank=reduced)
-        fields = contrast.get_coding_column_names(list(factor.levels), reduced_rank=reduced)
-        names = tuple(template.format(name=factor.name, field=field) for field in fields)
-        return Part(factor, names, np.array(coding.to_numpy(), dtype=float, order="C"))
+        return _categorical_part(factor, factor.levels, reduced)
     first_row = {name: values[:1] for name, values in columns.items()}
     shape = numbers(factor.expression, first_row, factor.name).shape
     if len(shape) == 1:
         return Part(factor, (factor.name,), None)
     return Part(factor, tuple(f"{factor.name}[{k + 1}]" for k in range(reduced, shape[1])), None)
+
+
+def _categorical_part(factor: Factor, levels: Sequence[Level], reduced: bool) -> Part:
+    # By far the commonest, and formulaic would build a data frame for it.
+    if factor.contrast == "treatment":
+        kept = [k for k, level in enumerate(levels) if not (reduced and level == factor.reference)]
+        names = tuple(f"{factor.name}[{'T.' * reduced}{levels[k]}]" for k in kept)
+        return Part(factor, names, np.eye(len(levels)).take(kept, axis=1))
+    contrast = getattr(ContrastsRegistry, str(factor.contrast))()
+    coding = contrast.get_coding_matrix(list(levels), reduced_rank=reduced)
+    template = contrast.get_factor_format(levels, reduced_rank=reduced)
+    fields = contrast.get_coding_column_names(list(levels), reduced_rank=reduced)
+    names = tuple(template.format(name=factor.name, field=field) for field in fields)
+    return Part(factor, names, np.array(coding.to_numpy(), dtype=float, order="C"))
 
 
 def _full_rank_products(

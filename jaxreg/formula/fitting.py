@@ -1,10 +1,9 @@
 """Fitting a formula to a data frame."""
 
-from typing import Any, TypedDict, Unpack, get_args
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, get_args
 
 import jax
 import numpy as np
-import optax
 from jaxtyping import ArrayLike
 
 from jaxreg.errors import CollinearityWarning, InputError, SeparationError, Status
@@ -27,6 +26,8 @@ from jaxreg.models.fitters import fit_call
 from jaxreg.models.result import Fit, labelled
 from jaxreg.models.schemes import SchemeName
 
+if TYPE_CHECKING:
+    import optax
 _COVARIANCES = get_args(Covariance)
 _SCHEMES = get_args(SchemeName)
 

@@ -56,6 +56,7 @@ class Frame:
         self.index = data.index if isinstance(data, pd.DataFrame) else None
         self.backend = "pandas" if self.index is not None else str(data.implementation)
         self.names = [_key(name) for name in data.columns]
+        self._pandas_series: dict[int, pd.Series] = {}
 
     def __len__(self) -> int:
         return len(self._data)
@@ -102,7 +103,7 @@ class Frame:
         """The text in each of these rows, and in its label."""
         numeric, chosen = set(self.numeric_names()), np.array(rows, dtype=np.intp)
         columns = [self._series(k, chosen) for k, n in enumerate(self.names) if n not in numeric]
-        if self.index is not None:
+        if self.index is not None and self.index.dtype.kind not in "biuf":
             columns += map(self.index[chosen].get_level_values, range(self.index.nlevels))
         cells = [column.tolist() for column in columns]
         return [[c[i] for c in cells if isinstance(c[i], str)] for i in range(len(rows))]
@@ -148,12 +149,14 @@ class Frame:
 
     def _series(self, position: int, rows: NDArray[np.intp] | None = None) -> pd.Series:
         if isinstance(self._data, pd.DataFrame):
-            series = self._data.iloc[:, position]
+            if position not in self._pandas_series:
+                self._pandas_series[position] = self._data.iloc[:, position]
+            series = self._pandas_series[position]
             if isinstance(series.dtype, pd.ArrowDtype):
                 return _from_arrow(series.array.__arrow_array__(), rows)
             if isinstance(series.dtype, np.dtype) and not series.dtype.isnative:
                 series = series.astype(series.dtype.newbyteorder())
-            return series if rows is None else series.iloc[rows]
+            return series if rows is None else series.take(rows)
         column = self._data.get_column(self._data.columns[position])
         if self.backend == "pyarrow":
             return _from_arrow(column.to_native(), rows)
@@ -207,6 +210,8 @@ def _from_pandas(series: pd.Series, name: str) -> Values:
     kind = series.dtype.kind
     if kind == "c":
         raise InputError(f"Column {name!r} holds complex numbers. Use their real part or size.")
+    if isinstance(series.dtype, np.dtype) and kind in "iuf":
+        return np.array(series.to_numpy(), dtype=float if kind == "f" else None)
     if kind in "iu" and not series.hasnans:
         return np.array(series.to_numpy())
     holds = pd.api.types.infer_dtype(series)
@@ -215,7 +220,7 @@ def _from_pandas(series: pd.Series, name: str) -> Values:
         if holds != "integer" or not _is_long(floats):
             return floats
     try:
-        codes, uniques = series.factorize()
+        codes, uniques = series.array.factorize()
     except (TypeError, NotImplementedError):
         raise InputError(f"Column {name!r} holds lists or records, not single values.") from None
     return _categories(codes, uniques.tolist(), declared=False)

@@ -67,7 +67,7 @@ def mean_slopes(scheme: Scheme, z: Inexact[np.ndarray, "m n"]) -> Inexact[np.nda
     # The gradient of softmax's loss is its mean less y, so they have one derivative.
     y: Any = np.zeros(z.shape[1])
     slopes = scheme.responses.hessians(scheme.joint_logits(_by_class(scheme, z)), y)
-    return _through_joint_logits(scheme, z, np.moveaxis(slopes, 0, -1))
+    return _through_joint_logits(scheme, z, np.asarray(slopes).transpose(1, 2, 0))
 
 
 def log_odds(

@@ -28,7 +28,7 @@ class Arrays(NamedTuple):
     def total_weights(self) -> Float[np.ndarray, " n"] | None:
         if self.weights is None or self.var_weights is None:
             return self.var_weights if self.weights is None else self.weights
-        return self.weights * self.var_weights
+        return np.asarray(self.weights * self.var_weights)
 
 
 @dataclass(frozen=True, eq=False)

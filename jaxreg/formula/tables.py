@@ -1,6 +1,8 @@
 """A report as tables of text, and its four renderings. Cells are escaped here and only here."""
 
 import html
+import itertools
+import operator
 import re
 import textwrap
 import unicodedata
@@ -48,11 +50,17 @@ class Table:
 
     def aligned(self, escape: Callable[[str], str], digit_space: str) -> Iterator[Row]:
         """The rows, escaped, with figures padded so that their decimal points line up."""
-        decimals = [[_decimals(cell) for cell in row] for row in self.rows]
-        most = [max(row[k] for row in decimals if len(row) > k) for k in range(self.width)]
-        for row, counts in zip(self.rows, decimals, strict=True):
-            padding = [most[k] - n if k and n and self.header else 0 for k, n in enumerate(counts)]
-            yield tuple(escape(c) + digit_space * n for c, n in zip(row, padding, strict=True))
+        if not self.header:
+            return (tuple(map(escape, row)) for row in self.rows)
+        decimals = [[0, *map(_decimals, row[1:])] for row in self.rows]
+        most = list(map(max, itertools.zip_longest(*decimals, fillvalue=0)))
+        return (
+            tuple(
+                escape(cell) + digit_space * (n and longest - n)
+                for cell, n, longest in zip(row, counts, most, strict=False)
+            )
+            for row, counts in zip(self.rows, decimals, strict=True)
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -111,6 +119,8 @@ def _decimals(cell: str) -> int:
 
 def _visible(text: str) -> str:
     """Spell out line breaks, terminal escapes and direction overrides."""
+    if text.isprintable():
+        return text
     return re.sub(
         "[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]", lambda m: ascii(m[0])[1:-1], text
     )
@@ -127,14 +137,17 @@ def _width(text: str) -> int:
 def _text_table(table: Table) -> str:
     header = [tuple(map(_visible, table.header))] if table.header else []
     rows = header + list(table.aligned(_visible, " "))
-    widths = [max(_width(row[k]) for row in rows if len(row) > 1) for k in range(table.width)]
+    sizes = [list(map(_width, row)) for row in rows]
+    widths = list(map(max, zip(*(own for own in sizes if len(own) > 1), strict=True)))
 
-    def line(row: Row) -> str:
-        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=False)]
-        figures = [gap + cell for gap, cell in zip(gaps[1:], row[1:], strict=True)]
-        return "  ".join([row[0] + gaps[0], *figures]).rstrip()
+    def line(row: Row, own: list[int]) -> str:
+        gaps = [" " * (width - size) for width, size in zip(widths, own, strict=True)]
+        return "  ".join([row[0] + gaps[0], *map(operator.add, gaps[1:], row[1:])]).rstrip()
 
-    lines = [line(row) if len(row) > 1 else f"{row[0]}:" for row in rows]
+    lines = [
+        line(row, own) if len(row) > 1 else f"{row[0]}:"
+        for row, own in zip(rows, sizes, strict=True)
+    ]
     rule = "-" * (sum(widths) + 2 * len(widths) - 2)
     return "\n".join([_visible(table.title), *lines[: len(header)], rule, *lines[len(header) :]])
 

@@ -53,6 +53,12 @@ class _LinearModel(BaseEstimator):  # type: ignore[misc]
         for name in ("fit_", "coef_", "intercept_", "n_iter_", "classes_"):
             self.__dict__.pop(name, None)
 
+    def _validate(self, X: Any, y: Any, **options: Any) -> tuple[Any, Any]:
+        """scikit-learn's checks take as long as a small fit, so plain arrays skip them."""
+        is_plain = _is_plain(X, 2) and _is_plain(y, 1) and len(X) == len(y)
+        X, y = validate_data(self, X, y, skip_check_array=is_plain, **options, **_FEATURES)
+        return X, y
+
     def _fit_by(self, fitter: Callable[..., Fit], X: Any, y: Any, **options: Any) -> Fit:
         """The fit in float64, with NumPy leaves."""
         options |= {"intercept": self.fit_intercept, "tol": self.tol, "max_steps": self.max_iter}
@@ -117,7 +123,7 @@ class LinearRegression(MultiOutputMixin, RegressorMixin, _LinearModel):  # type:
     def fit(self, X: Any, y: Any, sample_weight: ArrayLike | None = None) -> Self:
         """Fit to dense or sparse ``X``. A weight of 3 equals three copies of the row."""
         self._forget()
-        X, y = validate_data(self, X, y, multi_output=True, y_numeric=True, **_FEATURES)
+        X, y = self._validate(X, y, multi_output=True, y_numeric=True)
         y = as_numbers("y", y)
         weights = _read_weights(sample_weight, len(y))
         self.fit_ = self._fit_by(fit_linear, X, y, weights=weights, l1=self.l1, l2=self.l2)
@@ -199,8 +205,9 @@ class LogisticRegression(ClassifierMixin, _LinearModel):  # type: ignore[misc]
         """Fit to dense or sparse ``X``. A weight of 3 equals three copies of the row."""
         self._forget()
         self._check_parameters()
-        X, y = validate_data(self, X, y, **_FEATURES)
-        check_classification_targets(y)
+        X, y = self._validate(X, y)
+        if not (y.dtype.kind in "biuf" and np.all((y == 0) | (y == 1))):
+            check_classification_targets(y)
         classes, codes = np.unique(y, return_inverse=True)
         if len(classes) < 2:
             raise InputError(f"A classifier needs two classes or more, but y has 1 class: {y[0]}.")
@@ -286,6 +293,13 @@ class LogisticRegression(ClassifierMixin, _LinearModel):  # type: ignore[misc]
         if not factors[has_rows].any():
             raise InputError("class_weight leaves no row any weight, so there is nothing to fit.")
         return np.asarray(factors[codes] if weights is None else weights * factors[codes])
+
+
+def _is_plain(x: Any, ndim: int) -> bool:
+    if not (type(x) is np.ndarray and x.ndim == ndim and x.size and x.dtype.kind in "biuf"):
+        return False
+    with np.errstate(all="ignore"):
+        return bool(np.isfinite(x.sum()))
 
 
 def _read_weights(sample_weight: Any, n: int) -> np.ndarray | None:

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 from scipy import stats
 from sklearn import metrics
+from ways import compilations
 
 import jaxreg
 from jaxreg import InputError, formula, plot
@@ -36,6 +37,28 @@ def test_odds_ratios_with_intervals(survey, ax):
     assert [label.get_text() for label in ax.get_yticklabels()] == table["term"].to_list()
     assert (legend(ax), ax.get_xscale()) == (["bus", "car"], "log")
     assert ax.get_legend().get_window_extent().x0 >= ax.get_window_extent().x1
+
+
+def test_plots_compile_nothing(survey, ax):
+    frame = survey[:213]
+    X, y = frame[["age", "income"]].to_numpy(), frame["drives"].to_numpy()
+    with compilations() as compiled:
+        model = formula.logistic(MULTI, frame)
+        for draw in (plot.coefficients, plot.roc, plot.calibration, plot.confusion_matrix):
+            draw(model, ax=ax)
+        plot.prediction(model, "age", ax=ax)
+        plot.residuals(formula.linear(LINEAR, frame), "qq", ax=ax)
+        plot.decision_regions(model, "age", "income", ax=ax)
+        for dtype in (np.float32, np.float64):
+            fit = jaxreg.fit_logistic(X.astype(dtype), y)
+            plot.decision_regions(fit, X, y, ax=ax)
+            plot.calibration(y, jaxreg.predict_proba(fit, X.astype(dtype)), ax=ax)
+            plot.roc(y, jaxreg.predict_proba(fit, X.astype(dtype)), ax=ax)
+            options = {"length": 5, "folds": np.arange(len(y)) % 3}
+            tuning = jaxreg.cross_validate(None, X.astype(dtype), y, "logistic", **options)
+            plot.path(tuning, ax=Figure().subplots())
+            plot.cross_validation(tuning, ax=Figure().subplots())
+    assert compiled == []
 
 
 def test_prediction_and_band(survey, ax):

@@ -241,7 +241,8 @@ def test_files_of_every_version_still_give_their_answers(version):
 def test_a_fit_needs_no_optional_package(tmp_path):
     script = (
         "import sys, jaxreg; jaxreg.save('copy', jaxreg.load(sys.argv[1]));"
-        "print(*{'formulaic', 'matplotlib', 'narwhals', 'pandas', 'sklearn'} & set(sys.modules))"
+        "slow = {'formulaic', 'matplotlib', 'narwhals', 'optax', 'pandas', 'sklearn'};"
+        "print(*slow & set(sys.modules))"
     )
     command = [sys.executable, "-c", script, HERE / "version1/fit.jaxreg"]
     assert subprocess.check_output(command, cwd=tmp_path, text=True).split() == []
