@@ -25,7 +25,14 @@ from jaxreg.models.program import Spec, as_fit, as_problem, fit_fast, for_each_f
 from jaxreg.models.result import Fit, labelled
 from jaxreg.models.schemes import ModelName
 from jaxreg.resampling.calls import unsharded, with_precisions
-from jaxreg.resampling.chunks import chunk_size, each, over_chunks, read_count
+from jaxreg.resampling.chunks import (
+    chunk_size,
+    each,
+    for_warm_starts,
+    for_whole_fits,
+    over_chunks,
+    read_count,
+)
 from jaxreg.resampling.draws import Sampler, draws_per_resample, read_key, sampler_for
 from jaxreg.resampling.estimable import solve_estimable
 from jaxreg.solvers.fallback import has_fast_method, with_failures_redone
@@ -143,13 +150,8 @@ def bootstrap(
     if is_traced(sample):
         fits = spec.run(_differentiable_replicates, sample, total=replicates)
     else:
-        # The fast methods give up on an aliased column.
-        tries_fast = (
-            has_fast_method(spec.firth, spec.optimizer) and not np.asarray(full.aliased).any()
-        )
-        fits = spec.run(
-            _unless_sample_failed, sample, _replicates(spec, replicates, tries_fast, sample)
-        )
+        fits = _replicates(spec, replicates, bool(np.asarray(full.aliased).any()), sample)
+        fits = spec.run(_unless_sample_failed, sample, fits)
     if call.check and not traced and (message := describe_failures(fits)):
         warnings.warn(message, ReplicateWarning, stacklevel=2)
     return spec.returned(labelled(fits, column_names(X), call.inputs.offset))
@@ -167,35 +169,39 @@ def describe_failures(fits: Fit) -> str:
     )
 
 
-def _replicates(spec: Spec, total: int, tries_fast: bool, sample: _Sample) -> Fit:
+def _replicates(spec: Spec, total: int, has_aliased: bool, sample: _Sample) -> Fit:
     """A fast method for all, and the safeguarded one only for the replicates that need it."""
-    run = partial(_in_chunks, spec, total, sample)
-    if not tries_fast:
-        return run(_safeguarded, sample)
+    run, n = partial(_in_chunks, total, sample), len(sample.inputs.y) * math.prod(spec.outputs)
+    if has_aliased or not has_fast_method(spec.firth, spec.optimizer):
+        return run(_safeguarded, for_whole_fits(spec, total), sample)
     if _can_warm_start(sample.inputs, spec):
-        fits = run(_from_warm_start, (sample, spec.run(_warm_start, sample)))
+        shared = sample, spec.run(_warm_start, sample)
+        fits = run(_from_warm_start, for_warm_starts(spec, total, n), shared)
     else:
-        fits = run(_fast, sample)
-    sample_is_ok = sample.full.status if xp.is_jax(fits.status) else np.asarray(sample.full.status)
-    failed = (fits.status != Status.OK.value) & (sample_is_ok == Status.OK.value)
-    redo = partial(over_chunks, _safeguarded, spec, 1, "Hard replicates")
+        fits = run(_fast, for_whole_fits(spec, total), sample)
+
+    def redo(sample: _Sample, numbers: Numbers) -> Fit:
+        way = for_whole_fits(spec, len(numbers))
+        return over_chunks(_safeguarded, way, 1, "Hard replicates", sample, numbers)
+
+    status = sample.full.status if xp.is_jax(fits.status) else np.asarray(sample.full.status)
+    failed = (fits.status != Status.OK.value) & (status == Status.OK.value)
     return with_failures_redone(fits, failed, redo, sample)
 
 
 def _differentiable_replicates(sample: _Sample, spec: Spec, total: int) -> Fit:
-    tries_fast = has_fast_method(spec.firth, spec.optimizer)
-    replicates = jax.custom_jvp(partial(_replicates, spec, total, tries_fast))
+    replicates = jax.custom_jvp(partial(_replicates, spec, total, False))
 
     def implicit(sample: _Sample) -> Fit:
         sampler, full = xp.stop_gradient((sample.sampler, sample.full))
         sample = sample._replace(sampler=sampler, full=full)
-        return _in_chunks(spec, total, sample, partial(_safeguarded, differentiably=True), sample)
+        return _in_chunks(total, sample, partial(_safeguarded, differentiably=True), spec, sample)
 
     replicates.defjvp(lambda at, change: (replicates(*at), jax.jvp(implicit, at, change)[1]))
     return _unless_sample_failed(sample, replicates(sample), spec)
 
 
-def _in_chunks(spec: Spec, total: int, sample: _Sample, program: Any, shared: Any) -> Fit:
+def _in_chunks(total: int, sample: _Sample, program: Any, spec: Spec, shared: Any) -> Fit:
     (n, p), width = sample.inputs.X.shape, math.prod(spec.outputs)
     per_fit = max((n + min(p, n) * p) * width, draws_per_resample(sample.sampler, n))
     size, numbers = chunk_size(total, per_fit, spec), np.arange(total, dtype=np.int32)

@@ -26,6 +26,9 @@ T = TypeVar("T")
 CHUNK_ELEMENTS = 2**18
 """The numbers in one of a chunk's working arrays, which should stay in the cache."""
 MAX_COUNT = 10**8
+# Compiling takes 4 to 8 s. NumPy loses as much on this many fits made one at a time, at 1 to 4 ms
+# each, or on this many logits of warm-started fits, at about 15 ns each.
+MANY_FITS, MANY_LOGITS = 3000, 4 * 10**8
 _MAX_THREADS = 8
 _KEPT_BYTES = 30 * 2**20
 # NumPy transposes this many rows at a time within the cache, and faster than XLA does.
@@ -48,6 +51,17 @@ def read_count(name: str, count: Any) -> int:
             f"{name} must be a fixed whole number from 1 to {MAX_COUNT:,}, but is {count!r}."
         )
     return operator.index(count)
+
+
+def for_whole_fits(spec: Spec, total: int) -> Spec:
+    """How to run this many fits that share no work."""
+    return spec._replace(at_once=spec.at_once and total < MANY_FITS)
+
+
+def for_warm_starts(spec: Spec, total: int, n: int) -> Spec:
+    """How to run this many warm-started fits of n rows. NumPy is as fast at least squares."""
+    is_long = total * n >= MANY_LOGITS and not spec.family.has_constant_curvature
+    return spec._replace(at_once=spec.at_once and not is_long)
 
 
 def chunk_size(total: int, elements_each: int, spec: Spec) -> int:
@@ -87,9 +101,7 @@ def over_chunks(
             return program(shared, chunk if columns is None else columns[:, chunk].T, spec=spec)
 
         stacked = lax.map(within, padded.reshape(-1, size))
-        return cast(
-            T, jax.tree.map(lambda x: x.reshape(len(padded), *x.shape[2:])[:total], stacked)
-        )
+        return cast(T, jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:total], stacked))
 
     def outside() -> T:
         # Freeing one large block tells glibc to keep the chunks' memory. It would otherwise return
@@ -97,10 +109,9 @@ def over_chunks(
         np.empty(_KEPT_BYTES, np.uint8)
         placed = shared if spec.at_once else jax.device_put(shared)
 
-        def compute(chunk: np.ndarray) -> T:
-            return spec.run(
-                program, placed, chunk if columns is None else _cut(columns, chunk, spec)
-            )
+        def compute(chunk: Any) -> T:
+            members = chunk if columns is None else _cut(columns, chunk, spec)
+            return spec.run(program, placed, members)
 
         chunks = [padded[first : first + size] for first in range(0, total, size)]
         parts = (map if spec.at_once else side_by_side)(compute, chunks)

@@ -1,6 +1,7 @@
 """Screening: one regression for each of many candidate columns, beside shared covariates."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -31,7 +32,7 @@ from jaxreg.models.result import Fit
 from jaxreg.models.schemes import ModelName
 from jaxreg.precision import as_result
 from jaxreg.resampling.calls import fit_null, unsharded, with_precisions
-from jaxreg.resampling.chunks import chunk_size, each, over_chunks
+from jaxreg.resampling.chunks import chunk_size, each, for_warm_starts, for_whole_fits, over_chunks
 from jaxreg.solvers.fallback import solve_fast, solve_safeguarded, with_failures_redone
 from jaxreg.solvers.plan import can_warm_start
 from jaxreg.solvers.warm_start.added_column import Coefficients, NullFit, add_each_column, null_fit
@@ -167,10 +168,9 @@ def screen(
     study = _Study(call.inputs, null, frequencies, ordered, cov)
     spec = call.spec._replace(at_once=at_once)
     if traced:
-        return spec.run(_screen, study, candidates, tries_fast=not spec.firth)
-    # The fast methods give up on an aliased column.
-    tries_fast = not (spec.firth or study.null.aliased.any())
-    return as_result(run_at_once(_screen, study, candidates, spec, tries_fast), spec.dtype)
+        return spec.run(_screen, study, candidates, has_aliased=False)
+    found = run_at_once(_screen, study, candidates, spec, bool(null.aliased.any()))
+    return as_result(found, spec.dtype)
 
 
 def _read_columns(
@@ -192,26 +192,29 @@ def _read_columns(
     return candidates, X.astype(dtype) if traced else np.asarray(X, dtype)
 
 
-def _screen(study: _Study, candidates: Numbers, spec: Spec, tries_fast: bool) -> Screen:
+def _screen(study: _Study, candidates: Numbers, spec: Spec, has_aliased: bool) -> Screen:
     """A fast method for all, and the safeguarded one only for the candidates that need it."""
     (n, m), p = candidates.shape, study.inputs.X.shape[1]
 
-    def run(program: Any, size: int, shared: tuple[Any, Numbers], numbers: Any) -> Any:
-        return over_chunks(program, spec, size, "Screening", shared[0], numbers, shared[1])
+    def redo(shared: tuple[_Study, Numbers], numbers: Int[Array, " b"]) -> Coefficients:
+        way = for_whole_fits(spec, len(numbers))
+        return over_chunks(_safeguarded, way, 1, "Hard candidates", shared[0], numbers, shared[1])
 
-    everyone, size = np.arange(m, dtype=np.int32), n * (p + 2) * math.prod(spec.outputs)
-    if is_warm := _can_warm_start(study, spec):
-        shared = spec.run(_null_fit, study), candidates
-        found = run(_from_warm_start, _warm_chunk_size(n, m, spec), shared, everyone)
+    program: Callable[..., Coefficients] = _safeguarded if has_aliased or spec.firth else _fast
+    shared: Any = study
+    if _can_warm_start(study, spec):
+        way = for_warm_starts(spec, m, n)
+        program, size, shared = _from_warm_start, _warm_size(n, m, way), spec.run(_null_fit, study)
     else:
-        program = _fast if tries_fast else _safeguarded
-        found = run(program, chunk_size(m, size, spec), (study, candidates), everyone)
+        way = for_whole_fits(spec, m)
+        size = chunk_size(m, n * (p + 2) * math.prod(spec.outputs), way)
+    everyone = np.arange(m, dtype=np.int32)
+    found = over_chunks(program, way, size, "Screening", shared, everyone, candidates)
+
     null_is_ok = study.null.status == Status.OK.value
-    if is_warm or tries_fast:
+    if program is not _safeguarded:
         failed = (found.status == Status.NOT_CONVERGED.value) & null_is_ok
-        found = with_failures_redone(
-            found, failed, partial(run, _safeguarded, 1), (study, candidates)
-        )
+        found = with_failures_redone(found, failed, redo, (study, candidates))
     return _tabulate(found._replace(status=xp.where(null_is_ok, found.status, study.null.status)))
 
 
@@ -240,7 +243,7 @@ def _group_size(n: int) -> int:
     return max(for_platform(_GROUP_ELEMENTS) // n, 1)
 
 
-def _warm_chunk_size(n: int, total: int, spec: Spec) -> int:
+def _warm_size(n: int, total: int, spec: Spec) -> int:
     """Whole groups, and enough of them that each row of the candidates is read in long pieces."""
     if spec.at_once:
         return chunk_size(total, n, spec)

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from unittest import mock
 
 import jax
@@ -19,7 +20,9 @@ from ways import at_once, compilations, compiled, slow
 
 import jaxreg
 from jaxreg import Status
+from jaxreg.backend import programs
 from jaxreg.backend.random import fold_in
+from jaxreg.resampling import chunks
 from jaxreg.resampling.draws import RowSampler, read_key
 
 KEY, B = jax.random.key(0), 40
@@ -103,15 +106,52 @@ def test_numpy_data_compile_nothing_and_results_keep_their_kind(name, dtype):
     assert {leaf.dtype.name for leaf in leaves} <= {np.dtype(dtype).name, "int32", "bool"}
 
 
+def assert_alike(ours, other):
+    assert (type(ours), ours.dtype) == (type(other), other.dtype)
+    assert_allclose(ours, other, rtol=1e-5, atol=1e-6)
+
+
 @pytest.mark.parametrize("name", QUICK + slow(*(name for name in CALLS if name not in QUICK)))
 def test_both_ways_agree(name):
     model, call = CALLS[name]
     X, y = simulate(model)
-    for ours, other in zip(
-        *(jax.tree.leaves(call(w, X, y)) for w in (at_once, compiled)), strict=True
-    ):
-        assert (type(ours), ours.dtype) == (type(other), other.dtype)
-        assert_allclose(ours, other, rtol=1e-5, atol=1e-6)
+    with compilations() as names:
+        jax.tree.map(assert_alike, call(compiled, X, y), call(at_once, X, y))
+    # The programs that are not jaxreg's own would have no bound on their number.
+    own = {f"jit({function.__name__})" for function, _, _ in programs._jitted}
+    assert set(names) <= own
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["screen with clusters", *slow("screen", "bootstrap", "bootstrap of a lasso")],
+)
+def test_a_long_run_on_numpy_data_is_compiled(name, monkeypatch):
+    model, call = CALLS[name]
+    X, y = simulate(model)
+    expected = call(at_once, X, y)
+    monkeypatch.setattr(chunks, "MANY_FITS", 5)
+    monkeypatch.setattr(chunks, "MANY_LOGITS", 5 * N)
+    with mock.patch.object(chunks, "side_by_side", wraps=chunks.side_by_side) as compiled_chunks:
+        jax.tree.map(assert_alike, call(at_once, X, y), expected)
+    assert compiled_chunks.called
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["screen", "screen with clusters", "permutation of a line"])
+def test_forward_derivatives_match_differences(name, x64):
+    model, call = CALLS[name]
+    (X, y), rng = simulate(model), np.random.default_rng(3)
+    change, candidates = rng.normal(size=X.shape), candidates_for(X)[:, :5]
+
+    def figure(X):
+        if name.startswith("permutation"):
+            return call(at_once, X, y).statistic
+        options = {"cov": "cluster", "clusters": sites(N)} if model == "linear" else {}
+        return jaxreg.screen(candidates, X, y, model, **options).estimate
+
+    difference = (figure(X + 1e-4 * change) - figure(X - 1e-4 * change)) / 2e-4
+    assert_allclose(jax.jvp(figure, (X,), (change,))[1], difference, rtol=1e-3, atol=1e-5)
 
 
 @contextlib.contextmanager
@@ -145,6 +185,34 @@ def test_other_models_need_only_the_fast_methods():
     ):
         assert not jaxreg.bootstrap(KEY, X, y, "softmax", B).status.any()
         assert not jaxreg.screen(candidates_for(X)[:, :5], X, y, "softmax").status.any()
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_warm_starts_agree_with_single_fits_on_awkward_data(seed, dtype):
+    """Heavy tails, rare events and few rows, so that members stop at different steps or fail."""
+    rng, n = np.random.default_rng(seed), 40 * (1 + seed)
+    X = rng.standard_t(2, (n, 8)).astype(dtype)
+    y = (X[:, 0] + X[:, 3] + 2 * rng.logistic(size=n) > seed).astype(dtype)
+    fit = partial(jaxreg.fit_logistic, y=y, check=False, tol=1e-10)
+    wide, tol = X.astype(float), 1e-3 if dtype == np.float32 else 1e-6
+
+    fits = jax.device_get(jaxreg.bootstrap(KEY, X[:, :3], y, "logistic", B, check=False))
+    drawn = RowSampler().draw(fold_in(read_key(KEY), np.arange(B)), n, float)
+    for coef, status, weights in zip(fits.coef, fits.status, drawn, strict=True):
+        single, spreads = fit(wide[:, :3], weights=weights), wide[weights > 0, :3].std(0)
+        assert status == single.status
+        if status == Status.OK:
+            assert max(abs(coef - single.coef) * spreads) < tol * max(abs(single.coef) * spreads)
+
+    found = jax.device_get(jaxreg.screen(X[:, 3:], X[:, :3], y, "logistic"))
+    for j, (estimate, se) in enumerate(
+        zip(found.estimate.tolist(), found.se.tolist(), strict=True)
+    ):
+        design = wide[:, [0, 1, 2, 3 + j]]
+        expected = jaxreg.infer(fit(design), design, y)
+        assert estimate == pytest.approx(expected.estimate.coef[-1], abs=tol * se)
+        assert se == pytest.approx(expected.se.coef[-1], rel=min(5 * tol, 1e-3))
 
 
 def poisson_by_statsmodels(X, y, weights=None):
@@ -186,10 +254,11 @@ def test_a_new_family_falls_back_where_it_has_no_optimum(poisson):
 @pytest.mark.parametrize(
     "call",
     [
-        "bootstrap(key, X, y, 'logistic', 10**6)",
+        "bootstrap(key, X, y, 'logistic', 50_000)",
+        "bootstrap(key, X, y, 'softmax', 2900)",
         "bootstrap(key, X, y, 'softmax', 10**6)",
         "permutation_test(key, X, y, 'logistic', 0, 10**7)",
-        "screen(np.broadcast_to(rng.normal(size=(5000, 1)), (5000, 10**6)), X, y, 'logistic')",
+        "screen(np.broadcast_to(rng.normal(size=(5000, 1)), (5000, 70_000)), X, y, 'logistic')",
     ],
 )
 def test_ctrl_c_stops_a_long_run(call):

@@ -60,7 +60,7 @@ class WhitenedRows:
         arrays = self.columns, self.rows, self.origin, self.y
         columns, rows, origin, y = (xp.astype(x, dtype) for x in arrays)
         left, right, _ = upper_triangle(len(columns))
-        pairs = xp.take(rows, left, axis=1) * xp.take(rows, right, axis=1)
+        pairs = rows[:, left] * rows[:, right]
         return WhitenedRows(columns, rows, pairs, origin, y, self.family)
 
 

@@ -137,7 +137,9 @@ def _exact_step(
     step = -times(before.inverse, gradient)
     after = before.after(step)
 
-    loss = (members.weights * shared.family.loss(z, shared.y)).sum(1) + (gradient * step).sum(1) / 2
+    losses = members.weights * shared.family.loss(z, shared.y)
+    # Within a sum, the compiler would work out the losses at half the speed.
+    loss = matmul(losses, xp.ones(z.shape[1], z)) + (gradient * step).sum(1) / 2
     loss = xp.maximum(loss / total + matmul(theta**2, start.ridge) / 2, 0)
     # The step was exact but for the curvature's change since it was measured, and its rounding.
     move = start.reach * after.travelled
