@@ -1,6 +1,5 @@
 """The safeguarded method, which assumes nothing and says what is wrong."""
 
-import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -138,8 +137,8 @@ def _is_lost_in_rounding(scaling: Standardisation, rows: Dense, factor: Array) -
     )
     mean, square = mean / square[0], square / square[0]
     rounding = 2 * rank_cutoff(factor) * xp.prepend(0, scaling.centre) * factor
-    variance: Array = square - mean**2
-    return (variance > math.sqrt(epsilon(square)) * square) & (variance < rounding**2)
+    variance = square - mean**2
+    return xp.logical_and(variance > epsilon(square) ** 0.5 * square, variance < rounding**2)
 
 
 def _descend(
