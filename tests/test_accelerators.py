@@ -47,6 +47,7 @@ PROGRAMS = {
     "large logistic": (derivatives("logistic"), 1_000_000, 10),
     "wide softmax": (derivatives("softmax", l2=0.1), 10_000, 100),
     "more columns than rows": (derivatives("logistic", l2=0.1), 100, 5000),
+    "small logistic": (lambda X, y, w: jaxreg.fit_logistic(X, y, weights=w), N, P),
     "lasso": (derivatives("logistic", l1=0.01), N, P),
     "Firth with an optimizer": (derivatives("logistic", firth=True, optimizer=optax.sgd(1)), N, P),
     "batch": (resampled, N, P),

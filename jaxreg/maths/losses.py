@@ -12,7 +12,6 @@ from jaxreg.maths.links import (
     class_sum,
     log_sigmoid,
     log_softmax,
-    nan_unless,
     sigmoid,
 )
 from jaxreg.precision import as_float, keeps_precision
@@ -147,9 +146,11 @@ def likelihood(params: Params, X: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
     """
     z = linear_predictor(params, X)
     y = _responses(y, z.shape, z)
+    is_label = (y == 0) | (y == 1)
+    y = xp.where(is_label, y, 0)
     # For y in {0, 1} this is p^y (1 - p)^(1 - y), with derivatives that survive p = 0.
     probability = y * sigmoid(z) + (1 - y) * sigmoid(-z)
-    return xp.prod(probability * nan_unless((y == 0) | (y == 1), z))
+    return nan_if_failed(xp.prod(probability), is_label.all())
 
 
 @keeps_precision

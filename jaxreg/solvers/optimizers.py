@@ -4,12 +4,11 @@ import contextlib
 import operator
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -20,8 +19,11 @@ from jaxreg.solvers.objective import Objective, dot
 from jaxreg.solvers.preconditioner import Curvature, Preconditioner
 from jaxreg.solvers.steps import Advance, IsClose, Progress
 
+# It is slow to import, and whoever has an optimizer has done so.
+if TYPE_CHECKING:
+    import optax
 Tree = TypeVar("Tree")
-Optimizer: TypeAlias = optax.GradientTransformation | optax.MultiSteps
+Optimizer: TypeAlias = "optax.GradientTransformation | optax.MultiSteps"
 
 # What optax raises for parameters or arguments that an optimizer cannot take.
 _MISFITS = (AttributeError, IndexError, KeyError, TypeError, ValueError)
@@ -49,6 +51,8 @@ def descend(
     >>> float(x), history.tolist()
     (3.5, [16.0, 4.0, 1.0])
     """
+    import optax
+
     optimizer = read_optimizer(optimizer)
     if not hasattr(steps, "__index__") or isinstance(steps, jax.core.Tracer) or steps < 0:
         raise InputError(f"steps must be a fixed whole number, 0 or more, but is {steps!r}.")
@@ -57,7 +61,9 @@ def descend(
     run = partial(_descend, loss, optimizer, operator.index(steps))
     is_wide = any(getattr(x, "dtype", None) == np.float64 for x in jax.tree.leaves(params))
     # A trace follows JAX's precision, even if only the loss or the learning rate is traced.
-    is_traced = is_wide and not jax.enable_x64.value and captured_tracers(partial(run, params))
+    on_host = any(isinstance(x, np.ndarray | np.generic) for x in jax.tree.leaves(params))
+    is_unsure = on_host or (is_wide and not jax.enable_x64.value)
+    is_traced = is_unsure and captured_tracers(partial(run, params))
     return run(params) if is_traced else keeps_precision(run)(params)
 
 
@@ -68,12 +74,14 @@ def _descend(
         value, gradient = jax.value_and_grad(loss)(state[0])
         return _update(optimizer, loss, *state, value, gradient), value
 
-    params = jax.tree.map(as_float, params)
+    params = jax.tree.map(lambda x: as_float(jnp.asarray(x)), params)
     (params, _), history = lax.scan(step, (params, _start(optimizer, params)), length=steps)
     return params, history
 
 
-def read_optimizer(optimizer: object) -> optax.GradientTransformation:
+def read_optimizer(optimizer: object) -> "optax.GradientTransformation":
+    import optax
+
     if isinstance(optimizer, optax.MultiSteps):
         return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
     if not isinstance(optimizer, optax.GradientTransformation):
@@ -83,7 +91,7 @@ def read_optimizer(optimizer: object) -> optax.GradientTransformation:
     return optimizer
 
 
-def check_settings(optimizer: optax.GradientTransformation, inputs: Any) -> None:
+def check_settings(optimizer: "optax.GradientTransformation", inputs: Any) -> None:
     """A fit's optimizer is static, so the solver's rules for `vmap` and `grad` miss its tracers."""
     if settings := _traced_settings(optimizer):
         unbatched = jax.custom_batching.custom_vmap(lambda *traced: traced)
@@ -94,7 +102,7 @@ def check_settings(optimizer: optax.GradientTransformation, inputs: Any) -> None
 
 
 @lru_cache(maxsize=16)
-def _traced_settings(optimizer: optax.GradientTransformation) -> list[Array]:
+def _traced_settings(optimizer: "optax.GradientTransformation") -> list[Array]:
     try:
         return captured_tracers(lambda: _descend(jnp.sum, optimizer, 1, np.zeros((2, 2), "f4")))
     except InputError:  # It may yet suit the fit's own shape.
@@ -110,6 +118,8 @@ def _refuse_settings(*_: Any) -> NoReturn:
 
 def _start(optimizer: Optimizer, params: Any) -> tuple[Any, Any]:
     """The optimizer's state, and the slow parameters, which `lookahead` leaves to its caller."""
+    import optax
+
     pair, slow = optax.LookaheadParams(params, params), None
     with contextlib.suppress(*_MISFITS):
         slow = (
@@ -148,6 +158,8 @@ def _update(
     gradient: Tree,
 ) -> tuple[Tree, Any]:
     """One step, with the extra arguments that line searches, Sophia and SAM read."""
+    import optax
+
     state, slow = memory
     # Some optimizers refuse the arguments of others.
     extras: dict[str, Any] = {"value": value, "grad": gradient, "value_fn": loss}
@@ -170,7 +182,7 @@ def _like(new: Any, old: Any) -> Array:
 
 
 def follow(
-    optimizer: optax.GradientTransformation,
+    optimizer: "optax.GradientTransformation",
     objective: Objective,
     preconditioner: Preconditioner,
     origin: Array,

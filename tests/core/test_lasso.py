@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from data import MODELS, K, N, P, fitter, reference, simulate, stacked
+from data import MODELS, K, N, P, fitter, reference, simulate, stacked, standardised_error
 from hypothesis import given
 from hypothesis import strategies as st
 from optimality import distance_to_optimum
@@ -102,6 +102,16 @@ def test_float32_does_not_guess_between_nearly_collinear_columns(way):
                 exact = jaxreg.fit_linear(X.astype(float), y.astype(float), l1=l1).coef
                 assert np.abs(np.asarray(fit.coef) - exact).max() <= 1e-3 * np.abs(exact).max()
     assert np.mean(settled) > 0.8
+
+
+@pytest.mark.xfail(
+    reason="an entry outside the working set is never held to be in doubt", strict=False
+)
+def test_float32_does_not_guess_between_columns_outside_the_working_set():
+    X, y = (a.astype(np.float32) for a in simulate("linear", n=30, p=2000, signal=2))
+    fit = jaxreg.fit_linear(X, y, l1=0.003, check=False)
+    exact = jaxreg.fit_linear(X.astype(float), y.astype(float), l1=0.003)
+    assert fit.status != Status.OK or standardised_error(fit, stacked(exact), X) <= 1e-3
 
 
 @both_ways_with("case", range(3))

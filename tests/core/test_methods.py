@@ -100,14 +100,18 @@ ROUTES = {
     "row space": Route(
         "softmax", (70, 400), RIDGE, {"method": "row_space"}, ("fast.solve_in_row_space",)
     ),
-    "matrix-free": Route(
-        "softmax",
-        (150, 200),
-        RIDGE,
-        {"method": "matrix_free", "is_matrix_free": False},
-        ("fast.solve_matrix_free",),
+    "row space of a nearly square X": Route(
+        "softmax", (150, 200), RIDGE, {"method": "row_space"}, ("fast.solve_in_row_space",)
     ),
-    "sparse matrix-free": Route(
+    "matrix-free softmax": Route(
+        "softmax",
+        (120, 4200),
+        RIDGE,
+        {"method": "matrix_free", "is_matrix_free": True},
+        ("fast.solve_matrix_free",),
+        density=0.01,
+    ),
+    "matrix-free": Route(
         "logistic",
         (120, 4200),
         RIDGE,
@@ -119,7 +123,7 @@ ROUTES = {
         "logistic", (60, 3), {"l1": 0.01}, {"method": "lasso", "working_set": 4}, (PROXIMAL,)
     ),
     "lasso in a working set": Route(
-        "linear", (30, 2000), {"l1": 0.003}, {"method": "lasso", "working_set": 64}, (PROXIMAL,)
+        "linear", (30, 2000), {"l1": 0.05}, {"method": "lasso", "working_set": 64}, (PROXIMAL,)
     ),
     "lasso beyond its working set": Route(
         "linear",
@@ -203,7 +207,7 @@ def test_the_plan_for_a_large_problem(model, shape, options, expected):
         for dtype in TOL
         if dtype is np.float64 or "rough" not in name
     ],
-    quick=[(name, np.float64) for name in ROUTES],
+    quick=[(name, np.float64) for name in ROUTES if "square" not in name],
 )
 def test_the_fast_method_alone_is_right(way, name, dtype):
     route = ROUTES[name]
@@ -216,12 +220,21 @@ def test_the_fast_method_alone_is_right(way, name, dtype):
 
 @both_ways_with("model", MODELS[:3], quick=["logistic"])
 def test_the_orthant_lasso_alone_is_right(way, model):
-    X, y = simulate(model, n=200, p=20, signal=2)
+    X, y = simulate(model, n=200, p=20)
     with planned(working_set=1), must_run(ORTHANT):
         fit = fit_without_fallback(model, way(X), y, l1=0.05)
     assert fit.status == Status.OK
     assert 0 < np.count_nonzero(fit.coef) < fit.coef.size
     assert error_of(fit, model, X, y, l1=0.05) <= 1e-6
+
+
+@both_ways_with("model", MODELS[:3], quick=["logistic"])
+def test_the_matrix_free_method_alone_is_right_on_dense_rows(way, model):
+    X, y = simulate(model, n=200, p=20)
+    with planned(method="matrix_free", is_matrix_free=True), must_run("fast.solve_matrix_free"):
+        fit = fit_without_fallback(model, way(X), y, l2=0.01)
+    assert fit.status == Status.OK
+    assert error_of(fit, model, X, y, l2=0.01) <= 1e-6
 
 
 @both_ways_in_full

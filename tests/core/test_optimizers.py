@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from itertools import product
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import pytest
 from data import MODELS, N, fitter, reference, simulate, standardised_error
 from numpy.testing import assert_allclose
 from optax import contrib
+from ways import slow
 
 import jaxreg
 
@@ -23,6 +25,7 @@ OPTIMIZERS = {
         optax.sgd(optax.cosine_decay_schedule(0.5, 200, alpha=0.2), momentum=0.8),
     ),
 }
+QUICK = [("linear", "sgd"), ("logistic", "chain"), ("softmax", "lbfgs"), ("one_vs_rest", "adam")]
 
 
 def badly_scaled(model):
@@ -32,7 +35,11 @@ def badly_scaled(model):
 
 @pytest.mark.parametrize(
     ("model", "name"),
-    sorted({(m, "adam") for m in MODELS} | {(m, n) for m in MODELS[:3] for n in OPTIMIZERS}),
+    [
+        *QUICK,
+        *slow(*(pair for pair in product(MODELS[:3], OPTIMIZERS) if pair not in QUICK)),
+        *slow(("baseline", "adam")),
+    ],
 )
 def test_any_optimizer_fits_any_model_in_any_units(model, name):
     X, y = badly_scaled(model)
@@ -40,7 +47,7 @@ def test_any_optimizer_fits_any_model_in_any_units(model, name):
     assert standardised_error(fit, reference(model, X, y), X) <= 1e-6
 
 
-@pytest.mark.parametrize("name", ["adam", "lbfgs"])
+@pytest.mark.parametrize("name", ["adam", *slow("lbfgs")])
 def test_in_float32_under_jit_and_vmap(name):
     X, y = (a.astype(np.float32) for a in simulate("logistic"))
     fit = jax.jit(jax.vmap(lambda l2: jaxreg.fit_logistic(X, y, l2=l2, optimizer=OPTIMIZERS[name])))
@@ -240,3 +247,11 @@ def test_descend_over_a_closure_with_float64_parameters(wide):
         assert_allclose(jax.vmap(end, (None, 0))(0.5, values), [1, 3])
         assert_allclose(jax.grad(end, (0, 1))(3.0, 0.25), [0.5, 6])
         assert end(0.1, 0.5) == 0.1
+
+
+def test_descend_over_a_closure_with_numpy_float32_parameters():
+    def end(target):
+        start = np.zeros(1, np.float32)
+        return jaxreg.descend(lambda x: jnp.sum((x - target) ** 2), start, optax.sgd(0.5), 1)[0][0]
+
+    assert_allclose(jax.vmap(end)(jnp.array([1.0, 3.0])), [1, 3])
