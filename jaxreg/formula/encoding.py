@@ -81,7 +81,8 @@ class Encoding:
                 f"A design matrix of {rows:,} rows by {shape[1]:,} columns is over the limit of "
                 f"{MAX_ENTRIES:,} entries. Use fewer rows or levels."
             )
-        X = np.zeros(shape, np.result_type(float, *{v.dtype for v in values.values()}))
+        # Column-major, which is quicker to fill a term at a time.
+        X = np.zeros(shape, np.result_type(float, *{v.dtype for v in values.values()}), "F")
         step = max(256, _BLOCK_ENTRIES // max(1, shape[1]))
         for start in range(0, rows, step):
             block, first = slice(start, min(start + step, rows)), 0
