@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 import numpy as np
-import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.backend import xp
@@ -19,6 +18,8 @@ from jaxreg.solvers import plan
 from jaxreg.solvers.plan import MAX_HESSIAN_SIZE, Plan
 from jaxreg.solvers.preconditioner import Curvature, Preconditioner
 
+if TYPE_CHECKING:
+    import optax
 # The intercept's row, if there is one, above a row for each feature; a column for each free logit.
 Theta = Float[Array, "d k"]
 
@@ -40,7 +41,7 @@ class Problem:
     family: Family = field(metadata={"static": True})
     intercept: bool = field(metadata={"static": True})
     firth: bool = field(metadata={"static": True})
-    optimizer: optax.GradientTransformation | None = field(metadata={"static": True})
+    optimizer: "optax.GradientTransformation | None" = field(metadata={"static": True})
     l1: Float[Array, " p"] | None = field(default=None, kw_only=True)
 
     @cached_property
