@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from jaxreg.backend import xp
 from jaxreg.errors import InputError
-from jaxreg.metrics.rows import Rows, totals
+from jaxreg.metrics.rows import ScoredRows, totals
 from jaxreg.models.host import Values, on_host
 
 Average = Literal["binary", "macro", "weighted", None]
@@ -61,7 +61,7 @@ def confusion_matrix(
     >>> metrics.confusion_matrix([0, 0, 1, 1], [0, 1, 1, 1]).tolist()
     [[1.0, 1.0], [0.0, 2.0]]
     """
-    rows = Rows(y, predicted, weights)
+    rows = ScoredRows(y, predicted, weights)
     if num_classes is None and xp.is_jax(y):
         raise InputError("num_classes is needed when the labels are traced.")
     if num_classes is not None and not (
@@ -109,7 +109,7 @@ def accuracy(y: Values, predicted: Values, *, weights: Values | None = None) -> 
     >>> float(metrics.accuracy([0, 1, 2], [0, 1, 1], weights=[2, 1, 1]))
     0.75
     """
-    rows = Rows(y, predicted, weights)
+    rows = ScoredRows(y, predicted, weights)
     right = rows.labels("y", y, math.inf) == rows.labels("predicted", predicted, math.inf)
     return rows.mean(right)
 

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from jaxreg.backend import xp
 from jaxreg.errors import InputError
 from jaxreg.metrics.ranking import sweep
-from jaxreg.metrics.rows import Rows, totals
+from jaxreg.metrics.rows import ScoredRows, totals
 from jaxreg.models.host import Values, on_host
 
 Strategy = Literal["uniform", "quantile"]
@@ -51,7 +51,7 @@ def log_loss(y: Values, probability: Values, *, weights: Values | None = None) -
     >>> round(float(metrics.log_loss([0, 1], [0.5, 0.5])), 4)  # ln 2
     0.6931
     """
-    rows = Rows(y, probability, weights)
+    rows = ScoredRows(y, probability, weights)
     y, probability = _checked(rows, y, probability)
     if probability.ndim == 1:
         positive = y == 1
@@ -76,7 +76,7 @@ def brier_score(
     >>> float(metrics.brier_score([0, 1], [0.5, 1.0]))
     0.125
     """
-    rows = Rows(y, probability, weights)
+    rows = ScoredRows(y, probability, weights)
     y, probability = _checked(rows, y, probability)
     if probability.ndim == 1:
         return rows.mean((probability - y) ** 2)
@@ -121,7 +121,7 @@ def calibration_curve(
         raise InputError(f"bins is {bins!r}, but must be a positive integer.")
     if probability.ndim != 1:
         raise InputError(f"probability has shape {probability.shape}, but needs one value per row.")
-    rows = Rows(y, probability, weights)
+    rows = ScoredRows(y, probability, weights)
     y, probability = _checked(rows, y, probability)
     if strategy == "uniform":
         weight, positive = rows.weights, rows.weights * y
@@ -140,6 +140,6 @@ def calibration_curve(
     return Calibration(predicted, totals(index, positive, bins) / total, total)
 
 
-def _checked(rows: Rows, y: Values, probability: Values) -> tuple[Values, Values]:
+def _checked(rows: ScoredRows, y: Values, probability: Values) -> tuple[Values, Values]:
     probability = rows.probabilities("probability", probability)
     return rows.labels("y", y, 2 if probability.ndim == 1 else probability.shape[1]), probability

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from jaxreg.backend import xp
 from jaxreg.backend.control import vmap
 from jaxreg.errors import InputError
-from jaxreg.metrics.rows import Rows
+from jaxreg.metrics.rows import ScoredRows
 from jaxreg.models.host import Values, nan_unless, on_host
 
 
@@ -81,7 +81,7 @@ def roc_auc(y: Values, score: Values, *, weights: Values | None = None) -> Float
     """
     if score.ndim < 2:
         return _area(_binary_sweep(y, score, weights))
-    rows = Rows(y, score, weights)
+    rows = ScoredRows(y, score, weights)
     score = rows.numbers("score", score, rows.per_row("score", score))
     y = rows.labels("y", y, score.shape[1])
 
@@ -146,7 +146,7 @@ def cost_threshold(
     return share * _check_costs(false_positive_cost, false_negative_cost)
 
 
-def sweep(positive: Values, score: Float[Values, " n"], rows: Rows) -> Sweep:
+def sweep(positive: Values, score: Float[Values, " n"], rows: ScoredRows) -> Sweep:
     """Lower a threshold through the scores, taking in tied rows all at once."""
     # Rows of zero weight tie with the lowest score, and so add no threshold of their own.
     score = xp.where(rows.counted, score, xp.where(rows.counted, score, xp.inf).min())
@@ -163,7 +163,7 @@ def sweep(positive: Values, score: Float[Values, " n"], rows: Rows) -> Sweep:
 
 
 def _binary_sweep(y: Values, score: Values, weights: Values | None) -> Sweep:
-    rows = Rows(y, score, weights)
+    rows = ScoredRows(y, score, weights)
     return sweep(rows.labels("y", y, 2) == 1, rows.numbers("score", score, y.shape), rows)
 
 

@@ -3,7 +3,7 @@
 from jaxtyping import Float
 
 from jaxreg.backend import xp
-from jaxreg.metrics.rows import Rows
+from jaxreg.metrics.rows import ScoredRows
 from jaxreg.models.host import Values, on_host
 
 
@@ -19,7 +19,7 @@ def r2(y: Values, predicted: Values, *, weights: Values | None = None) -> Float[
     >>> float(metrics.r2([1.0, 2.0, 3.0], [1.0, 2.0, 4.0]))
     0.5
     """
-    rows = Rows(y, predicted, weights)
+    rows = ScoredRows(y, predicted, weights)
     y, predicted = rows.numbers("y", y, y.shape), rows.numbers("predicted", predicted, y.shape)
     # Measured from one of its own values, a constant response has a variance of exactly 0.
     shifted = y - y[rows.counted.argmax()]
@@ -37,6 +37,6 @@ def rmse(y: Values, predicted: Values, *, weights: Values | None = None) -> Floa
     >>> float(metrics.rmse([0.0, 0.0], [1.0, 7.0]))
     5.0
     """
-    rows = Rows(y, predicted, weights)
+    rows = ScoredRows(y, predicted, weights)
     errors = rows.numbers("y", y, y.shape) - rows.numbers("predicted", predicted, y.shape)
     return xp.sqrt(rows.mean(errors**2))

@@ -10,7 +10,7 @@ from jaxreg.errors import InputError
 from jaxreg.models.host import Values, nan_unless
 
 
-class Rows:
+class ScoredRows:
     """Checks columns of values, and hands them back with 0 in the rows of zero weight.
 
     Under a trace a failed check turns ``weights`` to NaN, and with them every result.
