@@ -92,6 +92,10 @@ def _jit(function: Callable[..., Any], static: tuple[str, ...], is_program: bool
     return _jitted[key]
 
 
+class Lent(np.ndarray):
+    """A view that `run_compiled` does not copy, as its owner waits for the result."""
+
+
 def _private_copy(x: Any) -> Any:
     if type(x) is not np.ndarray:
         return x

@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
@@ -15,7 +16,7 @@ from jaxtyping import Array, Int
 from jaxreg.backend import xp
 from jaxreg.backend.control import vmap
 from jaxreg.backend.platform import for_platform, is_accelerator
-from jaxreg.backend.programs import aligned_empty, is_traced
+from jaxreg.backend.programs import Lent, aligned_empty, is_traced
 from jaxreg.errors import InputError
 from jaxreg.models.program import Spec
 from jaxreg.precision import run_in
@@ -107,10 +108,10 @@ def over_chunks(
         # Freeing one large block tells glibc to keep the chunks' memory. It would otherwise return
         # it to the system after each, and the page faults would take as long as the arithmetic.
         np.empty(_KEPT_BYTES, np.uint8)
-        placed = shared if spec.at_once else jax.device_put(shared)
+        placed, memory = shared if spec.at_once else jax.device_put(shared), threading.local()
 
         def compute(chunk: Any) -> T:
-            members = chunk if columns is None else _cut(columns, chunk, spec)
+            members = chunk if columns is None else _cut(columns, chunk, spec, memory)
             return spec.run(program, placed, members)
 
         chunks = [padded[first : first + size] for first in range(0, total, size)]
@@ -121,18 +122,20 @@ def over_chunks(
     return run_in(spec.dtype, outside)
 
 
-def _cut(columns: Any, numbers: np.ndarray, spec: Spec) -> Any:
-    """These columns, as rows."""
+def _cut(columns: Any, numbers: np.ndarray, spec: Spec, memory: threading.local) -> Any:
+    """These columns as rows, in memory that the thread fills again once it has its result."""
     if xp.is_jax(columns) and is_accelerator():
         return spec.run(_as_rows, columns, numbers)
     # On a CPU this is a view, whose columns are quicker to cut than those of a JAX array.
     columns, is_run = np.asarray(columns), np.all(np.diff(numbers) == 1)
     chunk = columns[:, numbers[0] : numbers[-1] + 1] if is_run else columns[:, numbers]
-    rows = aligned_empty(chunk.shape[::-1], spec.dtype)
+    if not hasattr(memory, "rows"):
+        memory.rows = aligned_empty(chunk.shape[::-1], spec.dtype)
+    rows = memory.rows[: len(numbers)]
     with np.errstate(over="ignore"):
         for first in range(0, len(chunk), _TRANSPOSED_ROWS):
             rows[:, first : first + _TRANSPOSED_ROWS] = chunk[first : first + _TRANSPOSED_ROWS].T
-    return rows if spec.at_once else jax.device_put(rows)
+    return rows if spec.at_once else rows.view(Lent)
 
 
 def _as_rows(columns: Array, numbers: Array, spec: Spec) -> Array:

@@ -40,7 +40,7 @@ from jaxreg.solvers.warm_start.added_column import Coefficients, NullFit, add_ea
 Chunk = Float[Array, "b n"]
 
 # Compiled code fits the candidates in groups whose arrays stay in the cache of one core.
-_GROUP_ELEMENTS = 2**15
+_GROUP_ELEMENTS = 3 * 2**14
 _LEAST_PLAIN_LOG_P = -500
 
 

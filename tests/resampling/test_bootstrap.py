@@ -8,6 +8,7 @@ from data import MODELS, N, P, is_separated, reference, simulate
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from ways import both_ways_in_full
 
 import jaxreg
 from jaxreg import InputError, Status
@@ -106,11 +107,12 @@ def test_clusters_are_drawn_whole_and_those_without_weight_do_not_exist():
     assert_allclose(stacked(fits), [reference("linear", X, y, w) for w in drawn], atol=1e-8)
 
 
-def test_results_depend_on_neither_the_chunks_nor_the_number_of_replicates(monkeypatch):
+@both_ways_in_full
+def test_results_depend_on_neither_the_chunks_nor_the_number_of_replicates(way, monkeypatch):
     X, y = simulate("logistic")
     whole = jaxreg.bootstrap(KEY, X, y, "logistic", B)
     monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 7 * (N + P * P))
-    fits = jaxreg.bootstrap(jax.random.PRNGKey(0), X, y, "logistic", B + 1)
+    fits = jaxreg.bootstrap(jax.random.PRNGKey(0), way(X), y, "logistic", B + 1)
     assert_allclose(stacked(fits)[:B], stacked(whole), atol=1e-8)
     other = jaxreg.bootstrap(jax.random.key(1), X, y, "logistic", B + 1)
     assert np.all(other.coef != fits.coef)

@@ -8,6 +8,7 @@ import pytest
 import statsmodels.api as sm
 from data import N, fitter, simulate
 from numpy.testing import assert_allclose, assert_array_equal
+from ways import both_ways_in_full
 
 import jaxreg
 from jaxreg import InputError, Status
@@ -81,14 +82,14 @@ def test_bad_candidates_fail_alone(traced, x64):
         assert_array_equal(screen(candidates, X, 0 * y, "logistic").status, Status.SEPARATED)
 
 
-def test_results_do_not_depend_on_the_chunks(monkeypatch):
+@both_ways_in_full
+def test_results_do_not_depend_on_the_chunks(way, monkeypatch):
     whole = jaxreg.screen(*study("logistic"), "logistic")
     monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 2 * N)
     monkeypatch.setattr("jaxreg.resampling.screen._GROUP_ELEMENTS", 2 * N)
     candidates, X, y = study("logistic")
-    assert_allclose(
-        jaxreg.screen(candidates[:, 1:], X, y, "logistic")[:3], np.array(whole[:3])[:, 1:], 1e-6
-    )
+    found = jaxreg.screen(way(candidates[:, 1:]), X, y, "logistic")
+    assert_allclose(found[:3], np.array(whole[:3])[:, 1:], 1e-6)
 
 
 @pytest.mark.parametrize("model", ["linear", "logistic"])
