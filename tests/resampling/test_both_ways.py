@@ -154,6 +154,15 @@ def test_forward_derivatives_match_differences(name, x64):
     assert_allclose(jax.jvp(figure, (X,), (change,))[1], difference, rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["bootstrap", "screen", "permutation"])
+def test_traces_promote_no_type_or_rank(name):
+    model, call = CALLS[name]
+    X, y = (x.astype(np.float32) for x in simulate(model))
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        shapes = jax.eval_shape(lambda: call(jax.numpy.asarray, X, y))
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(shapes)} <= {"float32", "int32", "bool"}
+
+
 @contextlib.contextmanager
 def warm_start_alone():
     """No member may be fitted by itself."""

@@ -102,7 +102,7 @@ def _unexplained(x: PerRow, shared: WhitenedRows, curvatures: Array) -> tuple[Pe
 def add_each_column(null: NullFit, x: PerRow, intercept: bool) -> Coefficients:
     """A fit for each row of x. `NOT_CONVERGED` means only that this method cannot tell."""
     in_use = null.weights > 0
-    level = x[:, in_use.argmax()] * intercept
+    level = x[:, in_use.argmax()] * int(intercept)
     x = xp.where(in_use[None], x - level[:, None], 0)
     column, explained = _unexplained(x, null.exact, null.curvatures)
     square = matmul(column**2, null.curvatures)

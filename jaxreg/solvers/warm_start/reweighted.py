@@ -94,7 +94,7 @@ def warm_start(problem: Problem) -> WarmStart:
         rough=exact.with_pairs(np.dtype(np.float32)),
         weights=block.weights,
         ridge=problem.ridge,
-        reach=lengths(exact.rows).max() * (not family.has_constant_curvature),
+        reach=lengths(exact.rows).max() * int(not family.has_constant_curvature),
         tol=problem.tol,
     )
 
