@@ -24,6 +24,10 @@ _num_programs = 0
 _OUTSIDE_TRACES = get_opaque_trace_state()
 _staged_false = jax.jit(lambda: False)
 
+# Once one large block has been freed, glibc keeps the memory of smaller ones. It would otherwise
+# return each temporary to the system, and page faults would take a fifth of a first call.
+np.empty(30 * 2**20, np.uint8)
+
 
 def holds_tracer(values: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))

@@ -36,6 +36,7 @@ from jaxreg.resampling.chunks import (
 from jaxreg.resampling.draws import Sampler, draws_per_resample, read_key, sampler_for
 from jaxreg.resampling.estimable import solve_estimable
 from jaxreg.solvers.fallback import has_fast_method, with_failures_redone
+from jaxreg.solvers.optimizers import check_settings
 from jaxreg.solvers.plan import can_warm_start
 from jaxreg.solvers.warm_start.reweighted import WarmStart, refit, warm_start
 
@@ -145,6 +146,9 @@ def bootstrap(
     call = read_call(model, X, y, given, num_classes, firth)
     traced = is_traced(key, call.inputs, var_weights, clusters if xp.is_jax(clusters) else None)
     call, frequencies = with_precisions(call.compiled(True) if traced else call, var_weights)
+    if traced and call.spec.optimizer is not None:
+        # The replicates are a `vmap`, which a traced learning rate cannot pass through.
+        jax.vmap(partial(check_settings, call.spec.optimizer))(jax.numpy.zeros(1))
     full, spec = fit_call(call), call.spec
     sample = _Sample(key, sampler_for(len(call.inputs.y), frequencies, clusters), call.inputs, full)
     if is_traced(sample):

@@ -31,7 +31,6 @@ MAX_COUNT = 10**8
 # each, or on this many logits of warm-started fits, at about 15 ns each.
 MANY_FITS, MANY_LOGITS = 3000, 4 * 10**8
 _MAX_THREADS = 8
-_KEPT_BYTES = 30 * 2**20
 # NumPy transposes this many rows at a time within the cache, and faster than XLA does.
 _TRANSPOSED_ROWS = 256
 _SETTINGS: tuple[Any, ...] = (
@@ -105,9 +104,6 @@ def over_chunks(
         return cast(T, jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:total], stacked))
 
     def outside() -> T:
-        # Freeing one large block tells glibc to keep the chunks' memory. It would otherwise return
-        # it to the system after each, and the page faults would take as long as the arithmetic.
-        np.empty(_KEPT_BYTES, np.uint8)
         placed, memory = shared if spec.at_once else jax.device_put(shared), threading.local()
 
         def compute(chunk: Any) -> T:

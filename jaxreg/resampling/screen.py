@@ -59,7 +59,8 @@ class Screen(NamedTuple):
     log_p_value
         The natural logarithm of the two-sided p-value, which is not adjusted for the many tests.
     status
-        A :class:`Status` code. A NaN, infinite or aliased column has ``INVALID_INPUT``.
+        A :class:`Status` code. A NaN, infinite or aliased column has ``INVALID_INPUT``, as does
+        one whose robust error would rest on a single row or cluster.
     aliased
         Whether the column is constant, or repeats the covariates.
 
@@ -276,7 +277,8 @@ def _by_fitting(study: _Study, spec: Spec, thorough: bool, x: Float[Array, " n"]
     known = has_error(spread.estimated, spread.centre, spread.bread)
     se = xp.where(known, norm(uncentred(spread.root, spread.centre)), xp.nan)[:, -1]
 
-    status = xp.where(xp.isnan(se).any(), count(Status.NOT_CONVERGED), count(Status.OK))
+    failure = xp.where(applies, count(Status.INVALID_INPUT), count(Status.NOT_CONVERGED))
+    status = xp.where(xp.isnan(se).any(), failure, count(Status.OK))
     status = xp.where(is_ok, status, fit.status)
     status = xp.where(fit.aliased[-1], count(Status.INVALID_INPUT), status)
     coef = spread.estimate.coef[-1]

@@ -234,6 +234,12 @@ def test_a_traced_learning_rate():
     with pytest.raises(jaxreg.InputError, match="learning rate"):
         jax.jit(jax.vmap(loss, (0, None)))(jnp.zeros(2), 0.5)
 
+    def resampled(rate):
+        return jaxreg.bootstrap(jax.random.key(0), X, y, "linear", 4, optimizer=optax.sgd(rate))
+
+    with pytest.raises(jaxreg.InputError, match="learning rate"):
+        jax.jit(resampled)(0.5)
+
 
 @pytest.mark.parametrize("wide", [False, True])
 def test_descend_over_a_closure_with_float64_parameters(wide):

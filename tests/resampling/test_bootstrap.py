@@ -8,6 +8,7 @@ from data import MODELS, N, P, is_separated, reference, simulate
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.sparse import csr_array
 from ways import both_ways_in_full
 
 import jaxreg
@@ -148,6 +149,13 @@ def test_failures_are_counted_by_cause_and_hold_nan():
     assert_array_equal(np.isinf(interval.conf_high.coef), [False, False, True])
     unchecked = jaxreg.bootstrap(KEY, X, y, "logistic", B, check=False)
     assert_array_equal(unchecked.coef, fits.coef)
+
+
+def test_a_sparse_matrix_loses_the_same_coefficients():
+    X, y = with_rare_column()
+    fits = [jaxreg.bootstrap(KEY, x, y, "logistic", B, check=False) for x in (X, csr_array(X))]
+    assert np.isnan(fits[0].coef[:, 2]).any()
+    assert_allclose(*map(stacked, fits), atol=1e-6)
 
 
 def with_rare_reference(model):

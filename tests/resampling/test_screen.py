@@ -173,3 +173,11 @@ def test_precisions_add_no_observations(model):
         fit = sm.GLM(y, design, sm.families.Binomial(), var_weights=precisions).fit(tol=1e-13)
     expected = fit.params[-1], fit.bse[-1], fit.pvalues[-1]
     assert_allclose([found.estimate[0], found.se[0], found.p_value[0]], expected, rtol=1e-5)
+
+
+def test_a_robust_error_that_rests_on_one_row_is_invalid():
+    rng = np.random.default_rng(0)
+    candidates, y = np.column_stack([rng.normal(size=30), np.arange(30) == 0]), rng.normal(size=30)
+    found = jaxreg.screen(candidates, None, y, "linear", cov="HC1")
+    assert found.status.tolist() == [jaxreg.Status.OK, jaxreg.Status.INVALID_INPUT]
+    assert np.isnan(found.p_value).tolist() == [False, True]
