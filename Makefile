@@ -30,9 +30,9 @@ test-slow: $(VENV)/has-test
 	$(PYTEST) --quick-compile -m slow $(TESTS) || [ $$? = 5 ]
 	$(PYTEST) -m optimised $(TESTS) || [ $$? = 5 ]
 
-# A folder of its own, or `make docs` would share pages whose notebooks were not run.
+# A folder of its own, or `make docs` would share pages whose notebooks and drawings were not run.
 test-docs: $(VENV)/has-docs
-	$(ONE_THREAD) $(BIN)/sphinx-build -M doctest docs docs/_build/examples --fail-on-warning -D nb_execution_mode=off
+	$(ONE_THREAD) $(BIN)/sphinx-build -M doctest docs docs/_build/examples --fail-on-warning -D nb_execution_mode=off -D render_drawings=0
 
 test-sweep: $(VENV)/has-test
 	printf '%s\n' "0 10000" "10000 20000" | $(ONE_THREAD) xargs -L 1 -P 2 $(BIN)/python tests/sweep.py

@@ -20,6 +20,18 @@ def column_names(data: Any) -> list[Any]:
     return list(data.columns) if hasattr(type(data), "columns") else []
 
 
+def to_numpy(data: Any, dtype: Any = None) -> np.ndarray:
+    """`np.asarray`, also for 128-bit integers and string views, which convert only to lists."""
+    try:
+        return np.asarray(data, dtype)
+    except Exception:  # Each library raises its own.
+        if hasattr(type(data), "to_list"):
+            return np.array(data.to_list(), object)
+        if hasattr(type(data), "iter_rows"):
+            return np.array(list(data.iter_rows()), object)
+        raise
+
+
 def hash_names(names: Sequence[Any]) -> Int[np.ndarray, " p"]:
     """Names as numbers. As static text, they would keep fits out of each other's `scan`."""
     return np.array([zlib.crc32(f"{name}".encode(errors="replace")) for name in names], "u4").view(
@@ -43,10 +55,10 @@ def check_rows(**arguments: Any) -> None:
             raise InputError(f"{name} has the columns of {first}, but in another order.")
 
 
-def check_per_column(X: Any, **arguments: Any) -> None:
+def check_per_column(names: list[Any], **arguments: Any) -> None:
     """Refuse a Series with a value for each column, if its index does not list them."""
     for name, values in arguments.items():
-        is_per_column = hasattr(values, "iloc") and len(names := column_names(X)) == len(values)
+        is_per_column = hasattr(values, "iloc") and len(names) == len(values)
         if is_per_column and list(values.index) not in (names, list(range(len(names)))):
             raise InputError(
                 f"The index of {name} differs from the columns of X. Pass "

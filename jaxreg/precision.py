@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextvars import ContextVar
 from itertools import zip_longest
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -14,7 +15,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxreg.backend.programs import holds_tracer, is_traced, run_at_once
 from jaxreg.backend.xp import astype, holds_jax
 from jaxreg.errors import InputError
-from jaxreg.labels import check_columns, check_rows
+from jaxreg.labels import check_columns, check_rows, to_numpy
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -22,6 +23,8 @@ T = TypeVar("T")
 _EPSILON = {np.dtype(kind): float(np.finfo(kind).eps) for kind in (np.float32, np.float64)}
 # Rounding may move a measurement by this share of its column's range.
 _HARMLESS_ROUNDING = 1e-3
+# Within a call that runs at once, whose later steps would be compiled if they got JAX's arrays.
+_is_nested = ContextVar("is_nested", default=False)
 
 
 def captured_tracers(function: Callable[[], Any]) -> list[Any]:
@@ -40,6 +43,16 @@ def as_float(x: ArrayLike) -> Float[Array, "..."]:
     if array.dtype.kind in "biu":
         return array.astype(jax.dtypes.canonicalize_dtype(float))
     return array.astype(np.float32) if array.dtype.itemsize < 4 else array
+
+
+def as_numpy(name: str, value: Any) -> np.ndarray:
+    try:
+        array = to_numpy(value)
+        if array.dtype == object and not any(isinstance(x, str | bytes) for x in array.flat):
+            array = array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} is not a rectangular array of numbers: {error}") from error
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
 def refuse_rounding(name: str, values: Any) -> None:
@@ -118,7 +131,9 @@ def _as_array(name: str, value: Any) -> Any:
         leaves = jax.tree.leaves(value)
         return np.asarray(value) if all(isinstance(v, int | float) for v in leaves) else value
     is_foreign = hasattr(value, "__array__") and not isinstance(value, jax.Array | np.generic)
-    return np.asarray(value) if is_foreign else value
+    if hasattr(value, "todense"):
+        raise InputError(f"{name} is sparse, but only fitting and prediction take a sparse array.")
+    return as_numpy(name, value) if is_foreign else value
 
 
 def keeps_precision(function: Callable[P, T]) -> Callable[P, T]:
@@ -130,6 +145,12 @@ def keeps_precision(function: Callable[P, T]) -> Callable[P, T]:
         named = dict(zip(names, args, strict=False), **kwargs)
         check_rows(**named)
         check_columns(named.get("params"), named.get("X"))
+        has_offset = getattr(named.get("params"), "has_offset", False)
+        if not holds_tracer(has_offset) and np.any(has_offset):
+            raise InputError(
+                f"The fit was made with an offset, which {function.__name__} does not take. Add "
+                "it to linear_predictor(fit.params, X), or pass fit.params to do without."
+            )
         positional = [
             _as_array(name, value) for name, value in zip_longest(names[: len(args)], args)
         ]
@@ -155,6 +176,11 @@ def keeps_precision(function: Callable[P, T]) -> Callable[P, T]:
         if traced or not on_host or holds_jax(arguments):
             return run_in(dtype, functools.partial(call, _to_jax))
         at_once = functools.partial(run_at_once, call, functools.partial(_to_numpy_as, dtype))
-        return as_result(run_in(dtype, at_once), dtype)
+        outer = _is_nested.set(True)
+        try:
+            result = run_in(dtype, at_once)
+        finally:
+            _is_nested.reset(outer)
+        return result if _is_nested.get() else as_result(result, dtype)
 
     return wrapper

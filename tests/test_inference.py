@@ -402,11 +402,20 @@ def test_two_rows_or_clusters_are_enough_for_a_robust_error(column, cov):
     assert_allclose(flat(got.se), sandwich_oracle(design, cov).bse)
 
 
-def test_copies_of_a_row_are_several_rows_and_a_part_of_one_is_one():
-    for count, is_lone in [(2, False), (0.5, True)]:
-        weights = np.where(LONE[:, 2], count, 1.0)
-        got = infer(jaxreg.fit_linear(LONE, Y, weights=weights), LONE, Y, weights, cov="HC0")
-        assert_array_equal(np.isnan(flat(got.se)), [False, False, False, is_lone])
+@pytest.mark.parametrize("count", [0.5, 1.01, 3])
+def test_a_lone_row_has_no_error_whatever_its_frequency(count):
+    weights = np.where(LONE[:, 2], count, 1.0)
+    fit = jaxreg.fit_linear(LONE, Y, weights=weights)
+    got = infer(fit, LONE, Y, weights, cov="HC0")
+    assert_array_equal(np.isnan(flat(got.se)), [False, False, False, True])
+    with pytest.raises(InputError, match="leverage of 1"):
+        infer(fit, LONE, Y, weights, cov="HC3")
+
+
+def test_a_table_of_rare_events_keeps_its_robust_errors():
+    x, y, counts = np.array([[0.0], [0], [1], [1]]), [0, 1, 0, 1], np.array([1e7, 20, 1e7, 50])
+    got = jaxreg.infer(jaxreg.fit_logistic(x, y, weights=counts), x, y, counts, cov="HC0")
+    assert_allclose(got.se.coef, np.sqrt((1 / counts).sum()), rtol=1e-5)
 
 
 @pytest.mark.parametrize("model", ["logistic", "softmax", "baseline", "responses"])

@@ -24,6 +24,8 @@ class Drawing(SphinxDirective):
 
     def run(self):
         self.assert_has_content()
+        if not self.config.render_drawings:
+            return []
         module, name = self.arguments[0].split(".")
         script = FIGURES / f"{module}.py"
         self.env.note_dependency(script)
@@ -58,5 +60,6 @@ class Drawing(SphinxDirective):
 
 def setup(app):
     plt.switch_backend("agg")
+    app.add_config_value("render_drawings", True, "env", bool)
     app.add_directive("drawing", Drawing)
     return {"parallel_read_safe": False}

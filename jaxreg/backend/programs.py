@@ -7,14 +7,15 @@ from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
+from jax.extend.backend import get_backend
 from jax.extend.core import get_opaque_trace_state
 
 from jaxreg.backend.xp import holds_jax
 
 T = TypeVar("T")
 
-# A program holds hundreds of memory maps, and Linux ends a process that has about 65,000.
-MAX_PROGRAMS = 48
+# A program holds up to 1,500 memory maps, and Linux ends a process that has about 65,000.
+MAX_PROGRAMS = 24
 _ALIGNMENT = 64
 
 _jitted: dict[Any, Any] = {}
@@ -51,12 +52,20 @@ def run_at_once(function: Callable[..., T], *arrays: Any, **static: Any) -> T:
 
 def run_compiled(function: Callable[..., T], /, *arrays: Any, **static: Any) -> T:
     """`function` as one program. Its keyword arguments are static."""
+    global _num_programs
     if _num_programs > MAX_PROGRAMS:
         forget_programs()
     if np.ndarray in map(type, jax.tree.leaves(arrays)) and not is_staged():
         # JAX returns before it has read NumPy's memory, which the caller may then change.
         arrays = jax.tree.map(_private_copy, arrays)
-    return cast(T, _jit(function, tuple(static), is_program=True)(*arrays, **static))
+    program = _jit(function, tuple(static), is_program=True)
+    if get_opaque_trace_state() == _OUTSIDE_TRACES:
+        return cast(T, program(*arrays, **static))
+    # An eager `vmap` compiles for each size of batch, without tracing the function again.
+    counted, live = _num_programs, len(get_backend().live_executables())
+    result = program(*arrays, **static)
+    _num_programs = max(_num_programs, counted + (len(get_backend().live_executables()) > live))
+    return cast(T, result)
 
 
 def traced_once(function: Callable[..., T]) -> Callable[..., T]:

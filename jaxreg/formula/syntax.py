@@ -31,6 +31,7 @@ _WORD = r"""[^\s~+\-*/:^()\[\]{},=<>!&|%'"`]"""
 _CONTRAST = "|".join(name.title() for name in CONTRASTS)
 _PIECE = re.compile(
     rf"""`(?P<quoted>[^`]*)`|Q\((?P<q>'[^']+'|"[^"]+")\)|(?P<caret>\^)|{_STRING}|%in%"""
+    r"|(?P<special>%[-+*/:^~|&<>=!\s]*%)"
     rf"|(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|\.|True|False|None|np\.pi|contr\.\w+)(?!{_WORD})"
     rf"|(?<=,)\s*(?:{_CONTRAST})(?=\s*[,)])|{_WORD}++(?=\(|\s*=(?!=))|(?P<bare>{_WORD}+)"
 )
@@ -124,6 +125,11 @@ class _Reader:
             if piece["bare"] and "\uff5e" in name:
                 raise InputError("The formula has a full-width tilde. Type its operators in ASCII.")
             return f" {self._placeholder(self.frame.resolve(name))} "
+        if piece["special"]:
+            raise InputError(
+                f"{piece[0]} is not an operator of formulas. Arithmetic goes inside I(), with // "
+                "for R's %/%, % for its %% and * for a product."
+            )
         return "**" if piece["caret"] else piece[0]
 
     def _placeholder(self, name: str) -> str:

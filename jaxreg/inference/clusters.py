@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxreg.backend import xp
 from jaxreg.design.mesh import gathered
 from jaxreg.errors import InputError
+from jaxreg.labels import to_numpy
 
 
 class Clusters(NamedTuple):
@@ -40,7 +41,7 @@ def read_clusters(labels: Any, n: int) -> Clusters:
         labels = gathered(labels)
     else:
         # Left to itself, NumPy would read a missing value among strings as the text "nan".
-        labels = np.asarray(labels, dtype=None if hasattr(labels, "dtype") else object)
+        labels = to_numpy(labels, None if hasattr(labels, "dtype") else object)
     if labels.shape != (n,):
         raise InputError(
             f"clusters has shape {labels.shape}, but needs one label for each of {n} rows."

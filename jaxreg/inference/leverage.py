@@ -1,8 +1,9 @@
 """Each row's pull on its own fitted value, and its residual with that pull undone."""
 
+import math
 from typing import NamedTuple
 
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxreg.backend import xp
 from jaxreg.backend.linalg import cholesky, eigh
@@ -39,6 +40,14 @@ def leverage(terms: Terms, root: Float[Array, "d k dk"], family: Family, halfway
     along = gain[..., None] * matmul(axes.mT, terms.residuals[..., None])
     restored = terms.residuals + matmul(curvature, matmul(axes, along))[..., 0]
     return Leverage(reach, h.sum(1), restored)
+
+
+def is_alone(of_one: Float[Array, " b"], copies: Float[Array, " b"]) -> Bool[Array, " b"]:
+    """Whether a row's copies share a leverage of 1, and so have a residual of 0 whatever y is.
+
+    It must be 1 to rounding, as a table of rare events has rows that come close.
+    """
+    return abs(1 - copies * of_one) < min(math.sqrt(epsilon(of_one)), 1e-5)
 
 
 def _remainder(h: Array, halfway: bool) -> Array:

@@ -13,7 +13,7 @@ from jaxreg.backend.linalg import qr_triangle
 from jaxreg.design.mesh import Axes, gathered
 from jaxreg.inference.clusters import Clusters
 from jaxreg.inference.information import Fits, Information
-from jaxreg.inference.leverage import leverage
+from jaxreg.inference.leverage import is_alone, leverage
 from jaxreg.inference.result import Covariance
 from jaxreg.inference.sample import Sample
 from jaxreg.inference.terms import Terms, block_length, for_each_fit, on_shards, row_axes, scan_rows
@@ -72,7 +72,10 @@ class _Scores(NamedTuple):
     def of_fit(self, terms: Terms, fit: Fits) -> Float[Array, "b dk"]:
         residuals = terms.residuals
         if self.cov in ("HC2", "HC3"):
-            residuals = leverage(terms, fit.root, self.spec.family, self.cov == "HC2").restored
+            _, of_one, residuals = leverage(terms, fit.root, self.spec.family, self.cov == "HC2")
+            if self.spec.family.num_free == 1:
+                alone = is_alone(of_one, terms.frequencies)
+                residuals = xp.where(alone[:, None], xp.nan, residuals)
         # Copies of a row are independent, unless they lie in one cluster.
         copies = terms.frequencies
         if self.cov != "cluster":

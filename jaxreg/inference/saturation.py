@@ -19,6 +19,7 @@ from jaxreg.backend.xp import matmul
 from jaxreg.design.mesh import Axes
 from jaxreg.inference.clusters import Clusters
 from jaxreg.inference.information import Fits, Information
+from jaxreg.inference.leverage import is_alone
 from jaxreg.inference.sample import Sample
 from jaxreg.inference.terms import Terms, block_length, for_each_fit, on_shards, row_axes, scan_rows
 from jaxreg.models.program import Spec
@@ -70,7 +71,7 @@ def _missed(
     is_high = lax.pmax(is_high.astype(np.int8), axes) > 0 if axes else is_high
 
     def of_high_ones() -> Array:
-        high = xp.first_true(is_high, min(n, 2 * g * r * devices))
+        high = xp.first_true(is_high, min(n, 2 * g * r * devices)).astype(codes.dtype)
         order = xp.argsort(codes, stable=True)
         in_order = codes[order]
 
@@ -98,7 +99,7 @@ def _missed(
 
 
 def _whitened(spec: Spec, clustered: bool, terms: Terms, fit: Fits) -> Float[Array, "b K r"]:
-    """For each row, a root of its H. Copies count apart, unless they lie in one cluster."""
+    """For each row, a root of its H. Copies count apart, unless they are alone or in a cluster."""
     white, family = terms.whitened(fit.root), spec.family
     if family.num_logits == 1:
         curvature = family.curvature(terms.logits, terms.y)
@@ -106,8 +107,10 @@ def _whitened(spec: Spec, clustered: bool, terms: Terms, fit: Fits) -> Float[Arr
         # The Hessian diag(c) - c c' is a variance over the logits, which have the weights c.
         white, curvature = family.expand(white.mT).mT, family.coupling(terms.logits)
         white = white - (white * curvature[..., None]).sum(1, keepdims=True)
-    copies = terms.frequencies if clustered else xp.minimum(terms.frequencies, 1)
-    return white * xp.sqrt(curvature * (copies * terms.share)[:, None])[..., None]
+    white, copies = white * xp.sqrt(curvature * terms.share[:, None])[..., None], terms.frequencies
+    if not clustered:
+        copies = xp.where(is_alone((white**2).sum((1, 2)), copies), copies, xp.minimum(copies, 1))
+    return white * xp.sqrt(copies)[:, None, None]
 
 
 def bread_of(

@@ -73,7 +73,8 @@ def squared_loss(z: ArrayLike, y: ArrayLike) -> Float[Array, "..."]:
     """
     z = as_float(z)
     y = _responses(y, z.shape, z)
-    return (z - y) ** 2 / 2
+    is_known = ~xp.isnan(y)  # A missing response that is masked out must leave no NaN gradient.
+    return nan_if_failed((z - xp.where(is_known, y, 0)) ** 2 / 2, is_known)
 
 
 @keeps_precision

@@ -14,11 +14,11 @@ from jaxreg.backend.xp import is_jax
 from jaxreg.design.compressed import Compressed, stored
 from jaxreg.design.mesh import gathered, is_sharded
 from jaxreg.errors import InputError
-from jaxreg.precision import refuse_rounding
+from jaxreg.precision import as_numpy, refuse_rounding
 
 Numbers = Array | np.ndarray
 Features = Numbers | Compressed
-_MEASUREMENTS = ("X", "y", "offset")
+_MEASUREMENTS = ("X", "y", "offset", "candidates")
 
 
 def is_sparse(value: Any) -> bool:
@@ -39,23 +39,13 @@ def as_numbers(name: str, value: Any) -> Numbers:
     elif isinstance(value, list | tuple) and holds_tracer(value):
         array = jnp.asarray(value)
     else:
-        array = _as_numpy(name, value)
+        array = as_numpy(name, value)
     if not (array.dtype.kind in "biuf" or jnp.issubdtype(array.dtype, jnp.floating)):
         raise InputError(
             f"{name} must hold real numbers, but has type {array.dtype}. Encode text, categories "
             "and dates as numbers, or let jaxreg.formula do it."
         )
     return array
-
-
-def _as_numpy(name: str, value: Any) -> np.ndarray:
-    try:
-        array = np.asarray(value)
-        if array.dtype == object and not any(isinstance(x, str | bytes) for x in array.flat):
-            array = array.astype(np.float64)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} is not a rectangular array of numbers: {error}") from error
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
 def working_dtype(traced: bool, X: Features, *others: Numbers) -> np.dtype[Any]:

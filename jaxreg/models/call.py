@@ -10,7 +10,7 @@ from jaxtyping import ArrayLike
 from jaxreg.backend.programs import holds_tracer, is_traced
 from jaxreg.design.mesh import gathered, is_sharded
 from jaxreg.errors import InputError
-from jaxreg.labels import check_per_column, check_rows
+from jaxreg.labels import check_per_column, check_rows, column_names
 from jaxreg.maths.losses import Params
 from jaxreg.models.arrays import (
     Numbers,
@@ -118,7 +118,7 @@ def read_call(
 ) -> Call:
     """Check everything about a call that does not depend on its values."""
     check_rows(X=X, y=y, weights=given.get("weights"), offset=given.get("offset"))
-    check_per_column(X, l1=given.get("l1"), l2=given.get("l2"))
+    check_per_column(column_names(X), l1=given.get("l1"), l2=given.get("l2"))
     model = default_model(y, given.get("weights")) if model is None else model
     if not isinstance(model, str) or model not in MODELS:
         raise InputError(f"model must be one of {tuple(MODELS)}, but is {model!r}.")

@@ -18,6 +18,7 @@ from jaxreg.backend.xp import is_jax
 from jaxreg.errors import InputError
 from jaxreg.labels import check_columns, check_rows
 from jaxreg.models.arrays import as_numbers
+from jaxreg.precision import refuse_rounding
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -26,6 +27,7 @@ Values: TypeAlias = Any
 """A NumPy array or a JAX one."""
 
 _STATIC = ("average", "bins", "num_classes", "strategy")
+_MEASUREMENTS = {"X", "y", "predicted", "score", "values"}
 
 
 def on_host(function: Callable[P, T]) -> Callable[P, T]:
@@ -48,6 +50,9 @@ def on_host(function: Callable[P, T]) -> Callable[P, T]:
             wide = jax.tree.unflatten(structure, [_convert(np, x, np.float64) for x in leaves])
             return _as_given(run_at_once(function, **wide, **dict(options)), leaves)
         dtype = jax.dtypes.canonicalize_dtype(_precision(leaves))
+        for name in _MEASUREMENTS & given.keys():
+            if dtype == np.float32 and isinstance(given[name], np.ndarray):
+                refuse_rounding(name, given[name])
         # JAX would narrow the host's integers before they were converted.
         given = jax.tree.map(lambda x: x if is_jax(x) else _convert(np, x, dtype), given)
         # An option that cannot be static is for the function to refuse.

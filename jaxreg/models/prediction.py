@@ -94,7 +94,9 @@ def _apply(fit: Fit, X: Any, offset: Any, threshold: Any) -> Array:
         raise InputError(f"X has {X.shape[1]} columns, but the fit was made with {p}.")
     offset = read_offset(offset, (X.shape[0], *outputs))
     traced = is_traced(fit, X, offset, threshold)
-    dtype, at_once = working_dtype(traced, X, fit.coef), runs_at_once(X, traced)
+    # What a trace closes over can be computed now, before any of it is rounded.
+    is_compiled = traced and xp.holds_jax((fit, X, offset, threshold))
+    dtype, at_once = working_dtype(is_compiled, X, fit.coef), runs_at_once(X, is_compiled)
     spec = Spec(fit.model, tuple(outputs), dtype, fit.has_intercept, fit.firth, None, at_once)
     coef, intercept, shift, cut = (
         None if x is None else cast(name, x, dtype, at_once)
@@ -112,7 +114,7 @@ def _apply(fit: Fit, X: Any, offset: Any, threshold: Any) -> Array:
         for name, values in (("X", X), ("offset", offset)):
             if values is not None:
                 require_finite(name, values, np.ones(len(X), bool))
-    return spec.returned(result)
+    return jax.numpy.asarray(result) if traced else spec.returned(result)
 
 
 def _predict(

@@ -11,7 +11,7 @@ from jaxreg.backend.control import when
 from jaxreg.backend.programs import is_traced
 from jaxreg.backend.random import fold_in, permutation
 from jaxreg.errors import InputError, SeparationError
-from jaxreg.labels import check_per_column, check_rows
+from jaxreg.labels import check_per_column, check_rows, column_names
 from jaxreg.maths.links import nan_unless
 from jaxreg.models.call import Call, Options, read_call
 from jaxreg.models.diagnosis import listed
@@ -122,7 +122,7 @@ def permutation_test(
     X, y, weights, offset = map(unsharded, (X, y, weights, offset))
     check_rows(X=X, y=y, weights=weights, offset=offset)
     if getattr(columns, "dtype", None) == np.bool_:
-        check_per_column(X, columns=columns)
+        check_per_column(column_names(X), columns=columns)
     options = Options(weights=weights, offset=offset, intercept=intercept)
     call = read_call(model, read_features(X), y, options, num_classes)
     if call.spec.has_separate_fits:

@@ -23,7 +23,7 @@ from jaxreg.inference.result import Covariance, has_error, norm, uncentred
 from jaxreg.inference.sample import Sample
 from jaxreg.inference.spread import spread_of
 from jaxreg.labels import check_rows
-from jaxreg.models.arrays import Numbers, as_numbers, working_dtype
+from jaxreg.models.arrays import Numbers, as_numbers, cast, working_dtype
 from jaxreg.models.call import Options, read_call
 from jaxreg.models.host import on_host
 from jaxreg.models.inputs import Inputs, read_features
@@ -190,7 +190,9 @@ def _read_columns(
     if not X.shape[1] and intercept is False:
         X = np.zeros((n, 1), np.float32)  # A fit needs a column, and this one stands for none.
     dtype = np.promote_types(working_dtype(traced, candidates), working_dtype(traced, X))
-    return candidates, X.astype(dtype) if traced else np.asarray(X, dtype)
+    if not traced:
+        return candidates, np.asarray(X, dtype)
+    return cast("candidates", candidates, dtype), cast("X", X, dtype).astype(dtype)
 
 
 def _screen(study: _Study, candidates: Numbers, spec: Spec, has_aliased: bool) -> Screen:

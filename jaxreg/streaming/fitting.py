@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxreg.backend.programs import is_traced, run_at_once
 from jaxreg.errors import InputError
+from jaxreg.labels import check_per_column
 from jaxreg.models.call import Call, Options, default_model, read_call
 from jaxreg.models.fitters import fit_call
 from jaxreg.models.result import Fit, labelled
@@ -77,6 +78,8 @@ def fit_batches(
         for block in source.blocks(is_compared, None if is_compared else were_finite):
             if summary is None:
                 # Fail on a bad option now, and not after a long pass. The classes are yet unknown.
+                penalties = {name: options.get(name) for name in ("l1", "l2")}
+                check_per_column(source.names.get("X", []), **penalties)
                 row = block.take(slice(1))
                 first = read(row._replace(X=np.zeros_like(row.X)), init=None, offset=None)
                 if first.check:

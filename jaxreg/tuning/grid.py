@@ -96,7 +96,7 @@ def _read_amounts(name: str, value: Any, dtype: np.dtype[Any]) -> Any:
     amounts = as_numbers(name, value)
     if holds_tracer(amounts):
         return amounts
-    amounts = cast(name, np.asarray(amounts), dtype)
+    amounts = cast(name, np.array(amounts), dtype)
     good = np.isfinite(amounts) & (amounts >= 0)
     require(name, np.asarray(amounts), good, "a penalty must be finite and not negative.")
     return amounts

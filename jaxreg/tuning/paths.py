@@ -128,7 +128,7 @@ def fit_path(
     >>> path.l1.round(6).tolist(), path.coef.round(6).tolist()
     ([2.0, 1.0, 0.5], [[0.0], [1.0], [1.5]])
     """
-    check_per_column(X, factors=factors)
+    check_per_column(column_names(X), factors=factors)
     call = read_call(model, X, y, cast(Options, options), num_classes)
     call = call.compiled(traced=True) if is_traced(l1, l2, factors, ratio) else call
     sweep = Sweep.of(call, read_grid(call, l1, l2, factors, length, ratio), standardise)

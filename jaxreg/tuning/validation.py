@@ -143,7 +143,7 @@ def cross_validate(
     given = {name: unsharded(value) for name, value in options.items()}
     weights, offset = given.get("weights"), given.get("offset")
     check_rows(X=X, y=y, weights=weights, offset=offset, folds=folds, groups=groups)
-    check_per_column(X, factors=factors)
+    check_per_column(column_names(X), factors=factors)
     call = read_call(model, X, y, cast(Options, given), num_classes)
     call = call.compiled(traced=True) if is_traced(key, l1, l2, factors, ratio, groups) else call
     if (

@@ -110,3 +110,9 @@ def test_a_call_does_not_see_later_changes_to_its_arrays(name):
         for buffer in buffers:
             buffer[...] = np.nan
         assert_array_equal(result, expected)
+
+
+def test_a_masked_missing_response_has_no_gradient():
+    y = jnp.array([1.0, jnp.nan])
+    slope = jax.grad(lambda z: jnp.where(jnp.isnan(y), 0, jaxreg.squared_loss(z, y)).sum())
+    assert slope(jnp.array([3.0, 3.0])).tolist() == [2.0, 0.0]

@@ -10,6 +10,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 
 import jaxreg
 from jaxreg import InputError, formula, metrics, plot
@@ -214,3 +215,45 @@ def test_other_responses_need_none(name):
     assert MAKERS[name](X, LABELS, model="linear").model == "linear"
     for y in (LABELS + 1, LABELS.mask(np.arange(N) == N - 1, 2)):
         assert MAKERS[name](X, y).model == "linear"
+
+
+def test_a_stream_refuses_penalties_in_another_order():
+    with pytest.raises(InputError, match="index of l2"):
+        jaxreg.fit_batches([(X, Y)], l2=pd.Series({"u": 10.0, "x": 0.0}))
+
+
+@pytest.mark.parametrize("loss", [jaxreg.ols_loss, jaxreg.negative_log_likelihood])
+def test_a_loss_does_not_forget_the_offset(loss):
+    fit = jaxreg.fit_logistic(X, LABELS, offset=OFFSET)
+    with pytest.raises(InputError, match=r"offset.*fit\.params"):
+        loss(fit, X, LABELS)
+    assert np.isfinite(loss(fit.params, X, LABELS))
+
+
+def test_losses_read_the_frames_that_fitters_do():
+    mixed = X.assign(u=X.u > 0)
+    wanted = jaxreg.ols_loss(PARAMS, mixed.to_numpy(float), Y)
+    for frame in (mixed, mixed.convert_dtypes()):
+        assert_allclose(jaxreg.ols_loss(PARAMS, frame, Y), wanted)
+    with pytest.raises(InputError, match="X is sparse"):
+        jaxreg.ols_loss(PARAMS, sparse.csr_array(X), Y)
+
+
+def test_types_that_numpy_cannot_convert_are_read():
+    counts, groups = np.arange(N) % 7, np.arange(N) % 5
+    wide, fit = pl.Series(counts).cast(pl.UInt128), jaxreg.fit_linear(X, counts)
+    assert_array_equal(jaxreg.fit_linear(X, wide).coef, fit.coef)
+    assert_allclose(jaxreg.fit_linear(pl.DataFrame({"x": wide}), counts).coef, 1)
+    views = pd.Series(pd.arrays.ArrowExtensionArray(pa.array(map(str, groups), pa.string_view())))
+    errors = [
+        jaxreg.infer(fit, X.to_numpy(), counts, cov="cluster", clusters=labels).se.coef
+        for labels in (views, groups)
+    ]
+    assert_allclose(*errors)
+
+
+def test_a_path_keeps_its_own_penalties():
+    grid = np.array([1.0, 0.1])
+    path = jaxreg.fit_path(X, Y, l2=grid)
+    grid *= 10
+    assert_array_equal(path.l2, [1.0, 0.1])

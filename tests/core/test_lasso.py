@@ -104,9 +104,6 @@ def test_float32_does_not_guess_between_nearly_collinear_columns(way):
     assert np.mean(settled) > 0.8
 
 
-@pytest.mark.xfail(
-    reason="an entry outside the working set is never held to be in doubt", strict=False
-)
 def test_float32_does_not_guess_between_columns_outside_the_working_set():
     X, y = (a.astype(np.float32) for a in simulate("linear", n=30, p=2000, signal=2))
     fit = jaxreg.fit_linear(X, y, l1=0.003, check=False)

@@ -66,3 +66,19 @@ def test_a_program_is_kept_below_the_bound_and_made_again_after_it(monkeypatch):
 
     assert count(1, 2, 3, 1, 2, 3) == 3
     assert count(4, 1) == 2
+
+
+def test_each_size_of_an_eager_batch_counts_as_a_program(monkeypatch):
+    monkeypatch.setattr(programs, "MAX_PROGRAMS", 3)
+    programs.forget_programs()
+
+    def count(*sizes):
+        with compilations() as names:
+            for n in sizes:
+                jax.vmap(lambda x: programs.run_compiled(jnp.prod, x))(
+                    compiled(np.ones((n, 2), "f"))
+                )
+        return sum("prod" in name for name in names)
+
+    assert count(1, 2, 3, 1, 2, 3) == 3
+    assert count(4, 1) == 2

@@ -13,7 +13,7 @@ from scipy import sparse
 from ways import both_ways, both_ways_with
 
 import jaxreg
-from jaxreg import Params, Status
+from jaxreg import Params, Status, metrics
 
 KEY = jax.random.key(0)
 STEPS = np.arange(N, dtype=float)
@@ -26,6 +26,8 @@ def features(column):
 
 
 FITS = {model: fitter(model)(*simulate(model, p=2)) for model in ("linear", "logistic")}
+
+ERRORS = jaxreg.infer(FITS["linear"], *simulate("linear", p=2))
 
 
 def with_slopes(model, X, t):
@@ -58,6 +60,7 @@ CALLS = {
         line(t, 3), X, STEPS % 3
     ),
     "fit_line": lambda X, t: jaxreg.fit_line(X[:, 1], t + jnp.asarray(STEPS)),
+    "prediction_se": lambda X, t: jaxreg.prediction_se(replace(ERRORS, root=ERRORS.root + t), X),
 }
 TRANSFORMS = {
     "jit": lambda f: jax.jit(f)(0.0),
@@ -111,6 +114,28 @@ def test_timestamps_in_any_form_are_refused(name, form):
 def test_timestamps_as_the_response_are_refused(call):
     with refused("(y|offset) varies too little"):
         jax.eval_shape(call, 0.0)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda t: metrics.rmse(SECONDS, t + jnp.zeros(N)),
+        lambda t: metrics.r2(t + jnp.zeros(N), SECONDS),
+        lambda t: metrics.roc_auc(t + jnp.asarray(LABELS), SECONDS),
+        lambda t: jaxreg.screen(features(SECONDS), None, t + jnp.asarray(STEPS), "linear"),
+        lambda t: jaxreg.screen(NOISE[:, None], SECONDS[:, None], t + jnp.asarray(STEPS), "linear"),
+    ],
+    ids=["rmse", "r2", "roc_auc", "candidates", "covariates"],
+)
+def test_timestamps_are_refused_by_metrics_and_screening(call):
+    with refused("varies too little"):
+        jax.eval_shape(call, 0.0)
+
+
+def test_a_prediction_that_is_wholly_closed_over_is_right():
+    fit = jaxreg.fit_linear(SECONDS[:, None], 0.02 * STEPS)
+    predicted = jax.jit(lambda row: jaxreg.predict(fit, SECONDS[:, None])[row])
+    assert_allclose(predicted(7), 0.14, rtol=1e-6)
 
 
 @pytest.mark.parametrize("name", CALLS)

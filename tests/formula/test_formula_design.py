@@ -124,6 +124,7 @@ def test_operators_mean_what_they_do_in_r(survey, terms, meaning):
         *("y ~ x - u", "y ~ u + (x - u)", "y ~ -x + u", "y ~ u*-x", "y ~ x - offset(u)"),
         *("y ~ x - 5", "y ~ 2*x", "y ~ 2:x", "y ~ x/2", "y ~ 1/x", "y ~ 2**x", "y ~ x**-1"),
         *("y ~ . - log(x)", "y - u ~ x", "y*y ~ x", "y - 1 ~ x", "-y ~ x"),
+        *("y ~ x %/% u", "y ~ x %*% u", "y ~ x %+% u", "y ~ x %% u", "y ~ I(x %/% u)"),
     ],
 )
 def test_arithmetic_that_would_vanish_is_refused(text):

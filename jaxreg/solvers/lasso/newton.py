@@ -21,7 +21,7 @@ from jaxreg.solvers.convergence import (
     rounding_share,
     verdict,
 )
-from jaxreg.solvers.lasso.penalty import Penalised, Trial, least_slope, pinned
+from jaxreg.solvers.lasso.penalty import Penalised, Trial, pinned
 from jaxreg.solvers.lasso.tableau import Quadratic, Tableau, minimise, sweep_all
 from jaxreg.solvers.lasso.ties import are_ties, doubtful_entries
 from jaxreg.solvers.lasso.working_set import WorkingSet, choose, is_outside, measure
@@ -113,7 +113,8 @@ class ProximalNewton(NamedTuple):
 
         step = model.put(x, point.theta) - point.theta
         is_accurate = rounding_share(tableau.inflation, model.hessian) < 0.5
-        is_missing = self._is_violated_outside(memory)
+        # If a set that was just chosen has no room for all that are in doubt, those in it decide.
+        is_missing = self._is_missing_an_entry(memory, or_in_doubt=~is_fresh)
         at_rest, converged = self._judge(memory, step, solved & is_accurate & ~is_missing)
         doubtful = doubtful_entries(quadratic, tableau, x, gradient, self.tol) & converged
         converged &= are_ties(self.penalised.objective, model, tableau, doubtful)
@@ -140,7 +141,7 @@ class ProximalNewton(NamedTuple):
         """Measure the curvature again if it has drifted, or if the working set lacks an entry."""
         (point, drift), model, tableau, x, is_factorised = memory
         objective, lasso = self.penalised.objective, self.penalised.lasso[:, None]
-        is_stale = ~(drift <= _MAX_DRIFT) | self._is_violated_outside(memory)
+        is_stale = ~(drift <= _MAX_DRIFT) | self._is_missing_an_entry(memory, or_in_doubt=YES)
         is_pinned = self._pinned(point.theta)
         is_needed = ((point.theta != 0) | (lasso == 0)) & ~is_pinned
 
@@ -176,16 +177,14 @@ class ProximalNewton(NamedTuple):
             move = when(is_near & (bound > MAX_MOVE), exactly, bound)
         return verdict(error, self.tol, is_near, move)
 
-    def _is_violated_outside(self, memory: Memory) -> Flag:
-        """Whether an entry outside the working set fails its optimality condition."""
+    def _is_missing_an_entry(self, memory: Memory, or_in_doubt: Flag) -> Flag:
+        """Whether an entry outside the working set fails its optimality condition, or may."""
         point, model = memory.anchor.point, memory.model
         if model.is_complete:
             return NO
         lasso, rounding = self.penalised.lasso[:, None], xp.sqrt(model.moments[1])[:, None]
-        slope = abs(least_slope(point.theta, point.gradient, lasso))
-        is_violated = (
-            (slope > 2 * self._noise(memory) * rounding) | (lasso == 0) | (point.theta != 0)
-        )
+        margin = 2 * self._noise(memory) * xp.where(or_in_doubt, -rounding, rounding)
+        is_violated = (abs(point.gradient) - lasso > margin) | (lasso == 0) | (point.theta != 0)
         return (is_violated & is_outside(model) & ~self._pinned(point.theta)).any()
 
     def _noise(self, memory: Memory) -> Float[Array, ""]:
