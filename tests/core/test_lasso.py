@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from data import MODELS, K, N, P, fitter, reference, simulate, stacked, standardised_error
+from data import MODELS, K, N, P, fitter, reference, simulate, stacked
 from hypothesis import given
 from hypothesis import strategies as st
 from optimality import distance_to_optimum
@@ -104,11 +104,21 @@ def test_float32_does_not_guess_between_nearly_collinear_columns(way):
     assert np.mean(settled) > 0.8
 
 
-def test_float32_does_not_guess_between_columns_outside_the_working_set():
-    X, y = (a.astype(np.float32) for a in simulate("linear", n=30, p=2000, signal=2))
-    fit = jaxreg.fit_linear(X, y, l1=0.003, check=False)
-    exact = jaxreg.fit_linear(X.astype(float), y.astype(float), l1=0.003)
-    assert fit.status != Status.OK or standardised_error(fit, stacked(exact), X) <= 1e-3
+@pytest.mark.parametrize("copies", [1, 2])
+def test_float32_does_not_guess_when_every_row_has_a_coefficient(copies):
+    """Any other column is then a blend of the nonzero ones, but only a copy of one is a tie."""
+    settled = []
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        X = np.tile(rng.normal(size=(15, 1000)).astype(np.float32), copies)
+        y = (X[:, :10] @ rng.normal(size=10)).astype(np.float32)
+        fit = jaxreg.fit_linear(X, y, l1=0.003, check=False)
+        settled.append(fit.status == Status.OK)
+        if settled[-1]:
+            exact = jaxreg.fit_linear(X.astype(float), y.astype(float), l1=0.003)
+            got, wanted = (np.reshape(each.coef, (copies, -1)).sum(0) for each in (fit, exact))
+            assert np.abs(got - wanted).max() <= 1e-3 * np.abs(wanted).max()
+    assert np.mean(settled) > 0.7
 
 
 @both_ways_with("case", range(3))

@@ -117,7 +117,8 @@ class ProximalNewton(NamedTuple):
         is_missing = self._is_missing_an_entry(memory, or_in_doubt=~is_fresh)
         at_rest, converged = self._judge(memory, step, solved & is_accurate & ~is_missing)
         doubtful = doubtful_entries(quadratic, tableau, x, gradient, self.tol) & converged
-        converged &= are_ties(self.penalised.objective, model, tableau, doubtful)
+        pull = lasso * xp.sign(xp.where(x == 0, -gradient, x))
+        converged &= are_ties(self.penalised.objective, model, tableau, doubtful, pull)
         # The nonzero columns themselves are too nearly collinear, or too many for the working set.
         hopeless = is_fresh & ~(
             rounding_share(matmul(tableau.variances(), diagonal), model.hessian) < 0.5

@@ -2,7 +2,8 @@
 
 A column that the nonzero ones nearly reproduce takes a long step for a slight slope. If that is
 within rounding of the penalty, the optimum may lie far along that step. That is harmless only if
-they reproduce it exactly, as with a repeated column: every point of the step is then a minimiser.
+they reproduce it exactly and for the same penalty, as with a repeated column: every point of the
+step is then a minimiser.
 """
 
 import numpy as np
@@ -12,6 +13,7 @@ from jaxreg.backend import xp
 from jaxreg.backend.control import YES, when
 from jaxreg.backend.xp import matmul
 from jaxreg.design.block import Block
+from jaxreg.precision import epsilon
 from jaxreg.solvers.lasso.tableau import Quadratic, Tableau, Vector
 from jaxreg.solvers.lasso.working_set import WorkingSet
 from jaxreg.solvers.objective import Objective, dot
@@ -33,9 +35,15 @@ def doubtful_entries(
 
 
 def are_ties(
-    objective: Objective, model: WorkingSet, tableau: Tableau, doubtful: Bool[Array, " m"]
+    objective: Objective,
+    model: WorkingSet,
+    tableau: Tableau,
+    doubtful: Bool[Array, " m"],
+    pull: Vector,
 ) -> Bool[Array, ""]:
-    """Whether the loss is flat along a random blend of these entries' steps.
+    """Whether the loss and the penalty are flat along a random blend of these entries' steps.
+
+    `pull` is the penalty's slope for each entry, on the side of zero that it lies or would go.
 
     The rows can show a curvature that is far below the rounding of their Gram matrix. It is taken
     at zero, where no row has lost its own by being well predicted.
@@ -44,6 +52,7 @@ def are_ties(
     def is_flat() -> Array:
         diagonal = xp.diagonal(model.hessian) + model.take(objective.ridge)
         blend = np.random.default_rng(0).uniform(1, 2, len(diagonal)).astype(diagonal.dtype)
+        blend = blend * xp.where(pull < 0, -1, 1).astype(pull.dtype)
         given = xp.where(doubtful, blend / xp.sqrt(xp.where(doubtful, diagonal, 1)), 0)
         part = xp.where(tableau.swept, -matmul(tableau.matrix, given), given)
         zeros = xp.zeros_like(model.origin)
@@ -52,7 +61,11 @@ def are_ties(
         slope = matmul(tableau.matrix, xp.where(tableau.swept, slope, 0))
         part = part + xp.where(tableau.swept, slope, 0)
         curvature = curvature_along(objective, zeros, model.put(part, zeros))
-        return curvature <= rank_cutoff(part) ** 2 * matmul(diagonal, part**2)
+        # With a nonzero entry for each row every step is flat, and only the penalty can decide.
+        rounding = max(4 * epsilon(part), 1e-11)
+        rise, least = matmul(pull, part), rounding * matmul(abs(pull), abs(part))
+        is_no_better = (abs(rise) <= least) | ((rise > 0) & (doubtful.sum() == 1))
+        return is_no_better & (curvature <= rank_cutoff(part) ** 2 * matmul(diagonal, part**2))
 
     return when(doubtful.any(), is_flat, YES)
 
