@@ -34,7 +34,8 @@ class Bernoulli(OneLogit):
         return (xp.log((weights * y).sum()) - xp.log((weights * (1 - y)).sum()))[None]
 
     def loss(self, z: Array, y: Array) -> Array:
-        return _loss(z, y)
+        # Ending in a choice makes the compiler work out the whole loss in one loop.
+        return xp.where(self.accepts(y), _loss(z, y), xp.nan) if xp.is_jax(z) else _loss(z, y)
 
     def derivatives(self, z: Array, y: Array) -> tuple[Array, Array]:
         return _derivatives(z, y)
