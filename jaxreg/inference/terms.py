@@ -57,8 +57,10 @@ def block_length(n: int, information: Information) -> int:
     """How many of n rows to take at a time, in blocks of equal length."""
     g, d, k = information.fits.theta.shape
     # NumPy takes the fits in turn, and the compiler all at once.
-    width = d * k * k * (g if xp.is_jax(information.nobs) else 1)
-    longest = max(for_platform(_BLOCK_ELEMENTS) // width, 4 * d * k)
+    elements = (
+        for_platform(_BLOCK_ELEMENTS) // g if xp.is_jax(information.nobs) else _BLOCK_ELEMENTS
+    )
+    longest = max(elements // (d * k * k), 4 * d * k)
     return math.ceil(n / math.ceil(n / longest))
 
 

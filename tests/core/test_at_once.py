@@ -89,6 +89,15 @@ def test_a_new_shape_compiles_nothing(name, dtype):
     assert names == []
 
 
+@pytest.mark.parametrize("cov", ["classical", "HC3"])
+def test_numpy_data_take_no_notice_of_a_gpu(cov, monkeypatch):
+    """Asking would start JAX's backend, which takes longer than a small fit."""
+    X, y = simulate("linear")
+    monkeypatch.setattr(jax, "default_backend", lambda: pytest.fail("the backend was asked for"))
+    assert np.isfinite(jaxreg.infer(jaxreg.fit_linear(X, y), X, y, cov=cov).se.coef).all()
+    assert jaxreg.screen(X, None, y, cov=cov).status.tolist() == [Status.OK] * X.shape[1]
+
+
 def test_a_jax_array_does_compile():
     X, y = simulate("linear", n=N + 19, p=5)
     with compilations() as names:
