@@ -57,7 +57,10 @@ def _sklearn(problem: Problem) -> Solve:
         return np.column_stack([coef.T, np.full(len(grid), y.mean())])
 
     def logistic(tol: float) -> np.ndarray:
-        model, rows = LogisticRegression(l1_ratio=1, solver="saga", tol=tol, warm_start=True), []
+        model, rows = (
+            LogisticRegression(l1_ratio=1, solver="saga", tol=tol, warm_start=True, random_state=0),
+            [],
+        )
         for l1 in grid:
             model.set_params(C=1 / (l1 * len(y))).fit(X, y)
             rows.append(np.append(model.coef_, model.intercept_))

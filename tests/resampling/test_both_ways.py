@@ -271,8 +271,11 @@ def test_a_new_family_falls_back_where_it_has_no_optimum(poisson):
     ],
 )
 def test_ctrl_c_stops_a_long_run(call):
+    # Python drops an interrupt that arrives within JAX's hook for garbage collection.
     program = f"""
-import jax, numpy as np, jaxreg
+import gc, signal, jax, numpy as np, jaxreg
+gc.disable()
+signal.signal(signal.SIGINT, signal.default_int_handler)
 key, rng = jax.random.key(0), np.random.default_rng(0)
 X, y = rng.normal(size=(5000, 5)), rng.random(5000) < 0.5
 try:
