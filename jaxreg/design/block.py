@@ -99,7 +99,8 @@ class Block(NamedTuple):
     def moments(self, weights: Float[Array, " m"]) -> Float[Array, "2 d"]:
         """The weighted sums of the columns, and of their squares."""
         m, d = self.Z.shape
-        if not xp.is_jax(self.Z) and self.Z.size > 2**17 and weights.dtype == np.float64:
+        if not xp.is_jax(self.Z) and self.Z.size > 2**21 and weights.dtype == np.float64:
+            # Slower than squaring, but it makes no copy.
             return xp.stack([weights @ self.Z, np.einsum("i,ij,ij->j", weights, self.Z, self.Z)])
         if d <= m or not xp.is_jax(self.Z) or is_accelerator():
             return xp.stack([matmul(weights, self.Z), matmul(weights, self.Z**2)])

@@ -2,13 +2,11 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
 
 import numpy as np
-from jaxtyping import Array
 
 from jaxreg.backend import xp
-from jaxreg.backend.control import count, when
+from jaxreg.backend.control import count
 from jaxreg.design.block import Block
 from jaxreg.design.dense import Dense
 from jaxreg.solvers.hessian import HessianApproximation
@@ -38,7 +36,8 @@ def solve_by_lbfgs(problem: Problem, rows: Dense, start: Theta) -> Outcome:
     advance = partial(lbfgs, least=least, together=is_exact and size > 0)
     hessian = HessianApproximation("once", plan.is_joint)
     objective = Objective(rows.cached(), problem.ridge, problem.family)
-    method = Method(advance, hessian, problem.intercept, is_exact, _spreads(objective, subsample))
+    # The spreads take a pass, as a subsample would miss the outlier that makes one of them wide.
+    method = Method(advance, hessian, problem.intercept, is_exact, objective.plain_spreads())
     limit = problem.limit((plan.max_exact_steps if is_exact else _INEXACT_STEPS) + 4 * least)
     return iterate(method, objective, before_start(start), problem.tol, limit, subsample)
 
@@ -51,16 +50,6 @@ def solve_matrix_free(problem: Problem, rows: Dense, start: Theta) -> Outcome:
     limit = problem.limit(_INEXACT_STEPS)
     outcome = iterate(method, objective, before_start(start), problem.tol, limit)
     return outcome.for_derivatives(outcome.curvature.preconditioner.as_matrix)
-
-
-def _spreads(objective: Objective, subsample: Subsample | None) -> Array | None:
-    """The subsample's plain standard deviations, unless it misses a rare column."""
-    if subsample is None or subsample.share == 1:
-        return objective.plain_spreads()
-    spreads = replace(objective, rows=subsample.rows).plain_spreads()
-    if spreads is None:
-        return None
-    return cast(Array, when((spreads == 0).any(), objective.plain_spreads, cast(Any, spreads)))
 
 
 def _sample(problem: Problem, rows: Dense, size: int) -> Block:

@@ -15,7 +15,6 @@ from ways import both_ways, both_ways_in_full, both_ways_with, planned
 
 import jaxreg
 from jaxreg import Status
-from jaxreg.backend.programs import forget_programs
 from jaxreg.models.call import read_call
 from jaxreg.models.program import as_problem
 from jaxreg.solvers import plan
@@ -169,7 +168,7 @@ def error_of(fit, model, X, y, **options):
 
 @contextlib.contextmanager
 def must_run(*names):
-    forget_programs()  # A compiled function is called only while it is traced.
+    jax.clear_caches()  # A compiled function is called only while it is traced.
     with contextlib.ExitStack() as stack:
         paths = [f"jaxreg.solvers.{name}" for name in names]
         spies = {

@@ -190,7 +190,8 @@ def test_wrappers_take_their_own_steps(name, wanted):
 @pytest.mark.parametrize("name", ["MultiSteps", "lookahead", "sophia"])
 def test_optimizers_with_needs_of_their_own_reach_the_optimum(name):
     X, y = simulate("logistic")
-    fit = jaxreg.fit_logistic(X, y, optimizer=EVERY[name])
+    # Sophia's clipped steps chatter about the optimum, unless they are short.
+    fit = jaxreg.fit_logistic(X, y, optimizer=(WRAPPED | {"sophia": contrib.sophia(0.01)})[name])
     assert standardised_error(fit, reference("logistic", X, y), X) <= 1e-6
 
 
