@@ -12,6 +12,7 @@ from ways import compiled, slow
 
 import jaxreg
 from jaxreg import Status
+from jaxreg.backend.programs import forget_programs
 
 pytestmark = pytest.mark.usefixtures("x64")
 BATCH = 5
@@ -88,6 +89,7 @@ def test_a_shared_x_is_not_copied_for_each_member(model):
 
 
 def test_new_values_do_not_compile_again(caplog):
+    forget_programs()  # Or earlier tests' programs could reach the bound during this one.
     X, y = simulate("logistic")
     jaxreg.fit_logistic(compiled(X), y, weights=np.ones(N), l2=0.1)
     with jax.log_compiles():

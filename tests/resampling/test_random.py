@@ -8,6 +8,7 @@ from scipy import stats
 from ways import both_ways, compilations, compiled
 
 from jaxreg.backend import random
+from jaxreg.backend.programs import forget_programs
 from jaxreg.resampling.draws import RowSampler, read_key, sampler_for
 
 KEY = jax.random.key(7)
@@ -75,6 +76,7 @@ def test_both_libraries_draw_the_same_resamples(weights, clusters):
 
 
 def test_poisson_counts_of_any_shape_share_one_program():
+    forget_programs()  # Or earlier tests' programs could reach the bound during this one.
     keys = random.fold_in(WORDS, np.arange(300))
     counts = random.poisson(keys, np.tile([0.0, 2.0, 30.0, 1e15], 25)).reshape(-1, 4)
     assert not counts[:, 0].any()
