@@ -57,11 +57,11 @@ def _sklearn(problem: Problem) -> Solve:
         return np.column_stack([coef.T, np.full(len(grid), y.mean())])
 
     def logistic(tol: float) -> np.ndarray:
-        model, rows = (
-            LogisticRegression(l1_ratio=1, solver="saga", tol=tol, warm_start=True, random_state=0),
-            [],
-        )
-        for l1 in grid:
+        model = LogisticRegression(l1_ratio=1, solver="saga", tol=tol, warm_start=True)
+        model.set_params(random_state=0)
+        # While no coefficient moves, saga stops before its intercept has settled.
+        rows = [np.append(np.zeros(X.shape[1]), special.logit(y.mean()))]
+        for l1 in grid[1:]:
             model.set_params(C=1 / (l1 * len(y))).fit(X, y)
             rows.append(np.append(model.coef_, model.intercept_))
         return np.array(rows)
