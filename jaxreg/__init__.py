@@ -1,6 +1,6 @@
 """Linear and logistic regression as pure JAX functions."""
 
-from jaxreg import distributions, metrics
+from jaxreg import distributions, families, metrics
 from jaxreg.errors import (
     CollinearityWarning,
     ConvergenceError,
@@ -28,7 +28,7 @@ from jaxreg.maths.losses import (
     squared_loss,
 )
 from jaxreg.models.call import Options
-from jaxreg.models.fitters import fit_linear, fit_logistic, fit_multiclass
+from jaxreg.models.fitters import fit_glm, fit_linear, fit_logistic, fit_multiclass
 from jaxreg.models.prediction import predict, predict_proba
 from jaxreg.models.result import Fit
 from jaxreg.resampling.bootstrap import ReplicateWarning, bootstrap
@@ -67,7 +67,9 @@ __all__ = [
     "cross_validate",
     "descend",
     "distributions",
+    "families",
     "fit_batches",
+    "fit_glm",
     "fit_line",
     "fit_linear",
     "fit_logistic",

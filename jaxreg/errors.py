@@ -23,6 +23,8 @@ class Status(IntEnum):
     """The optimum was not established."""
     INVALID_INPUT = 3
     """A value is NaN, infinite or out of range."""
+    NOT_CONVEX = 4
+    """A :class:`~jaxreg.families.Custom` loss is not convex."""
 
 
 class InputError(ValueError):

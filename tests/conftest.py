@@ -5,9 +5,6 @@ from pathlib import Path
 import jax
 import pytest
 from hypothesis import settings
-from poisson import Poisson
-
-from jaxreg.models.schemes import MODELS, Scheme
 
 # Compiling takes most of the tests' time, so workers and later runs share the compiled programs.
 if not jax.config.jax_compilation_cache_dir:
@@ -45,13 +42,6 @@ def pytest_report_header():
 def x64():
     with jax.enable_x64(True):
         yield
-
-
-@pytest.fixture
-def poisson(monkeypatch):
-    """The name of a model that exists for this test alone."""
-    monkeypatch.setitem(MODELS, "poisson", Scheme(Poisson()))
-    return "poisson"
 
 
 @pytest.fixture(autouse=True, scope="module")

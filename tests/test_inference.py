@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+from glm import simulate_counts
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from poisson import simulate_counts
 from scipy import linalg, special, stats
 
 import jaxreg
@@ -657,9 +657,9 @@ def test_features_are_not_copied(order):
 
 
 @pytest.mark.parametrize("cov", ["classical", "HC0", "cluster"])
-def test_a_new_family_has_inference_and_influence(poisson, cov):
+def test_poisson_has_inference_and_influence(cov):
     (design, y), offset = simulate_counts(n=N), np.log(PRECISIONS)
-    fit = jaxreg.fit_batches([(design, y, None, offset)], poisson)
+    fit = jaxreg.fit_batches([(design, y, None, offset)], "poisson")
     glm = sm.GLM(y, sm.add_constant(design), sm.families.Poisson(), offset=offset)
     clusters = GROUPS if cov == "cluster" else None
     options = (

@@ -17,7 +17,7 @@ LAYERS = [
     {"inference"},
     {"resampling"},
     {"streaming", "tuning"},
-    {"formula", "plot", "saving", "sklearn", "__init__"},
+    {"families", "formula", "plot", "saving", "sklearn", "__init__"},
 ]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
 

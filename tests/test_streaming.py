@@ -15,10 +15,10 @@ import pyarrow as pa
 import pytest
 import statsmodels.api as sm
 from data import MODELS, K, P, reference, simulate, stacked, standardised_error
+from glm import simulate_counts
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from poisson import simulate_counts
 from scipy import sparse, special
 
 import jaxreg
@@ -194,19 +194,19 @@ def test_result_is_the_ordinary_fitters(model, options, dtype):
     assert_allclose(fit.loss, expected.loss, rtol=DEFAULT_TOL[X.dtype])
 
 
-def test_a_new_family_streams(poisson):
+def test_poisson_streams():
     X, y = simulate_counts(n=ROWS)
     rng = np.random.default_rng(1)
     weights, offset = rng.integers(1, 4, ROWS).astype(float), rng.normal(size=ROWS) / 4
     loader, family = Loader(X, y, weights, offset), sm.families.Poisson()
     expected = sm.GLM(y, sm.add_constant(X), family, offset, freq_weights=weights).fit(tol=1e-12)
-    assert_allclose(stacked(fit_batches(loader, poisson)), expected.params, atol=1e-6)
+    assert_allclose(stacked(fit_batches(loader, "poisson")), expected.params, atol=1e-6)
     assert loader.passes <= 10
     with pytest.raises(InputError, match=r"In batch 1: y\[0\] is -1, but counts"):
-        fit_batches([(X, y), (X, 0 * y - 1)], poisson)
+        fit_batches([(X, y), (X, 0 * y - 1)], "poisson")
     X[:, 2] = (y == 0) & (np.arange(ROWS) % 2 == 0)
     with pytest.raises(jaxreg.SeparationError, match="column 2"):
-        fit_batches(Loader(X, y), poisson)
+        fit_batches(Loader(X, y), "poisson")
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -74,19 +74,18 @@ def likelihood_statistics(
     nobs: float,
     deviance: float,
     null_deviance: float,
+    saturated: float,
 ) -> dict[str, float]:
-    figures = {"nobs": nobs, "deviance": deviance, "null_deviance": null_deviance}
-    # A perfect prediction has a likelihood of 1 for classes, but not for amounts.
-    loglik = -deviance / 2 if specification.classes else None
-    if loglik is not None:
-        figures = {"nobs": nobs, "loglik": loglik, **figures}
-        figures["pseudo_r2"] = 1 - deviance / null_deviance
+    """``saturated`` is the log-likelihood of a perfect prediction, which is 0 for classes."""
+    loglik = saturated - deviance / 2
+    figures = {"nobs": nobs, "loglik": loglik, "deviance": deviance, "null_deviance": null_deviance}
+    figures["pseudo_r2"] = 1 - (deviance - 2 * saturated) / (null_deviance - 2 * saturated)
     # The rest assumes that the estimates maximise this likelihood, which separate fits do not.
     if inference is None or specification.scheme.has_separate_fits:
         return figures
     parameters, slopes = _count_parameters(specification, fit)
     figures |= {"df_model": float(slopes), "df_residual": nobs - parameters}
-    figures |= {} if loglik is None else _criteria(loglik, parameters, nobs)
+    figures |= _criteria(loglik, parameters, nobs)
     if not slopes:
         return figures
     if fit.firth or inference.cov != "classical":

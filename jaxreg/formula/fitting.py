@@ -279,8 +279,9 @@ def as_model(
     else:
         deviance = float(2 * (counts @ response.losses(scheme, z, y)))
         deviances = deviance, _null_deviance(specification, arrays, counts)
+        saturated = float(counts @ response.saturated(scheme, y))
         figures = likelihood_statistics(
-            specification, fit, inference, float(counts.sum()), *deviances
+            specification, fit, inference, float(counts.sum()), *deviances, saturated
         )
     if specification.classes:
         outcomes = Outcomes(y, response.predictions(scheme, z), counts, specification.classes)

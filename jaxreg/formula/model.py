@@ -122,6 +122,8 @@ class Model(Fitted):
         one-vs-rest against the rest.
         """
         self._require_classifier("odds ratios")
+        if not self.specification.scheme.has_log_odds:
+            raise InputError(f"A {self.fit.model} model has no odds ratios. Use marginal_effects.")
         columns = report.coefficient_columns(self)
         per_outcome = np.arange(len(self.fit.aliased) + self.fit.has_intercept)
         terms, outcomes = self.specification.encoding.names, self.specification.outcomes
@@ -329,7 +331,9 @@ class Model(Fitted):
 
     def _require_classifier(self, what: str) -> None:
         if not self.classes:
-            raise InputError(f"A linear model has no {what}. For classes, use formula.logistic.")
+            raise InputError(
+                f"A {self.fit.model} model has no {what}. For classes, use formula.logistic."
+            )
 
 
 def compare(*models: Model) -> DataFrame:

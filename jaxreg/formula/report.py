@@ -20,6 +20,9 @@ ARBITRARY = "†"
 _TITLES = {
     "linear": "Linear regression",
     "logistic": "Logistic regression",
+    "probit": "Probit regression",
+    "cloglog": "Complementary log-log regression",
+    "poisson": "Poisson regression",
     "softmax": "Multinomial logistic regression",
     "one_vs_rest": "Logistic regression of each class against the rest",
     "baseline": "Logistic regression of each class against a baseline",
@@ -129,7 +132,7 @@ def _coefficient_row(model: Fitted, row: Mapping[str, Any], is_intercept: bool) 
     cells = [number(estimate, se)]
     if has_errors:
         cells += [number(se), number(row["statistic"], 1, 2), p_value(row["log_p_value"])]
-    if not model.specification.classes:
+    if not model.specification.scheme.has_log_odds:
         return (*cells, *(number(end, se) for end in ends if has_errors))
     with np.errstate(over="ignore"):
         ratios = np.exp([estimate, *ends] if has_errors else [estimate])
@@ -142,7 +145,7 @@ def _coefficients(model: Fitted) -> Table:
     header = ["Term", "Estimate"]
     if inference is not None:
         header += ["Std. error", "t" if specification.scheme.family.has_dispersion else "z", "p"]
-    header += ["Odds ratio"] if specification.classes else []
+    header += ["Odds ratio"] if specification.scheme.has_log_odds else []
     if inference is not None:
         tail = 50 * (1 - float(inference.level))
         header += [f"{tail:.6g}%", f"{100 - tail:.6g}%"]
@@ -241,7 +244,7 @@ def _notes(model: Fitted) -> Iterator[str]:
     elif inference.cov != "classical":
         yield f"Standard errors are robust to unequal variances ({inference.cov})."
     yield from _saturation_notes(model)
-    if inference is not None and specification.classes:
+    if inference is not None and specification.scheme.has_log_odds:
         yield "Estimates are log-odds. The interval is the Wald interval of the odds ratio."
     if inference is not None and model.figures.get("r2", 0) > 1 - 1e-15:
         yield "The fit is exact, so any errors, tests and criteria here measure only rounding."
@@ -268,7 +271,7 @@ def summary(model: Fitted) -> Report:
     if model.scores is not None:
         tables += _score_tables(model.scores)
         notes += _score_notes(model.scores)
-    title = _TITLES.get(model.fit.model, f"{model.fit.model.capitalize()} regression")
+    title = _TITLES[model.specification.kind]
     return Report(title, model.specification.formula, tuple(tables), tuple(notes))
 
 

@@ -60,6 +60,11 @@ def losses(scheme: Scheme, z: Float[np.ndarray, "m n"], y: Any) -> Float[np.ndar
     return np.asarray(scheme.responses.row_losses(scheme.joint_logits(_by_class(scheme, z)).T, y))
 
 
+def saturated(scheme: Scheme, y: Any) -> Float[np.ndarray, " n"]:
+    """Each row's log-likelihood if it were predicted perfectly."""
+    return np.asarray(scheme.responses.saturated_log_likelihood(y))
+
+
 def mean_slopes(scheme: Scheme, z: Inexact[np.ndarray, "m n"]) -> Inexact[np.ndarray, "K m n"]:
     """The derivative of each of the `means` with respect to each logit."""
     if not scheme.is_multiclass:

@@ -73,7 +73,7 @@ def read(
     offset = None if offset is None else convert("offset", offset)
     sample = Sample(convert("X", X), convert("y", y), product, offset, kinds.get("weights"))
     spec = Spec(fit.model, outputs, dtype, fit.has_intercept, fit.firth, None, at_once)
-    return Given(fit, sample, spec, kinds, traced)
+    return Given(fit, sample, spec.for_inference(), kinds, traced)
 
 
 def _product(weights: list[Numbers], traced: bool) -> Any:

@@ -112,6 +112,11 @@ def check_options(spec: Spec, cov: Covariance, clusters: Any, level: Any, joint:
         raise InputError("cov='cluster' and clusters go together: pass both or neither.")
     if spec.firth and cov != "classical":
         raise InputError(f"A Firth fit has only the classical covariance, but cov is {cov!r}.")
+    if cov == "classical" and not spec.family.is_likelihood:
+        raise InputError(
+            "Classical errors need a negative log-likelihood. Use the sandwich, such as cov='HC0', "
+            "or if the loss is one, say so: Custom(loss, is_likelihood=True)."
+        )
     if not isinstance(joint, bool | np.bool_):
         raise InputError(f"joint must be True or False, and not traced, but is {joint!r}.")
     if joint and is_separate and cov == "classical":

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxreg.backend import xp
+from jaxreg.errors import InputError
 from jaxreg.inference.call import read, run
 from jaxreg.inference.information import Estimate, Fits, Information
 from jaxreg.inference.leverage import leverage
@@ -65,6 +66,8 @@ def influence(
     [0.3889, 0.2755, 0.2755, 0.3889]
     """
     given = read(fit, X, y, weights, offset, var_weights)
+    if not given.spec.family.is_likelihood:
+        raise InputError("influence needs a likelihood: Custom(loss, is_likelihood=True).")
     return given.spec.returned(run(_influence, given, per_row=True))
 
 

@@ -24,7 +24,7 @@ from jaxreg.models.arrays import (
 from jaxreg.models.inputs import Inputs, read_offset, read_options, read_per_row
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
-from jaxreg.models.schemes import MODELS, ModelName
+from jaxreg.models.schemes import MODELS, ModelKey, ModelLike, ModelName, read_model
 from jaxreg.models.sharded import largest_label
 from jaxreg.models.sparse import read_any_features
 from jaxreg.solvers.optimizers import Optimizer, check_settings, read_optimizer
@@ -109,7 +109,7 @@ class Call(NamedTuple):
 
 
 def read_call(
-    model: ModelName | None,
+    model: ModelLike | ModelKey | None,
     X: Any,
     y: Any,
     given: Options,
@@ -121,7 +121,7 @@ def read_call(
     check_per_column(column_names(X), l1=given.get("l1"), l2=given.get("l2"))
     model = default_model(y, given.get("weights")) if model is None else model
     if not isinstance(model, str) or model not in MODELS:
-        raise InputError(f"model must be one of {tuple(MODELS)}, but is {model!r}.")
+        model = read_model(model)
     X, options = read_any_features(X), _DEFAULTS | given
     y, outputs = _read_responses(model, y, X.shape[0], num_classes, options["weights"])
     _check_structure(model, options, firth, X.shape)
@@ -164,7 +164,7 @@ def default_model(y: Any, weights: Any = None) -> ModelName:
 
 
 def _read_responses(
-    model: ModelName, y: Any, n: int, num_classes: int | None, weights: Any
+    model: ModelKey, y: Any, n: int, num_classes: int | None, weights: Any
 ) -> tuple[Numbers, tuple[int, ...]]:
     """y, and the shape of one row's logits."""
     scheme = MODELS[model]
@@ -209,7 +209,7 @@ def _count_classes(y: Numbers, weights: Any) -> int:
 
 
 def _check_structure(
-    model: ModelName, options: dict[str, Any], firth: bool, shape: tuple[int, ...]
+    model: ModelKey, options: dict[str, Any], firth: bool, shape: tuple[int, ...]
 ) -> None:
     if unknown := options.keys() - _DEFAULTS.keys():
         raise InputError(

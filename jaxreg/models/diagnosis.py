@@ -52,6 +52,11 @@ def raise_for_status(fit: Fit, separating: Any, inputs: Inputs, spec: Spec) -> N
         raise absent_classes(inputs, spec) or _separation(np.asarray(separating), inputs, spec)
     if status == Status.NOT_CONVERGED:
         raise _non_convergence(fit, inputs, spec)
+    if status == Status.NOT_CONVEX:
+        raise InputError(
+            "The loss is not convex in z for these y, so no point could be shown to be its lowest. "
+            "For outliers, sqrt(1 + (z - y)**2) is a convex choice."
+        )
 
 
 def warn_of_aliasing(fit: Fit) -> None:
@@ -82,7 +87,7 @@ def absent_classes(inputs: Inputs, spec: Spec) -> SeparationError | None:
         return None
     # With huge label codes, the first few absent classes say enough.
     absent = np.setdiff1d(np.arange(min(num_classes, len(present) + 1000)), present).tolist()
-    remedy = "Both classes must occur, unless firth=True."
+    remedy = f"Both classes must occur{', unless firth=True' * spec.family.allows_firth}."
     if spec.outputs:
         remedy = (
             f"Each of the classes 0 to {num_classes - 1} must occur: "
@@ -110,6 +115,13 @@ def _separation(separating: np.ndarray, inputs: Inputs, spec: Spec) -> Separatio
         elif len(columns) == 1 and spec.intercept and not spec.outputs:
             columns = np.flatnonzero(sizes.any(1)).tolist()
     subject = listed("column", columns) + " of X" if columns else "the intercept"
+    if not spec.scheme.num_classes:
+        remedy = "Use l2 > 0, or drop or merge the columns." if columns else "Every y is 0."
+        return SeparationError(
+            f"Through {subject}, the means of some rows with y = 0 can fall for ever at no cost to "
+            f"the others, so no finite estimate exists. {remedy}",
+            columns=tuple(columns),
+        )
     apart = f" (most clearly {listed('class', classes)})" if classes else ""
     can_firth = (
         spec.family.allows_firth
@@ -144,6 +156,12 @@ def _non_convergence(fit: Fit, inputs: Inputs, spec: Spec) -> ConvergenceError:
         remedies += ["another learning rate", "a larger max_steps", "the default solver"]
     elif inputs.max_steps is not None and steps >= inputs.max_steps:
         remedies.append("a larger max_steps")
+    elif spec.family.is_opaque:
+        cause = (
+            f"After {taken}, no single optimum was established. The loss may fall for ever, as it "
+            "does for separated classes; or be flat, kinked or not finite where the fit lies; or "
+            "the columns may be nearly collinear."
+        )
     else:
         cause = (
             f"After {taken}, {spec.dtype} could not pin the coefficients down. The likely cause is "

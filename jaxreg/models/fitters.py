@@ -1,4 +1,4 @@
-"""The three fitters."""
+"""The fitters."""
 
 from collections.abc import Callable
 from typing import Any, Unpack, get_args
@@ -9,12 +9,13 @@ from jaxreg.backend.control import NO, YES
 from jaxreg.backend.programs import holds_tracer, is_traced
 from jaxreg.errors import InputError
 from jaxreg.labels import column_names
+from jaxreg.maths.families import Binomial, Custom, Poisson
 from jaxreg.models import diagnosis
 from jaxreg.models.call import Call, Options, read_call
 from jaxreg.models.inputs import Inputs
 from jaxreg.models.program import Spec, fit_by, fit_fast
 from jaxreg.models.result import Fit, labelled
-from jaxreg.models.schemes import ModelName, SchemeName
+from jaxreg.models.schemes import ModelLike, SchemeName
 from jaxreg.models.sparse import Matrix
 from jaxreg.models.values import check_values
 from jaxreg.solvers.fallback import has_fast_method, solve_safeguarded, unless_it_fails
@@ -106,7 +107,39 @@ def fit_multiclass(
     return _fit(scheme, X, y, options, num_classes=num_classes)
 
 
-def _fit(model: ModelName, X: Any, y: Any, options: Options, **structure: Any) -> Fit:
+def fit_glm(
+    X: Matrix, y: ArrayLike, family: Binomial | Poisson | Custom, **options: Unpack[Options]
+) -> Fit:
+    """Fit a generalised linear model: minimise the weighted mean of a family's loss.
+
+    Parameters
+    ----------
+    X
+        Features, of shape ``(n, p)``, dense or :doc:`sparse </guides/sparse>`.
+    y
+        Responses that the family accepts, of shape ``(n,)``.
+    family
+        One of :mod:`jaxreg.families`.
+    **options
+        See :class:`Options`.
+
+    Examples
+    --------
+    >>> import numpy as np, jaxreg
+    >>> X, claims, years = [[0.0], [0.0], [1.0], [1.0]], [1, 3, 4, 8], [1.0, 3.0, 1.0, 3.0]
+    >>> fit = jaxreg.fit_glm(X, claims, jaxreg.families.Poisson(), offset=np.log(years))
+    >>> np.exp(fit.coef).round(4).tolist()  # the ratio of the rates
+    [3.0]
+    """
+    if not isinstance(family, Binomial | Poisson | Custom):
+        raise InputError(
+            "family must be jaxreg.families.Binomial(link), Poisson() or Custom(loss), but is "
+            f"{family!r}."
+        )
+    return _fit(family, X, y, options)
+
+
+def _fit(model: ModelLike, X: Any, y: Any, options: Options, **structure: Any) -> Fit:
     call, names = read_call(model, X, y, options, **structure), column_names(X)
     fit = fit_call(call, _fit_fast_and_label)
     if names or fit.has_offset is None:

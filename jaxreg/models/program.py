@@ -20,7 +20,7 @@ from jaxreg.maths.families import Family
 from jaxreg.maths.losses import Params
 from jaxreg.models.inputs import DEFAULT_TOL, Inputs
 from jaxreg.models.result import Fit
-from jaxreg.models.schemes import ModelName, Scheme, Targets, scheme_for
+from jaxreg.models.schemes import ModelKey, Scheme, Targets, scheme_for
 from jaxreg.precision import as_result, run_in
 from jaxreg.solvers.fallback import solve_fast
 from jaxreg.solvers.problem import Problem, Solution, Solver
@@ -33,7 +33,7 @@ T = TypeVar("T")
 class Spec(NamedTuple):
     """The structural choices of a fit. Each new one compiles a new program."""
 
-    model: ModelName
+    model: ModelKey
     # The shape of one row's logits: () or (K,).
     outputs: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -54,6 +54,11 @@ class Spec(NamedTuple):
     @property
     def has_separate_fits(self) -> bool:
         return self.scheme.has_separate_fits
+
+    def for_inference(self) -> "Spec":
+        """The same, with the family whose curvature is the expected information."""
+        expected = self.family.for_inference()
+        return self if expected is self.family else self._replace(model=expected)
 
     def run(self, program: Callable[..., T], *arrays: Any, **static: Any) -> T:
         """`program(*arrays, spec=self, **static)`, at once or compiled, and in this precision."""
@@ -95,6 +100,10 @@ def as_fit(solution: Solution, problem: Problem, spec: Spec) -> tuple[Fit, Array
     if spec.has_separate_fits:
         theta, separating = (spec.scheme.join(x[..., 0].T) for x in (theta, separating))
         loss, status, steps, aliased = loss.sum(), _worst(status), steps.max(), aliased.any(0)
+    if problem.family.is_opaque:
+        is_convex = problem.family.is_convex(problem.y, problem.weights)
+        stands = is_convex | (status == count(Status.INVALID_INPUT))
+        status = xp.where(stands, status, count(Status.NOT_CONVEX))
     theta = problem.family.expand(theta).reshape(len(theta), *spec.outputs)
     first = int(spec.intercept)
     fit = Fit(

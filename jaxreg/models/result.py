@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxreg.design.mesh import gathered
 from jaxreg.labels import hash_names
 from jaxreg.maths.losses import Params
-from jaxreg.models.schemes import ModelName, Scheme, scheme_for
+from jaxreg.models.schemes import ModelKey, Scheme, scheme_for
 
 F = TypeVar("F", bound="Fit")
 
@@ -40,7 +40,8 @@ class Fit:
     penalised
         Whether the estimates were shrunk by a positive penalty.
     model
-        ``"linear"``, ``"logistic"`` or the multiclass scheme.
+        ``"linear"``, ``"logistic"``, ``"probit"``, ``"cloglog"``, ``"poisson"``, the multiclass
+        scheme, or the :class:`~jaxreg.families.Custom` family.
     has_intercept
         Whether an intercept was fitted. If not, ``intercept`` is 0.
     firth
@@ -64,7 +65,7 @@ class Fit:
     steps: Int[Array, "*batch"]
     loss: Float[Array, "*batch"]
     penalised: Bool[Array, "*batch"]
-    model: ModelName = field(metadata={"static": True})
+    model: ModelKey = field(metadata={"static": True})
     has_intercept: bool = field(metadata={"static": True})
     firth: bool = field(metadata={"static": True})
     # Leaves, so that fits with other labels have one structure. None until `labelled` sets them.

@@ -2,17 +2,31 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self, cast
 
 import numpy as np
 from jaxtyping import Array, Float
 
 from jaxreg.backend import xp
-from jaxreg.maths.families import Bernoulli, Categorical, Family, Gaussian
+from jaxreg.errors import InputError
+from jaxreg.maths.families import (
+    Bernoulli,
+    Binomial,
+    Categorical,
+    Cloglog,
+    Custom,
+    Family,
+    Gaussian,
+    Poisson,
+    Probit,
+)
 from jaxreg.maths.links import plain_log_sigmoid
 
 SchemeName = Literal["softmax", "one_vs_rest", "baseline"]
-ModelName = Literal["linear", "logistic", SchemeName]
+ModelName = Literal["linear", "logistic", "probit", "cloglog", "poisson", SchemeName]
+# What a user may ask for; and what a fit records, which is the model's name if it has one.
+ModelLike = ModelName | Binomial | Poisson | Custom
+ModelKey = ModelName | Family
 
 
 class Targets(NamedTuple):
@@ -51,6 +65,11 @@ class Scheme:
     @property
     def num_classes(self) -> int | None:
         return self.responses.num_classes
+
+    @property
+    def has_log_odds(self) -> bool:
+        """Whether the coefficients are the logarithms of odds ratios."""
+        return isinstance(self.family, Bernoulli | Categorical)
 
     @property
     def has_separate_fits(self) -> bool:
@@ -148,16 +167,40 @@ class Baseline(OneVsRest):
         return z
 
 
+class _Models(dict[Any, Scheme]):
+    def __missing__(self, family: object) -> Scheme:
+        """A family with no name stands for itself."""
+        if not isinstance(family, Family):
+            raise KeyError(family)
+        return Scheme(family)
+
+
 # A family needs only its line here, to be fitted, predicted, tested, tuned, resampled and streamed.
-MODELS: dict[str, Scheme] = {
-    "linear": Responses(Gaussian()),
-    "logistic": Scheme(Bernoulli()),
-    "softmax": Softmax(Categorical(2)),
-    "one_vs_rest": OneVsRest(Bernoulli()),
-    "baseline": Baseline(Bernoulli()),
-}
+MODELS = _Models(
+    linear=Responses(Gaussian()),
+    logistic=Scheme(Bernoulli()),
+    probit=Scheme(Probit()),
+    cloglog=Scheme(Cloglog()),
+    poisson=Scheme(Poisson()),
+    softmax=Softmax(Categorical(2)),
+    one_vs_rest=OneVsRest(Bernoulli()),
+    baseline=Baseline(Bernoulli()),
+)
+
+
+def read_model(model: object) -> ModelKey:
+    if isinstance(model, Binomial):
+        return "logistic" if model.link == "logit" else model.link
+    if isinstance(model, Poisson):
+        return "poisson"
+    if isinstance(model, Custom) or (isinstance(model, str) and model in MODELS):
+        return cast(ModelKey, model)
+    raise InputError(
+        f"model must be one of {tuple(MODELS)}, or a family such as jaxreg.families.Poisson(), "
+        f"but is {model!r}."
+    )
 
 
 @lru_cache(64)
-def scheme_for(model: str, outputs: tuple[int, ...]) -> Scheme:
+def scheme_for(model: ModelKey, outputs: tuple[int, ...]) -> Scheme:
     return MODELS[model].sized(outputs)

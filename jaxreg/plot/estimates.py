@@ -81,7 +81,7 @@ def _ratio_axis(ax: Axes) -> None:
 
 def _coefficient_label(model: "Model", odds_ratios: bool) -> str:
     label = "estimate"
-    if model.classes:
+    if model.specification.scheme.has_log_odds:
         other = "the rest" if model.specification.is_against_the_rest else model.classes[0]
         event = "" if model.specification.is_multiclass else f" of {model.classes[1]}"
         label = f"{'odds ratio' if odds_ratios else 'log-odds'}{event} against {other}"

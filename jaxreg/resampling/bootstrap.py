@@ -23,7 +23,7 @@ from jaxreg.models.fitters import fit_call
 from jaxreg.models.inputs import Inputs
 from jaxreg.models.program import Spec, as_fit, as_problem, fit_fast, for_each_fit
 from jaxreg.models.result import Fit, labelled
-from jaxreg.models.schemes import ModelName
+from jaxreg.models.schemes import ModelLike
 from jaxreg.resampling.calls import unsharded, with_precisions
 from jaxreg.resampling.chunks import (
     chunk_size,
@@ -46,6 +46,7 @@ _CAUSES = {
     Status.SEPARATED: "separated or lacking a class",
     Status.NOT_CONVERGED: "not converged",
     Status.INVALID_INPUT: "with a column that became constant or collinear",
+    Status.NOT_CONVEX: "with a loss that is not convex",
 }
 
 
@@ -86,7 +87,7 @@ def bootstrap(
     key: PRNGKeyArray,
     X: ArrayLike,
     y: ArrayLike,
-    model: ModelName | None = None,
+    model: ModelLike | None = None,
     replicates: int = 1000,
     clusters: Any = None,
     *,
@@ -110,7 +111,8 @@ def bootstrap(
     X, y
         The data, as for the model's fitter.
     model
-        ``"linear"``, ``"logistic"`` or a multiclass scheme. The default is as in :func:`fit_path`.
+        ``"linear"``, ``"logistic"``, a multiclass scheme, or one of :mod:`jaxreg.families`.
+        The default is as in :func:`fit_path`.
     replicates
         The number of resamples.
     clusters

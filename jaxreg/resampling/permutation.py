@@ -18,7 +18,7 @@ from jaxreg.models.diagnosis import listed
 from jaxreg.models.inputs import read_features
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
-from jaxreg.models.schemes import MODELS, ModelName
+from jaxreg.models.schemes import MODELS, ModelLike
 from jaxreg.models.values import check_values
 from jaxreg.precision import epsilon
 from jaxreg.resampling.calls import fit_null, unsharded, with_precisions
@@ -64,7 +64,7 @@ def permutation_test(
     key: PRNGKeyArray,
     X: ArrayLike,
     y: ArrayLike,
-    model: ModelName | None = None,
+    model: ModelLike | None = None,
     columns: Any = None,
     permutations: int = 9999,
     *,
@@ -86,7 +86,8 @@ def permutation_test(
     X, y
         The data, with independent rows and one response.
     model
-        ``"linear"``, ``"logistic"`` or a multiclass scheme. The schemes all ask the same question,
+        ``"linear"``, ``"logistic"``, a multiclass scheme, or one of :mod:`jaxreg.families`.
+        The schemes all ask the same question,
         and get the softmax test. The default is as in :func:`fit_path`.
     columns
         The number of the column to test, or several numbers, or a mask. The default is all.

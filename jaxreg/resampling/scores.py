@@ -91,7 +91,7 @@ def without_tested(
     problem = as_problem(inputs._replace(X=inputs.X[:, order], init=init), spec)
     assert problem.init is not None
     scaling, rows = standardise_rows(problem)
-    family, block = problem.family, rows.whole()
+    family, block = problem.family.for_inference(), rows.whole()
     z = block.logits(family.expand(scaling.from_user(problem.init)))[observations]
     y, used = block.y[observations], xp.arange(len(z), z) < problem.total_weight - 0.5
 

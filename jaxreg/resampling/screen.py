@@ -29,7 +29,7 @@ from jaxreg.models.host import on_host
 from jaxreg.models.inputs import Inputs, read_features
 from jaxreg.models.program import Spec, as_problem, fit_by
 from jaxreg.models.result import Fit
-from jaxreg.models.schemes import ModelName
+from jaxreg.models.schemes import ModelLike
 from jaxreg.precision import as_result
 from jaxreg.resampling.calls import fit_null, unsharded, with_precisions
 from jaxreg.resampling.chunks import chunk_size, each, for_warm_starts, for_whole_fits, over_chunks
@@ -101,7 +101,7 @@ def screen(
     candidates: ArrayLike,
     X: ArrayLike | None,
     y: ArrayLike,
-    model: ModelName | None = None,
+    model: ModelLike | None = None,
     *,
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
@@ -129,7 +129,8 @@ def screen(
     y
         The responses or labels.
     model
-        ``"linear"``, ``"logistic"`` or a multiclass scheme. The default is as in :func:`fit_path`.
+        ``"linear"``, ``"logistic"``, a multiclass scheme, or one of :mod:`jaxreg.families`.
+        The default is as in :func:`fit_path`.
     weights, offset, intercept, num_classes, firth
         As in the fitters.
     cov, var_weights, clusters
@@ -271,6 +272,7 @@ def _by_fitting(study: _Study, spec: Spec, thorough: bool, x: Float[Array, " n"]
 
     estimate = Estimate(fit.params, fit.aliased, is_ok)
     sample = Sample(*inputs[:4], study.frequencies).map(partial(xp.astype, dtype=spec.dtype))
+    spec = spec.for_inference()
     information = measure(estimate, sample, spec, thorough)
     applies = reduce(xp.logical_and, information.checks, is_ok)
     spread, _ = spread_of(

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from jaxreg.errors import Status
+from jaxreg.errors import FormatError, Status
 from jaxreg.inference.result import Covariance, Inference
 from jaxreg.maths.losses import Params
 from jaxreg.models.result import Fit, scheme_of
@@ -21,6 +21,10 @@ _NUMBERS_BY_OUTCOME = ("rank", "df_residual", "dispersion")
 
 
 def write_fit(fit: Fit) -> Document:
+    if not isinstance(fit.model, str):
+        raise FormatError(
+            "a Custom loss is code, which these files never hold. Keep the arrays of fit.params"
+        )
     labels = {"has_offset": fit.has_offset, "column_hashes": fit.column_hashes}
     return {
         "model": fit.model,

@@ -1,7 +1,7 @@
 """Formula models as records. The training rows are never among them."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from jaxreg.formula.columns import Level
 from jaxreg.formula.model import Model
@@ -9,6 +9,7 @@ from jaxreg.formula.rows import Dropped
 from jaxreg.formula.scores import Scores
 from jaxreg.formula.specification import Specification
 from jaxreg.models.result import Fit, scheme_of
+from jaxreg.models.schemes import ModelName
 from jaxreg.saving.encodings import (
     read_encoding,
     read_factor,
@@ -103,7 +104,7 @@ def _read_specification(record: Record, fit: Fit) -> Specification:
         record["response"].refuse(f"must have {classes} levels, as its {fit.model} fit has")
     return Specification(
         formula=record["text"].text(),
-        kind=fit.model,
+        kind=cast(ModelName, fit.model),
         response=response,
         encoding=read_encoding(record, variables, len(fit.aliased), fit.has_intercept),
         offsets=tuple(

@@ -106,9 +106,14 @@ def spreads(curvature: Curvature, intercept: bool) -> Float[Array, " d"]:
 
 
 def largest_move(objective: Objective, theta: Array, step: Array) -> Float[Array, ""]:
-    """How far a step moves any logit, among the rows that add to the Hessian."""
+    """How far a step moves any logit, among the rows that add to the Hessian.
+
+    A family without steady curvature counts the move in its own units.
+    """
 
     def visit(block: Block) -> Array:
+        if not objective.family.has_steady_curvature:
+            return objective.curvature_change(block, theta, step)
         curvature = objective.family.curvature(objective.logits(block, theta), block.y)
         counts = block.weights * curvature.sum(1) > 0
         moves = abs(block.times(objective.family.expand(step)))

@@ -136,7 +136,10 @@ def _judge(
     curvatures = terms.curvatures(hessians)
     curvature = _curvature(terms, ridge, end, curvatures, intercept)
 
-    move = terms.largest(terms.times(end.step), hessians)
+    if terms.family.has_steady_curvature:
+        move = terms.largest(terms.times(end.step), hessians)
+    else:
+        move = objective.curvature_change(terms.block, theta, -end.step)
     # The step was exact but for the curvature's change along it, and the Gram matrix's rounding.
     rounding = rounding_share(curvature.inflation.sum(), end.gram)
     undone = (min(len(residuals), 2) * move + rounding) * end.step

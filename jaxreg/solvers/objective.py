@@ -65,6 +65,12 @@ class Objective:
             z = self.logits(block, theta)
         return block.weights[:, None] * self.family.curvature(z, block.y)
 
+    def curvature_change(self, block: Block, theta: Array, step: Array) -> Float[Array, ""]:
+        """The most that a step changes the logarithm of any row's curvature."""
+        z, change = self.logits(block, theta), block.times(step)
+        changes = self.family.curvature_change(z, block.y, change)
+        return xp.where(block.weights[:, None] > 0, changes, 0).max()
+
     def evaluate(self, theta: Float[Array, "d k"]) -> Point:
         return self.point(theta, self.rows.reduce(partial(self.sums, theta)))
 

@@ -46,6 +46,8 @@ def choose(problem: "Problem") -> Plan:
     n, (d, k) = problem.num_rows, problem.shape
     # Below this many entries, a sample of the rows or a float32 copy of them saves nothing.
     is_large, is_matrix_free = n * d > 200_000, _is_matrix_free(problem)
+    # Nor may float32 resolve the logits of a user's loss.
+    is_large &= not problem.family.is_opaque
     sample = -(-max(n // 16, 25 * d, 2000) // HESSIAN_RUN) * HESSIAN_RUN
     return Plan(
         method=_method(problem, is_matrix_free),
@@ -122,7 +124,8 @@ def _working_set(n: int, d: int, k: int) -> int:
 
 def can_warm_start(n: int, d: int, family: Family) -> bool:
     """Whether a batch of fits can share n rows, and the products of each pair of d columns."""
-    return isinstance(family, OneLogit) and d <= 128 and n * d * (d + 1) // 2 <= 2**25
+    is_plain = isinstance(family, OneLogit) and family.has_steady_curvature
+    return is_plain and d <= 128 and n * d * (d + 1) // 2 <= 2**25
 
 
 def can_copy_rows(problem: "Problem") -> bool:

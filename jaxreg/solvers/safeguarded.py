@@ -33,7 +33,7 @@ from jaxreg.solvers.standardisation import (
 from jaxreg.solvers.steps import before_start, lbfgs, newton
 from jaxreg.solvers.whitening import rank_cutoff
 
-OK, SEPARATED, NOT_CONVERGED, INVALID_INPUT = map(count, Status)
+OK, SEPARATED, NOT_CONVERGED, INVALID_INPUT, _ = map(count, Status)
 
 
 class _Columns(NamedTuple):

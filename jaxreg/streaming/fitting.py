@@ -11,7 +11,7 @@ from jaxreg.labels import check_per_column
 from jaxreg.models.call import Call, Options, default_model, read_call
 from jaxreg.models.fitters import fit_call
 from jaxreg.models.result import Fit, labelled
-from jaxreg.models.schemes import MODELS, ModelName
+from jaxreg.models.schemes import MODELS, ModelKey, ModelLike, read_model
 from jaxreg.models.values import check_values
 from jaxreg.precision import in_precision
 from jaxreg.streaming.solving import StreamedFit
@@ -21,7 +21,7 @@ from jaxreg.streaming.summary import Summary, is_least_squares
 
 def fit_batches(
     batches: Batches,
-    model: ModelName | None = None,
+    model: ModelLike | None = None,
     num_classes: int | None = None,
     firth: bool = False,
     **options: Unpack[Options],
@@ -39,8 +39,8 @@ def fit_batches(
         list of them, an object that can be iterated many times, or a function that returns a fresh
         iterable. Every pass must give the same rows, in any order.
     model
-        ``"linear"``, ``"logistic"``, ``"softmax"``, ``"one_vs_rest"`` or ``"baseline"``. The
-        default is as in :func:`fit_path`.
+        ``"linear"``, ``"logistic"``, a multiclass scheme, or one of :mod:`jaxreg.families`.
+        The default is as in :func:`fit_path`.
     num_classes
         As for :func:`fit_multiclass`. By default the first pass counts the classes.
     firth
@@ -62,11 +62,11 @@ def fit_batches(
     >>> fit.coef.round(6).tolist(), float(fit.intercept.round(6))
     ([2.0], 1.0)
     """
-    is_default, model = model is None, "linear" if model is None else model
+    is_default, key = model is None, read_model("linear" if model is None else model)
 
     def read(rows: Batch, classes: int | None = num_classes, **changes: Any) -> Call:
         given: Any = options | {"weights": rows.weights, "offset": rows.offset} | changes
-        return read_call(model, rows.X, rows.y, given, classes, firth)
+        return read_call(key, rows.X, rows.y, given, classes, firth)
 
     def summarise(is_brief: bool) -> Summary:
         summary: Summary | None = None
@@ -101,9 +101,9 @@ def fit_batches(
         fit = fit_call(call) if summary.is_complete else StreamedFit(source, summary, call).fit()
         return None if fit is None else finish(fit, call)
 
-    read_call(model, np.zeros((1, 1)), np.zeros(1), {}, num_classes, firth)
-    _refuse_misuse(batches, model, options)
-    source, scheme = Source(batches, model, num_classes), MODELS[model]
+    read_call(key, np.zeros((1, 1)), np.zeros(1), {}, num_classes, firth)
+    _refuse_misuse(batches, key, options)
+    source, scheme = Source(batches, key, num_classes), MODELS[key]
     is_iterator = isinstance(batches, Iterator)
     try:
         summary = summarise(is_brief=is_least_squares(scheme) and not is_iterator)
@@ -119,7 +119,7 @@ def fit_batches(
     return fit
 
 
-def _refuse_misuse(batches: Any, model: ModelName, options: Options) -> None:
+def _refuse_misuse(batches: Any, model: ModelKey, options: Options) -> None:
     if is_traced(options):
         raise InputError("fit_batches reads from Python, so it cannot be under jit, vmap or grad.")
     if isinstance(batches, Iterator) and not is_least_squares(MODELS[model]):

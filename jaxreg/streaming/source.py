@@ -19,7 +19,7 @@ from jaxreg.models.call import MAX_CLASSES
 from jaxreg.models.inputs import Inputs, read_features, read_per_row
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
-from jaxreg.models.schemes import MODELS, ModelName, Scheme
+from jaxreg.models.schemes import MODELS, ModelKey, Scheme
 from jaxreg.models.values import check_values
 from jaxreg.progress import track
 from jaxreg.streaming.checksum import MODULUS, checksum
@@ -66,7 +66,7 @@ class Source:
     """
 
     def __init__(
-        self, batches: Batches, model: ModelName, num_classes: int | None, fit: Fit | None = None
+        self, batches: Batches, model: ModelKey, num_classes: int | None, fit: Fit | None = None
     ) -> None:
         if not (isinstance(batches, Iterable) or callable(batches)):
             raise InputError(f"batches is a {type(batches).__name__}. {HOW_TO_REREAD}")

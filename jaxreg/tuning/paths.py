@@ -12,7 +12,7 @@ from jaxreg.backend.programs import is_traced
 from jaxreg.labels import check_per_column, column_names
 from jaxreg.models.call import Options, read_call
 from jaxreg.models.result import Fit, labelled
-from jaxreg.models.schemes import ModelName
+from jaxreg.models.schemes import ModelLike
 from jaxreg.models.sparse import Matrix
 from jaxreg.tuning.grid import Grid, read_grid
 from jaxreg.tuning.sweep import Sweep
@@ -85,7 +85,7 @@ def _fields_of_fit(fit: Fit) -> dict[str, Any]:
 def fit_path(
     X: Matrix,
     y: ArrayLike,
-    model: ModelName | None = None,
+    model: ModelLike | None = None,
     l1: ArrayLike | None = None,
     l2: ArrayLike | None = None,
     *,
@@ -103,7 +103,8 @@ def fit_path(
     X, y
         As for the model's fitter.
     model
-        ``"linear"``, ``"logistic"`` or a multiclass scheme. The default is linear, unless ``y`` is
+        ``"linear"``, ``"logistic"``, a multiclass scheme, or one of :mod:`jaxreg.families`.
+        The default is linear, unless ``y`` is
         all 0 and 1, which is refused.
     l1, l2
         A list is a grid, and a number stays fixed. If neither is a list, the one left out gets an

@@ -13,7 +13,7 @@ from jaxreg.errors import ConvergenceError, InputError, Status
 from jaxreg.labels import check_per_column, check_rows, column_names
 from jaxreg.models.call import Options, read_call
 from jaxreg.models.result import Fit, labelled
-from jaxreg.models.schemes import ModelName
+from jaxreg.models.schemes import ModelLike
 from jaxreg.models.sparse import Matrix
 from jaxreg.models.values import require
 from jaxreg.progress import track
@@ -97,7 +97,7 @@ def cross_validate(
     key: PRNGKeyArray | None,
     X: Matrix,
     y: ArrayLike,
-    model: ModelName | None = None,
+    model: ModelLike | None = None,
     l1: ArrayLike | None = None,
     l2: ArrayLike | None = None,
     *,

@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 from data import N, P, simulate
 from numpy.testing import assert_allclose
-from poisson import Poisson
 
 from jaxreg.backend.programs import run_at_once
-from jaxreg.maths.families import Bernoulli, Categorical, Gaussian
+from jaxreg.maths.families import Bernoulli, Categorical, Gaussian, Poisson
 from jaxreg.models.call import read_call
 from jaxreg.models.program import as_problem
 from jaxreg.solvers.objective import Firth, Objective

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 from data import N, simulate
+from glm import simulate_counts
 from numpy.testing import assert_allclose
-from poisson import simulate_counts
 from scipy import sparse
 from ways import at_once, compilations, compiled, slow
 
@@ -229,13 +229,13 @@ def poisson_by_statsmodels(X, y, weights=None):
     return glm.fit(tol=1e-13)
 
 
-def test_a_new_family_is_resampled_screened_and_tested(poisson):
+def test_poisson_is_resampled_screened_and_tested():
     X, y = simulate_counts(n=200)
     candidates = candidates_for(X)[:, :5]
     with warm_start_alone():
         fits, found = (
-            jaxreg.bootstrap(KEY, X, y, poisson, 5),
-            jaxreg.screen(candidates, X, y, poisson),
+            jaxreg.bootstrap(KEY, X, y, "poisson", 5),
+            jaxreg.screen(candidates, X, y, "poisson"),
         )
     drawn = RowSampler().draw(fold_in(read_key(KEY), np.arange(5)), 200, float)
     expected = [poisson_by_statsmodels(X, y, weights).params[1:] for weights in drawn]
@@ -246,14 +246,14 @@ def test_a_new_family_is_resampled_screened_and_tested(poisson):
     assert_allclose(np.transpose(found[:3]), expected, rtol=1e-5)
 
     score = poisson_by_statsmodels(X[:, :1], y).score_test(X[:, 1:]).statistic
-    assert_allclose(jaxreg.permutation_test(KEY, X, y, poisson, [1, 2], 9).statistic, score, 1e-6)
+    assert_allclose(jaxreg.permutation_test(KEY, X, y, "poisson", [1, 2], 9).statistic, score, 1e-6)
 
 
-def test_a_new_family_falls_back_where_it_has_no_optimum(poisson):
+def test_poisson_falls_back_where_it_has_no_optimum():
     X, y = simulate_counts()
     X[:, 2], y[:2] = np.arange(N) < 2, [0, 3]
     drawn = RowSampler().draw(fold_in(read_key(KEY), np.arange(B)), N, float)[:, :2] > 0
-    fits = jaxreg.bootstrap(KEY, X, y, poisson, B, check=False)
+    fits = jaxreg.bootstrap(KEY, X, y, "poisson", B, check=False)
     failure = np.where(drawn[:, 0], Status.SEPARATED, Status.INVALID_INPUT)
     assert fits.status.tolist() == np.where(drawn[:, 1], Status.OK, failure).tolist()
     assert np.isfinite(fits.coef[:, :2]).all()

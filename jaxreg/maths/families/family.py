@@ -19,9 +19,13 @@ PerRow = Float[Array, " n"]
 class Family(ABC):
     """A convex loss of each row's logits. An instance must be hashable, as it is static."""
 
-    # Whether the loss is quadratic, so that its Hessian is the same everywhere. If it is not, a
-    # row's curvature must change by at most a factor of about e when its logit moves by 1.
+    # Whether the loss is quadratic, so that its Hessian is the same everywhere.
     has_constant_curvature: ClassVar[bool] = False
+    # Whether a row's curvature changes by at most a factor of about e when its logit moves by 1.
+    # If not, the solvers measure their steps by `curvature_change`.
+    has_steady_curvature: ClassVar[bool] = True
+    # Whether the loss is the user's, so that its convexity, sign and logits' scale are unknown.
+    is_opaque: ClassVar[bool] = False
     # Whether y is in the logits' own units, so that both can be shifted and scaled together.
     has_identity_link: ClassVar[bool] = False
     # Whether the responses' variance is estimated from the residuals, which makes tests t and F.
@@ -30,6 +34,8 @@ class Family(ABC):
     can_separate: ClassVar[bool] = True
     # Whether there are `curvature_slopes`, which Firth's method needs.
     allows_firth: ClassVar[bool] = False
+    # Whether the loss is a negative log-likelihood, as classical errors assume.
+    is_likelihood: bool = True
 
     @property
     def num_logits(self) -> int:
@@ -98,6 +104,22 @@ class Family(ABC):
         it is where they are zero, and in the end raise it where any is negative.
         """
         raise NotImplementedError
+
+    def curvature_change(self, z: Logits, y: PerRow, change: Logits) -> Logits:
+        """A bound on how far the logarithm of each row's curvature moves, as z changes so."""
+        raise NotImplementedError
+
+    def is_convex(self, y: PerRow, weights: PerRow | None) -> Bool[Array, ""]:
+        """Whether a loss that `is_opaque` seems convex for the responses that have weight."""
+        raise NotImplementedError
+
+    def for_inference(self) -> "Family":
+        """The same loss, whose curvature is the expected information, as in R's `glm`."""
+        return self
+
+    def saturated_log_likelihood(self, y: PerRow) -> PerRow:
+        """Each row's log-likelihood is this less its loss, unless there is a dispersion."""
+        return xp.zeros_like(y)
 
     def curvature_slopes(self, z: Logits) -> tuple[Logits, Logits]:
         """The first and second derivatives of the curvature."""

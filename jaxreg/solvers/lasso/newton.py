@@ -109,7 +109,8 @@ class ProximalNewton(NamedTuple):
         memory = memory._replace(tableau=tableau, x=x)
         gradient = gradient_at(x)
         slopes = model.take(point.gradient) + gradient
-        loss = xp.maximum(point.loss + dot(slopes, x - model.take(point.theta)) / 2, 0)
+        loss = point.loss + dot(slopes, x - model.take(point.theta)) / 2
+        loss = loss if self.penalised.objective.family.is_opaque else xp.maximum(loss, 0)
 
         step = model.put(x, point.theta) - point.theta
         is_accurate = rounding_share(tableau.inflation, model.hessian) < 0.5
@@ -174,8 +175,9 @@ class ProximalNewton(NamedTuple):
         is_near, move = is_minimum & error.is_settled(self.tol), xp.zeros_like(mismatch)
         if self.extents is not None:
             bound = matmul(self.extents, abs(step)).max()
+            is_loose = (bound > MAX_MOVE) | (not objective.family.has_steady_curvature)
             exactly = partial(largest_move, objective, point.theta, step)
-            move = when(is_near & (bound > MAX_MOVE), exactly, bound)
+            move = when(is_near & is_loose, exactly, bound)
         return verdict(error, self.tol, is_near, move)
 
     def _is_missing_an_entry(self, memory: Memory, or_in_doubt: Flag) -> Flag:

@@ -83,6 +83,9 @@ class Penalised(NamedTuple):
             return Trial(objective.evaluate(theta), xp.zeros((), theta))
 
         def visit(block: Block) -> tuple[Any, Scalar]:
+            if not objective.family.has_steady_curvature:
+                drift = objective.curvature_change(block, origin, theta - origin)
+                return objective.sums(theta, block), drift
             moves = xp.where(block.weights[:, None] > 0, abs(block.times(theta - origin)), 0)
             return objective.sums(theta, block), moves.max()
 

@@ -23,8 +23,8 @@ def fit(kind, text, frame, offset=None):
     return fit_model(*specify(text, frame, kind, offset, None), "classical", 0.95, {})
 
 
-def test_tables_match_statsmodels(poisson, trips):
-    model, theirs = fit(poisson, TEXT, trips), smf.poisson(TEXT, trips).fit(disp=0, tol=1e-12)
+def test_tables_match_statsmodels(trips):
+    model, theirs = fit("poisson", TEXT, trips), smf.poisson(TEXT, trips).fit(disp=0, tol=1e-12)
     table = model.coefficients()
     assert_allclose(table.estimate, theirs.params, rtol=1e-6)
     assert_allclose(table.std_error, theirs.bse, rtol=1e-6)
@@ -35,17 +35,17 @@ def test_tables_match_statsmodels(poisson, trips):
     assert_allclose(effects.estimate, margins.margeff, rtol=1e-6)
     assert_allclose(effects.std_error, margins.margeff_se, rtol=1e-6)
     assert_allclose(model.statistics()["lr"], theirs.llr, rtol=1e-6)
-    compared = formula.compare(fit(poisson, "trips ~ 1", trips), model)
+    compared = formula.compare(fit("poisson", "trips ~ 1", trips), model)
     assert_allclose(compared.statistic[1], theirs.llr, rtol=1e-6)
     assert "Poisson regression" in str(model)
     assert "Odds ratio" not in str(model)
 
 
-def test_a_model_with_an_offset_is_saved_and_tuned(poisson, trips, tmp_path):
-    model = fit(poisson, TEXT, trips, "log(household)")
+def test_a_model_with_an_offset_is_saved_and_tuned(trips, tmp_path):
+    model = fit("poisson", TEXT, trips, "log(household)")
     theirs = smf.poisson(TEXT, trips, exposure=trips.household).fit(disp=0, tol=1e-12)
     jaxreg.save(tmp_path / "model", model)
     assert_allclose(jaxreg.load(tmp_path / "model").predict(trips), theirs.predict(), rtol=1e-6)
     options = {"l2": [1e-12], "folds": "region", "offset": "log(household)"}
-    tuning = formula.cross_validate(None, TEXT, trips, poisson, **options)
+    tuning = formula.cross_validate(None, TEXT, trips, "poisson", **options)
     assert_allclose(tuning.model.coefficients().estimate, theirs.params, rtol=1e-5)

@@ -1,26 +1,23 @@
-"""A family that is added by one class and one line has all that the core offers."""
+"""Poisson regression has all that the core offers."""
 
 import jax
 import numpy as np
 import pytest
 import statsmodels.api as sm
 from data import N, P, fit_without_fallback, stacked
+from glm import simulate_counts
 from numpy.testing import assert_allclose
-from poisson import simulate_counts
 from scipy import sparse, special
 from ways import both_ways, both_ways_in_full, planned
 
 import jaxreg
 from jaxreg import Status
-from jaxreg.models.call import read_call
-from jaxreg.models.fitters import fit_call
 
-pytestmark = pytest.mark.usefixtures("poisson")
 GRID = np.array([0.5, 0.1, 0.01])
 
 
 def fit_counts(X, y, **options):
-    return fit_call(read_call("poisson", X, y, options))
+    return jaxreg.fit_glm(X, y, jaxreg.families.Poisson(), **options)
 
 
 def glm(X, y, weights=None, offset=None):
