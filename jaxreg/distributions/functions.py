@@ -215,10 +215,11 @@ def two_sided_log_p(t: Values, df: Values) -> Float[Values, "..."]:
 
     if xp.is_jax(t) or not _suits_scipy(df):
         return by_quadrature(t, df)
-    p = 2 * (special.ndtr(-abs(t)) if df == np.inf else special.stdtr(df, -abs(t)))
+    size = abs(t)
+    p = 2 * (special.ndtr(-size) if df == np.inf else special.stdtr(df, -size))
     # Near underflow, and near 1, the logarithm needs digits that p has lost.
-    log_p, is_hard = np.asarray(np.log(p)), (p < 1e-250) | (p > 0.999) | (abs(t) > 1e100)
-    if is_hard.any():
+    log_p, is_hard = np.asarray(np.log(p)), (p < 1e-250) | (p > 0.999) | (size > 1e100)
+    if np.count_nonzero(is_hard):
         log_p[is_hard] = by_quadrature(np.asarray(t)[is_hard], df)
     return log_p
 
@@ -230,13 +231,14 @@ def two_sided_critical_value(level: Values, df: Values) -> Float[Values, "..."]:
     if df == np.inf:
         return math.sqrt(2) * special.erfinv(level)
     # These are t² / (df + t²) and 1 less that. Each keeps its digits where it is small.
-    share, rest = special.betaincinv(0.5, df / 2, level), special.betaincinv(df / 2, 0.5, 1 - level)
+    share = special.betaincinv(0.5, df / 2, level)
+    rest = 1 - share if share < 0.5 else special.betaincinv(df / 2, 0.5, 1 - level)
     return np.sqrt(df * share / rest)
 
 
 def _suits_scipy(df: Values) -> bool:
     """A table has one df, for which SciPy is many times quicker than quadrature."""
-    return not (xp.is_jax(df) or df.ndim) and bool(1 <= df <= 1e9 or df == np.inf)
+    return not (xp.is_jax(df) or df.ndim) and (1 <= float(df) <= 1e9 or float(df) == np.inf)
 
 
 def _scaled_f_logsf(x: Values, scale: Values, df1: Values, df2: Values) -> Float[Values, "..."]:

@@ -31,7 +31,7 @@ from jaxreg.solvers.plan import MAX_HESSIAN_SIZE
 
 T = TypeVar("T")
 
-_ELEMENTS_PER_CHUNK = 2**22
+_ELEMENTS_PER_CHUNK, _SMALL = 2**22, 2**16
 
 
 class Given(NamedTuple):
@@ -50,7 +50,7 @@ def read(
     """Check the shapes against the fit's. `others` only count towards whether a call is traced."""
     if not isinstance(fit, Fit):
         raise InputError(f"fit must be a Fit, and come before X, but is a {type(fit).__name__}.")
-    if np.ndim(fit.status):
+    if getattr(fit.status, "ndim", 0):
         raise InputError("fit is a batch of fits: map over it with jax.vmap.")
     check_rows(X=X, y=y, weights=weights, offset=offset, var_weights=var_weights)
     check_columns(fit, X)
@@ -62,16 +62,18 @@ def read(
         raise InputError(f"X has {X.shape[1]} columns, but the fit was made with {p}.")
     y = read_per_row("y", y, (n, *outputs) if MODELS[fit.model].takes_columns else (n,))
     offset = read_offset(offset, (n, *outputs))
-    kinds = {"weights": weights, "var_weights": var_weights}
-    kinds = {name: read_per_row(name, w, (n,)) for name, w in kinds.items() if w is not None}
+    named = ("weights", weights), ("var_weights", var_weights)
+    kinds: Any = {name: read_per_row(name, w, (n,)) for name, w in named if w is not None}
 
     traced = is_traced(fit, X, y, offset, kinds, others)
     dtype, at_once = working_dtype(traced, X, fit.coef), runs_at_once(X, traced)
-    convert: Any = partial(cast, dtype=dtype, to_host=at_once)
-    kinds = {name: convert(name, w) for name, w in kinds.items()}
-    product = _product(list(kinds.values()), traced)
-    offset = None if offset is None else convert("offset", offset)
-    sample = Sample(convert("X", X), convert("y", y), product, offset, kinds.get("weights"))
+    product = None
+    if kinds:
+        kinds = {name: cast(name, w, dtype, at_once) for name, w in kinds.items()}
+        product = _product(list(kinds.values()), traced)
+    offset = None if offset is None else cast("offset", offset, dtype, at_once)
+    X, y = cast("X", X, dtype, at_once), cast("y", y, dtype, at_once)
+    sample = Sample(X, y, product, offset, kinds.get("weights"))
     spec = Spec(fit.model, outputs, dtype, fit.has_intercept, fit.firth, None, at_once)
     return Given(fit, sample, spec.for_inference(), kinds, traced)
 
@@ -79,7 +81,7 @@ def read(
 def _product(weights: list[Numbers], traced: bool) -> Any:
     """0 if either weight is, whatever the other holds, and otherwise negative if either is."""
     if len(weights) < 2:
-        return weights[0] if weights else None
+        return weights[0]
     stay = traced or all(map(is_sharded, weights))
     a, b = (jnp.asarray(x) if stay else gathered(x) for x in weights)
     dropped = (a == 0) | (b == 0)
@@ -89,7 +91,7 @@ def _product(weights: list[Numbers], traced: bool) -> Any:
 def require_room(given: Given, joint: bool = False) -> None:
     """Refuse at once a covariance that would take minutes and gigabytes."""
     spec, p = given.spec, given.sample.X.shape[1]
-    coupled = spec.family.num_free * (len(spec.scheme.fit_numbers) if joint else 1)
+    coupled = spec.family.num_free * (len(spec.scheme.fit_numbers) if joint and spec.outputs else 1)
     if (size := coupled * (p + spec.intercept)) > MAX_HESSIAN_SIZE:
         raise InputError(
             f"This needs the covariance of {size:,} parameters, and the limit is "
@@ -103,15 +105,17 @@ def estimate_of(given: Given) -> Estimate:
     if given.traced:
         is_sound = (fit.status == Status.OK.value) & xp.logical_not(fit.penalised)
         return Estimate(fit.params, fit.aliased, is_sound & has_offset)
-    if (status := Status(int(fit.status))) != Status.OK:
-        raise InputError(f"The fit failed with status {status.name}, so there is no estimate.")
+    if (status := int(fit.status)) != Status.OK:
+        name = Status(status).name
+        raise InputError(f"The fit failed with status {name}, so there is no estimate.")
     if fit.penalised:
         raise InputError(
             "The fit is penalised, so its estimates are biased and the usual formulas do not "
             "apply. Fit without a penalty, or for separated data with firth=True."
         )
-    convert: Any = gathered if given.spec.at_once else lambda x: x
-    return Estimate(Params(*map(convert, fit.params)), convert(fit.aliased), YES)
+    if not given.spec.at_once:
+        return Estimate(fit.params, fit.aliased, YES)
+    return Estimate(Params(gathered(fit.coef), gathered(fit.intercept)), gathered(fit.aliased), YES)
 
 
 def run(
@@ -126,7 +130,6 @@ def run(
     Under a trace, `applies` says whether its formulas do. A concrete call raises if they do not.
     Results that are `per_row` stay on the devices that hold their rows.
     """
-    require_room(given)
     sample, spec = given.sample, given.spec
     static = {"task": program, "options": tuple(options.items()), "per_row": per_row}
     attempt = partial(spec.run, _run, (estimate_of(given), sample, extra), **static)
@@ -157,14 +160,7 @@ def _run(
     per_row: bool,
     thorough: bool,
 ) -> tuple[Any, Checks]:
-    def one(arguments: tuple[Estimate, Sample, Any]) -> tuple[Any, Checks]:
-        estimate, sample, extra = arguments
-        sample = sample.map(partial(xp.astype, dtype=spec.dtype))
-        information = measure(estimate, sample, spec, thorough)
-        valid, enough, accurate, at_optimum = checks = information.checks
-        applies = estimate.is_usable & valid & enough & accurate & at_optimum
-        return task(estimate, sample, information, applies, extra, spec, **dict(options)), checks
-
+    one = partial(_one, task, spec, options, thorough)
     if spec.at_once:
         return one(arguments)
     n, p = arguments[1].X.shape
@@ -172,6 +168,24 @@ def _run(
     chunked = in_chunks(one, lambda _: for_platform(_ELEMENTS_PER_CHUNK) // elements)
     spread = across_devices(chunked, lambda arguments: arguments[1].X)
     return partitioned(_one_tangent_at_a_time(spread), arguments, per_row=(per_row, False))
+
+
+def _one(
+    task: Callable[..., Any],
+    spec: Spec,
+    options: tuple[tuple[str, Any], ...],
+    thorough: bool,
+    arguments: tuple[Estimate, Sample, Any],
+) -> tuple[Any, Checks]:
+    estimate, sample, extra = arguments
+    if not spec.at_once:
+        sample = sample.map(partial(xp.astype, dtype=spec.dtype))
+    # Small data seldom need a centre in float64, and cost little to measure again if they do.
+    is_small = spec.at_once and spec.dtype == np.float64 and math.prod(sample.X.shape) <= _SMALL
+    information = measure(estimate, sample, spec, thorough, centred=thorough or not is_small)
+    valid, enough, accurate, at_optimum = checks = information.checks
+    applies = estimate.is_usable & valid & enough & accurate & at_optimum
+    return task(estimate, sample, information, applies, extra, spec, **dict(options)), checks
 
 
 def _one_tangent_at_a_time(function: Callable[[Any], T]) -> Callable[[Any], T]:

@@ -44,18 +44,23 @@ class Basis(NamedTuple):
 
 
 def hessian_of(
-    rows: Block, theta: Float[Array, "d k"], family: Family, basis: Basis | None
-) -> tuple[Hessian, Float[Array, ""]]:
-    """The Hessian of these rows' summed loss, and their total curvature."""
+    rows: Block,
+    theta: Float[Array, "d k"],
+    family: Family,
+    basis: Basis | None,
+    curvatures: Float[Array, "1 m"] | None = None,
+) -> Hessian:
+    """The Hessian of these rows' summed loss. With one logit, their `curvatures` may be known."""
     d, k = theta.shape
-    objective = Objective(rows, xp.zeros(d, theta), family)
-    curvatures = objective.row_curvatures(rows, theta)
     if family.num_logits == 1:
+        if curvatures is None:
+            curvatures = family.gradient_and_hessians(rows.transposed_logits(theta), rows.y)[1]
         rows = rows if basis is None else rows.in_basis(basis.features)
-        return rows.gram(curvatures[:, 0]), curvatures.sum()
+        return rows.gram(rows.weights * curvatures[0])
+    objective = Objective(rows, xp.zeros(d, theta), family)
     features, classes = (xp.eye(d, theta), xp.eye(k, theta)) if basis is None else basis[:2]
     directions = Preconditioner(features, classes, xp.ones_like(theta))
-    return joint_hessian(objective, theta, directions, basis is not None), curvatures.sum() / k
+    return joint_hessian(objective, theta, directions, basis is not None)
 
 
 def invert(
@@ -63,12 +68,12 @@ def invert(
 ) -> tuple[Float[Array, "d k dk"], Bool[Array, ""]]:
     """A root of the inverse, with zeros for the columns not estimated; and if it is accurate."""
     d, k = len(estimated), len(hessian) // len(estimated)
-    kept = estimated if k == 1 else xp.repeat(estimated, k)
-    hessian = _among(kept, hessian)
+    kept = None if is_all(estimated) else xp.repeat(estimated, k)
+    hessian = hessian if kept is None else _among(kept, hessian)
     root, diagonal = cholesky_inverse(hessian), hessian.diagonal()
     inflation, eps = (root * root).sum(1) * diagonal, epsilon(root)
     accurate = inflation.max() < eps ** (-1 / 3)
-    root = (root * kept[:, None].astype(root.dtype)).reshape(d, k, d * k)
+    root = (root if kept is None else root * kept[:, None].astype(root.dtype)).reshape(d, k, -1)
     if basis is not None:
         # Softmax's Hessian is no Kronecker product, so no such basis may whiten all of it.
         accurate |= basis.is_final & is_well_conditioned(inflation)
@@ -95,6 +100,11 @@ def whiter(hessian: Hessian, estimated: Bool[Array, " d"], basis: Basis) -> Basi
         damping=xp.where(factored, basis.damping, 10 * basis.damping),
         is_final=is_white & (inflation.max() < _WHITE),
     )
+
+
+def is_all(flags: Bool[Array, "..."]) -> bool:
+    """Whether they are plainly all true, so that a mask can be skipped."""
+    return not xp.is_jax(flags) and np.count_nonzero(flags) == flags.size
 
 
 def _among(kept: Bool[Array, " d"], matrix: Float[Array, "d d"]) -> Float[Array, "d d"]:

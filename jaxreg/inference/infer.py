@@ -12,7 +12,8 @@ from jaxreg.distributions.functions import two_sided_critical_value, two_sided_l
 from jaxreg.errors import InputError
 from jaxreg.inference.call import Given, read, require_room, run
 from jaxreg.inference.clusters import read_clusters
-from jaxreg.inference.result import Covariance, Inference, has_error, norm, stacked, uncentred
+from jaxreg.inference.hessian import is_all
+from jaxreg.inference.result import Covariance, Inference, has_error, norm, uncentred
 from jaxreg.inference.sandwich import NO_ROW
 from jaxreg.inference.spread import Obstacles, Spread, spread_of
 from jaxreg.labels import check_rows
@@ -23,7 +24,6 @@ from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
 from jaxreg.models.values import require
 
-_COLUMNS = ("se", "statistic", "p_value", "log_p_value", "conf_low", "conf_high")
 _COVARIANCES = get_args(Covariance)
 
 
@@ -87,8 +87,8 @@ def infer(
     >>> inference.se.coef.round(4).tolist(), inference.p_value.coef.round(4).tolist()
     ([0.4243], [0.2])
     """
-    level = read_scalar("level", level)
-    traced_labels = clusters if isinstance(clusters, jax.Array) else None
+    level = np.float64(level) if type(level) is float else read_scalar("level", level)
+    traced_labels = clusters if xp.is_jax(clusters) else None
     if clusters is not None:
         per_row = {"weights": weights, "offset": offset, "var_weights": var_weights}
         check_rows(X=X, y=y, **per_row, clusters=clusters)
@@ -105,7 +105,7 @@ def infer(
 
 def check_options(spec: Spec, cov: Covariance, clusters: Any, level: Any, joint: bool) -> bool:
     """Refuse a bad option. Returns whether the covariance between outcomes will be known."""
-    is_separate = len(spec.scheme.fit_numbers) > 1
+    is_separate = bool(spec.outputs) and len(spec.scheme.fit_numbers) > 1
     if not isinstance(cov, str) or cov not in _COVARIANCES:
         raise InputError(f"cov must be one of {_COVARIANCES}, but is {cov!r}.")
     if (cov == "cluster") != (clusters is not None):
@@ -117,7 +117,7 @@ def check_options(spec: Spec, cov: Covariance, clusters: Any, level: Any, joint:
             "Classical errors need a negative log-likelihood. Use the sandwich, such as cov='HC0', "
             "or if the loss is one, say so: Custom(loss, is_likelihood=True)."
         )
-    if not isinstance(joint, bool | np.bool_):
+    if not isinstance(joint, (bool, np.bool_)):
         raise InputError(f"joint must be True or False, and not traced, but is {joint!r}.")
     if joint and is_separate and cov == "classical":
         raise InputError(
@@ -148,40 +148,45 @@ def tabulate(
 ) -> Inference:
     """Add the tests and intervals, which a concrete call finds in NumPy's float64."""
     spec, dtype = given.spec, given.spec.dtype
-    if given.traced or holds_tracer(spread.root):
+    if spec.at_once and dtype == np.float64:
+        level = np.float64(level)
+        fields = *_split(run_at_once(_table, spread, level), level, spec), spread
+        fields = spec.returned(fields) if jax.enable_x64.value else fields
+    elif given.traced or holds_tracer(spread.root):
         level = level.astype(dtype)
-        columns = _split(_traced_table(spread, level), level, spec)
+        fields = *_split(_traced_table(spread, level), level, spec), spread
     else:
-        level = np.asarray(level, dtype)
-        wide = spread if spec.at_once and dtype == np.float64 else jax.tree.map(_widened, spread)
-        table = run_at_once(_table, wide, np.float64(level)).astype(dtype)
+        level, wide = np.asarray(level, dtype), jax.tree.map(_widened, spread)
+        table = np.asarray(run_at_once(_table, wide, np.float64(level)), dtype)
         if xp.is_jax(spread.root):
-            columns = spec.run(_split, table, level)  # One program hands all of them over to JAX.
+            # One program hands all of them over to JAX.
+            fields = *spec.run(_split, table, level), spread
         else:
-            columns, spread = spec.returned((_split(table, level, spec), spread))
-    labels: dict[str, Any] = {"cov": cov, "joint": joint, "column_hashes": given.fit.column_hashes}
-    return Inference(**columns, **spread._asdict(), **labels)
+            fields = spec.returned((*_split(table, level, spec), spread))
+    columns, level, (estimate, *others, bread) = fields
+    arguments: Any = estimate, *columns, level, *others, cov, joint, bread, given.fit.column_hashes
+    return Inference(*arguments)
 
 
 def _widened(x: Values) -> np.ndarray:
     return np.asarray(x, None if x.dtype == bool else np.float64)
 
 
-def _table(spread: Spread, level: Values) -> Float[Values, "6 q ..."]:
-    """The `_COLUMNS`, each with the intercept first."""
-    params, df = spread.estimate, spread.df_test
-    known = has_error(spread.estimated, spread.centre, spread.bread)
-    se = xp.where(known, norm(uncentred(spread.root, spread.centre)), xp.nan)
-    estimate = stacked(params)
+def _table(spread: Spread, level: Values) -> list[Float[Values, "q ..."]]:
+    """The columns of an `Inference`, from `se` to `conf_high`, each with the intercept first."""
+    (coef, intercept), df = spread.estimate, spread.df_test
+    estimate = xp.concatenate([intercept[None], coef])
+    se = norm(uncentred(spread.root, spread.centre))
+    if not is_all(known := has_error(spread.estimated, spread.centre, spread.bread)):
+        se = xp.where(known, se, xp.nan)
+    se = se.T.reshape(estimate.shape)
     t, margin = estimate / se, se * two_sided_critical_value(level, df)
     log_p = two_sided_log_p(t, df)
-    table = xp.asarray([se, t, xp.exp(log_p), log_p, estimate - margin, estimate + margin])
-    return table.mT.reshape(len(table), -1, *params.intercept.shape)
+    return [se, t, xp.exp(log_p), log_p, estimate - margin, estimate + margin]
 
 
 _traced_table = on_host(_table)
 
 
-def _split(table: Values, level: Values, spec: Spec) -> dict[str, Any]:
-    columns = (Params(column[1:], column[0]) for column in table)
-    return dict(zip(_COLUMNS, columns, strict=True), level=level[()])
+def _split(table: Values, level: Values, spec: Spec) -> tuple[list[Params], Values]:
+    return [Params(column[1:], column[0]) for column in table], level[()]

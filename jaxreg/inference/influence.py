@@ -7,7 +7,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxreg.backend import xp
 from jaxreg.errors import InputError
-from jaxreg.inference.call import read, run
+from jaxreg.inference.call import read, require_room, run
 from jaxreg.inference.information import Estimate, Fits, Information
 from jaxreg.inference.leverage import leverage
 from jaxreg.inference.sample import Sample
@@ -68,6 +68,7 @@ def influence(
     given = read(fit, X, y, weights, offset, var_weights)
     if not given.spec.family.is_likelihood:
         raise InputError("influence needs a likelihood: Custom(loss, is_likelihood=True).")
+    require_room(given)
     return given.spec.returned(run(_influence, given, per_row=True))
 
 
@@ -94,7 +95,7 @@ def _influence(
 def _measures(terms: Terms, fit: Fits, family: Family) -> Influence:
     reach, h, left_out = leverage(terms, fit.root, family, halfway=False)
     precision = terms.share / fit.variance
-    num_parameters = fit.estimated.sum(dtype=h.dtype) * family.num_free
+    num_parameters = fit.rank * family.num_free
     shift = (left_out[:, :, None] * reach * left_out[:, None]).sum((1, 2))
 
     # The squared standardised residual is r' D⁻¹ r*, with r* the residual of a row left out.

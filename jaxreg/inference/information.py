@@ -4,6 +4,7 @@ Separate fits (responses, one-vs-rest, baseline) lie along a leading axis of len
 fit, k logits are coupled: K - 1 for softmax, and otherwise 1.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.backend import xp
-from jaxreg.backend.control import YES, count, vmap, while_loop
+from jaxreg.backend.control import YES, count, select, vmap, while_loop
 from jaxreg.design.block import Block
 from jaxreg.inference.hessian import Basis, Hessian, hessian_of, invert, whiter
 from jaxreg.inference.sample import (
@@ -39,6 +40,7 @@ T = TypeVar("T")
 # tolerance, was made from other data.
 _MAX_SQUARED_GAP = 0.01
 _MAX_ROUNDS = 16
+_ONLY = count(0)
 
 
 class Estimate(NamedTuple):
@@ -61,7 +63,7 @@ class Checks(NamedTuple):
 
 
 class Fits(NamedTuple):
-    """Each of the separate fits, or one of them."""
+    """One fit, or each of the separate fits along a leading axis."""
 
     number: Int[Array, "*g"]
     theta: Float[Array, "*g d k"]
@@ -71,6 +73,7 @@ class Fits(NamedTuple):
     # The classical covariance is `variance` times that inverse, and `unit` squared in y's units.
     variance: Float[Array, "*g"]
     nobs: Float[Array, "*g"]
+    rank: Float[Array, "*g"]
     df_residual: Float[Array, "*g"]
 
 
@@ -92,10 +95,13 @@ class _Start(NamedTuple):
     unit: Float[Array, ""]
 
 
-class _Scores(NamedTuple):
+class _Sums(NamedTuple):
     """Sums over one fit's rows."""
 
+    hessian: Hessian | None
     gradient: Float[Array, "d k"]
+    # The rows' weighted curvatures, for one logit on average.
+    curvature: Float[Array, ""]
     # Of the weighted residuals.
     squares: Float[Array, ""]
     loss: Float[Array, ""] | None
@@ -107,106 +113,124 @@ class _Counts(NamedTuple):
     weight: Float[Array, ""]
 
 
-class _Inverse(NamedTuple):
-    root: Float[Array, "d k dk"]
-    accurate: Bool[Array, ""]
-    # The Hessian and the total curvature, before any change of basis.
-    plain: tuple[Hessian, Float[Array, ""]]
-
-
-def measure(estimate: Estimate, samples: Samples, spec: Spec, thorough: bool) -> Information:
+def measure(
+    estimate: Estimate, samples: Samples, spec: Spec, thorough: bool, centred: bool = True
+) -> Information:
     """Unless `thorough`, the Hessian is summed once, and its `checks` say if that sufficed."""
-    family, scheme = spec.family, spec.scheme
-    coordinates = choose_coordinates(samples.first, spec, scaled=thorough)
+    coordinates = choose_coordinates(samples.first, spec, thorough, centred)
     if coordinates.centre is not None and estimate.params.coef.dtype != spec.dtype:
         # A centre in the fit's own precision can be reported without rounding.
         centre = coordinates.centre.astype(estimate.params.coef.dtype).astype(spec.dtype)
         coordinates = coordinates._replace(centre=centre)
     starts = _starts(estimate, samples.first, coordinates, spec, thorough)
-    each_fit: Any = vmap if spec.has_separate_fits else _as_it_is
-    # Several responses of a linear model have one Hessian between them.
-    is_shared = spec.has_separate_fits and family.has_constant_curvature and not scheme.has_own_rows
-    each_hessian: Any = _as_it_is if is_shared else each_fit
-    owners = _Start(*(x[0] for x in starts)) if is_shared else starts
-
-    def of_blocks(visit: Callable[[Block], T], sample: Sample) -> T:
-        return standardised(sample, coordinates, spec).reduce(visit)
-
-    def hessians(bases: Basis | None, block: Block) -> Any:
-        def of_fit(start: _Start, basis: Basis | None = None) -> Any:
-            return hessian_of(own_rows(block, start.number, spec), start.theta, family, basis)
-
-        return each_hessian(of_fit)(owners, *([] if bases is None else [bases]))
-
-    def sums(block: Block) -> Any:
-        return hessians(None, block), each_fit(partial(_scores, block, spec))(starts)
-
-    def first_pass(sample: Sample) -> Any:
-        counts = own = _counts(sample, coordinates)
-        if scheme.has_own_rows:
-            own = vmap(partial(_own_counts, sample, coordinates, spec))(starts.number)
-        return *of_blocks(sums, sample), own, counts.nobs, _num_invalid(sample, spec)
-
-    plain, scores, counts, nobs, num_invalid = samples.reduce(first_pass)
-    root, accurate = each_hessian(invert)(plain[0], owners.estimated)
-
-    def needs_whitening(state: Any) -> Any:
-        hessian, bases, (_, accurate), rounds = state
-        is_open = ~(accurate | bases.is_final)
-        return is_open.any() & xp.isfinite(hessian).all() & (rounds < _MAX_ROUNDS)
-
-    def whiten(state: Any) -> Any:
-        bases = each_hessian(whiter)(state[0], owners.estimated, state[1])
-        hessian, _ = samples.reduce(partial(of_blocks, partial(hessians, bases)))
-        return hessian, bases, each_hessian(invert)(hessian, owners.estimated, bases), state[3] + 1
-
+    passes = _Passes(samples, coordinates, starts, spec)
+    sums, counts, nobs, num_invalid = samples.reduce(passes.first)
+    root, accurate = passes.each_hessian(invert)(sums.hessian, passes.owners.estimated)
     if thorough:
-        state = plain[0], each_hessian(Basis.plain)(root), (root, accurate), count(0)
-        root, accurate = while_loop(needs_whitening, whiten, state)[2]
+        root, accurate = passes.whiten(sums.hessian, root, accurate)
     if spec.firth:
-        bias = samples.reduce(partial(of_blocks, partial(_firth_scores, starts, root, spec)))
-        scores = scores._replace(gradient=scores.gradient - bias / coordinates.weight_unit)
+        bias = passes.reduce(partial(_firth_scores, starts, root, spec))
+        sums = sums._replace(gradient=sums.gradient - bias / coordinates.weight_unit)
 
     conclude = partial(_conclude, estimate, coordinates, spec)
-    arguments = starts, scores, counts, _Inverse(root, accurate, plain)
-    if spec.has_separate_fits:
-        axes = 0, 0, 0 if scheme.has_own_rows else None, None if is_shared else 0
-        fits, (enough, is_near) = vmap(conclude, axes)(*arguments)
+    if passes.is_separate:
+        own, shared = 0 if spec.scheme.has_own_rows else None, None if passes.is_shared else 0
+        conclude = vmap(conclude, (0, 0, own, shared, shared))  # type: ignore[assignment]
+    fits, enough, is_near = conclude(starts, _Sums(None, *sums[1:]), counts, sums.hessian, root)
+    if passes.is_separate:
         enough, accurate, is_near = enough.all(), accurate.all(), is_near.all()
-    else:
-        one, (enough, is_near) = conclude(*arguments)
-        fits = Fits(*(x[None] for x in one))
     checks = Checks(num_invalid == 0, enough, accurate, is_near)
-    return Information(coordinates._replace(factor=None), fits, nobs, checks)
+    coordinates = coordinates._replace(factor=None) if thorough else coordinates
+    return Information(coordinates, fits, nobs, checks)
 
 
-def _as_it_is(function: T) -> T:
-    return function
+class _Passes:
+    """The passes over the rows, each of which serves all of the separate fits."""
+
+    def __init__(
+        self, samples: Samples, coordinates: Coordinates, starts: _Start, spec: Spec
+    ) -> None:
+        self.samples, self.coordinates, self.starts, self.spec = samples, coordinates, starts, spec
+        scheme = spec.scheme
+        self.is_separate = scheme.has_separate_fits
+        # Several responses of a linear model have one Hessian between them.
+        self.is_shared = (
+            self.is_separate and scheme.family.has_constant_curvature and not scheme.has_own_rows
+        )
+        self.owners = _Start(*(x[0] for x in starts)) if self.is_shared else starts
+
+    def each_hessian(self, function: Callable[..., T]) -> Callable[..., T]:
+        return vmap(function) if self.is_separate and not self.is_shared else function
+
+    def reduce(self, visit: Callable[[Block], T]) -> T:
+        return self.samples.reduce(
+            lambda sample: standardised(sample, self.coordinates, self.spec).reduce(visit)
+        )
+
+    def first(self, sample: Sample) -> tuple[_Sums, _Counts, Array, Array]:
+        """A sample's sums and counts for each fit, its observations, and its invalid rows."""
+        coordinates, spec = self.coordinates, self.spec
+        counts = own = _counts(sample, coordinates)
+        if self.is_separate and spec.scheme.has_own_rows:
+            own = vmap(partial(_own_counts, sample, coordinates, spec))(self.starts.number)
+        sums = standardised(sample, coordinates, spec).reduce(self._sums)
+        return sums, own, counts.nobs, _num_invalid(sample, spec)
+
+    def _sums(self, block: Block) -> _Sums:
+        of_fit = partial(_sums, block, self.spec, not self.is_shared)
+        sums = vmap(of_fit)(self.starts) if self.is_separate else of_fit(self.starts)
+        return sums._replace(hessian=self._hessians(None, block)) if self.is_shared else sums
+
+    def _hessians(self, bases: Basis | None, block: Block) -> Hessian:
+        def of_fit(start: _Start, basis: Basis | None = None) -> Hessian:
+            rows = own_rows(block, start.number, self.spec)
+            return hessian_of(rows, start.theta, self.spec.family, basis)
+
+        return self.each_hessian(of_fit)(self.owners, *([] if bases is None else [bases]))
+
+    def whiten(self, hessian: Any, root: Array, accurate: Array) -> tuple[Array, Array]:
+        """Sum the Hessians again in whiter bases, until their inverses are accurate."""
+        each, estimated = self.each_hessian, self.owners.estimated
+
+        def goes_on(state: Any) -> Any:
+            hessian, bases, (_, accurate), rounds = state
+            is_open = ~(accurate | bases.is_final)
+            return is_open.any() & xp.isfinite(hessian).all() & (rounds < _MAX_ROUNDS)
+
+        def step(state: Any) -> Any:
+            bases = each(whiter)(state[0], estimated, state[1])
+            hessian = self.reduce(partial(self._hessians, bases))
+            return hessian, bases, each(invert)(hessian, estimated, bases), state[3] + 1
+
+        state = hessian, each(Basis.plain)(root), (root, accurate), count(0)
+        return while_loop(goes_on, step, state)[2]
 
 
 def _starts(
     estimate: Estimate, first: Sample, coordinates: Coordinates, spec: Spec, thorough: bool
 ) -> _Start:
-    centre, factor, level, unit, _ = coordinates
-    coef, intercept = (xp.astype(x, spec.dtype) for x in estimate.params)
-    theta, estimated = coef.reshape(len(coef), intercept.size), ~estimate.aliased
-    scaled = theta if factor is None else theta / factor[:, None]
-    if centre is not None:
-        intercept = (intercept if level is None else intercept - level) + xp.matmul(centre, coef)
-        scaled = xp.concatenate([intercept.reshape(1, -1), scaled])
+    (centre, factor, level, unit, _), scheme = coordinates, spec.scheme
+    coef = xp.astype(estimate.params.coef, spec.dtype)
+    theta, estimated = coef.reshape(len(coef), math.prod(spec.outputs)), ~estimate.aliased
+    theta = theta if factor is None else theta / factor[:, None]
+    if spec.intercept:
+        intercept = xp.astype(estimate.params.intercept, spec.dtype)
+        intercept = intercept if level is None else intercept - level
+        intercept = intercept if centre is None else intercept + xp.matmul(centre, coef)
+        theta = xp.concatenate([intercept.reshape(1, -1), theta])
         estimated = xp.prepend(True, estimated)
-    theta = spec.family.contract(scaled / unit.reshape(1, -1))
-    if not spec.has_separate_fits:
-        return _Start(count(0), theta, estimated, unit.reshape(()))
+    theta = scheme.family.contract(theta / (unit[None] if unit.ndim else unit))
+    if not scheme.has_separate_fits:
+        return _Start(_ONLY, theta, estimated, unit)
 
     def start(number: Array) -> _Start:
-        own, kept = spec.scheme.column(number, theta), estimated
-        if thorough and spec.scheme.has_own_rows:
+        own, kept = scheme.column(number, theta), estimated
+        if thorough and scheme.has_own_rows:
             # A column may be aliased on the rows of some fits only.
             kept = kept | (own != 0).any(1) | ~_aliased_in(first, coordinates, number, spec)
         return _Start(number, own, kept, unit[number] if unit.ndim else unit)
 
-    return vmap(start)(xp.constant(spec.scheme.fit_numbers, theta, "int32"))
+    return vmap(start)(xp.constant(scheme.fit_numbers, theta, "int32"))
 
 
 def _aliased_in(sample: Sample, coordinates: Coordinates, number: Array, spec: Spec) -> Array:
@@ -218,13 +242,21 @@ def _aliased_in(sample: Sample, coordinates: Coordinates, number: Array, spec: S
     return find_aliased(replace(rows, weights=weights).cached(), origin)[0]
 
 
-def _scores(block: Block, spec: Spec, start: _Start) -> _Scores:
-    family, rows = spec.family, own_rows(block, start.number, spec)
-    z = rows.logits(family.expand(start.theta))
-    residuals = rows.weights[:, None] * family.gradient(z, rows.y)
-    loss = dot(rows.weights, family.row_losses(z.T, rows.y)) if family.has_dispersion else None
-    return _Scores(
-        family.contract(rows.transposed_times(residuals)), dot(residuals, residuals), loss
+def _sums(block: Block, spec: Spec, with_hessian: bool, start: _Start) -> _Sums:
+    family, rows, theta = spec.family, own_rows(block, start.number, spec), start.theta
+    z = rows.transposed_logits(family.expand(theta))
+    if family.num_logits == 1:
+        slopes, curvatures = family.gradient_and_hessians(z, rows.y)
+    else:
+        slopes = family.loss_and_gradient(z, rows.y)[1]
+        curvatures = family.curvature(z.T, rows.y).sum(1)[None] / family.num_free
+    residuals = rows.weights[None] * slopes
+    return _Sums(
+        hessian_of(rows, theta, family, None, curvatures) if with_hessian else None,
+        family.contract(rows.transposed_times(residuals.T)),
+        rows.total(curvatures[0]),
+        dot(residuals, residuals),
+        rows.total(family.row_losses(z, rows.y)) if family.has_dispersion else None,
     )
 
 
@@ -238,7 +270,7 @@ def _firth_scores(start: _Start, root: Array, spec: Spec, rows: Block) -> Float[
 def _counts(sample: Sample, coordinates: Coordinates) -> _Counts:
     _, y, weights, _, frequencies = sample
     if weights is None:
-        return _Counts(*[xp.constant(len(y), y)] * 3)
+        return _Counts(*[xp.constant(len(y), y)[()]] * 3)
     rows = (weights > 0).sum(dtype=y.dtype)
     nobs = rows if frequencies is None else xp.where(weights > 0, frequencies, 0).sum()
     return _Counts(nobs, rows, (weights / coordinates.weight_unit).sum())
@@ -257,7 +289,7 @@ def _num_invalid(sample: Sample, spec: Spec) -> Int[Array, ""]:
     if offset is not None:
         good = good & xp.isfinite(offset).reshape(len(y), -1).all(1)
     if weights is None:
-        return xp.count_nonzero(~good)
+        return len(y) - xp.count_nonzero(good)
     return xp.count_nonzero((weights != 0) & ~(good & xp.isfinite(weights) & (weights > 0)))
 
 
@@ -266,60 +298,63 @@ def _conclude(
     coordinates: Coordinates,
     spec: Spec,
     start: _Start,
-    scores: _Scores,
+    sums: _Sums,
     counts: _Counts,
-    inverse: _Inverse,
-) -> tuple[Fits, tuple[Bool[Array, ""], Bool[Array, ""]]]:
+    hessian: Any,
+    root: Float[Array, "d k dk"],
+) -> tuple[Fits, Bool[Array, ""], Bool[Array, ""]]:
     """The fit, whether it has enough observations, and whether it is at their optimum."""
-    (d, k), theta, root = start.theta.shape, start.theta, inverse.root
-    white = xp.matmul(scores.gradient.ravel(), root.reshape(d * k, -1))
-    step, decrement = -xp.matmul(root, white), xp.matmul(white, white)
-    rank = start.estimated.sum(dtype=theta.dtype)
+    (d, k), theta = start.theta.shape, start.theta
+    white = xp.matmul(sums.gradient.ravel(), root.reshape(d * k, -1))
+    decrement = xp.matmul(white, white)
+    rank = xp.astype(xp.count_nonzero(start.estimated), theta.dtype)
     df_residual = counts.nobs - k * rank
 
     if spec.family.has_constant_curvature:
         # Rounding the intercept of a timestamp shifts every residual. One more step undoes that.
-        theta = theta + step
-    if scores.loss is None:
+        theta = theta - xp.matmul(root, white)
+    if sums.loss is None:
         variance = 1 / coordinates.weight_unit
         evidence = xp.maximum(coordinates.weight_unit, counts.rows / counts.weight)
     else:
-        squares = xp.maximum(2 * scores.loss - decrement, 0)
-        variance = squares / xp.where(df_residual > 0, df_residual, xp.nan)
+        squares = xp.maximum(2 * sums.loss - decrement, 0)
+        variance = squares / select(df_residual > 0, df_residual, df_residual + xp.nan)
         evidence = xp.maximum(counts.nobs, counts.rows) / squares
 
-    def is_within_tolerance() -> Array:
-        """Whether the step is one that a converged, then rounded, fit could leave."""
-        point = Point(start.theta, decrement, scores.gradient, xp.sqrt(scores.squares))
-        curvature = _curvature(inverse, start.estimated)
+    is_near = decrement * evidence <= _MAX_SQUARED_GAP
+    if xp.is_jax(is_near) or not is_near:
+        # The step may still be one that a converged, then rounded, fit could leave.
+        point = Point(start.theta, decrement, sums.gradient, xp.sqrt(sums.squares))
+        step = -xp.matmul(root, white)
+        curvature = _curvature(hessian, sums.curvature, root, start.estimated)
         coarse = min(estimate.params.coef, step, key=lambda x: x.dtype.itemsize)
         tol = xp.constant(10 * DEFAULT_TOL[coarse.dtype], step)
         rounding = 16 * epsilon(coarse) * _size(estimate, coordinates, start, spec) / start.unit
-        error = estimate_error(curvature, point, step, spec.intercept)
-        return error.is_settled(tol) | (xp.sqrt(decrement / curvature.total) <= rounding)
-
-    is_near = decrement * evidence <= _MAX_SQUARED_GAP
-    is_near = is_near | is_within_tolerance() if xp.is_jax(step) or not is_near else is_near
+        is_near |= estimate_error(curvature, point, step, spec.intercept).is_settled(tol)
+        is_near |= xp.sqrt(decrement / curvature.total) <= rounding
     if (factor := coordinates.factor) is not None:
         factor = xp.prepend(1, factor) if spec.intercept else factor
         theta, root = theta * factor[:, None], root * factor[:, None, None]
-    fit = Fits(start.number, theta, start.estimated, root, variance, counts.nobs, df_residual)
-    return fit, (counts.nobs >= rank, is_near)
+    fit = Fits(start.number, theta, start.estimated, root, variance, counts.nobs, rank, df_residual)
+    return fit, counts.nobs >= rank, is_near
 
 
-def _curvature(inverse: _Inverse, estimated: Bool[Array, " d"]) -> Curvature:
+def _curvature(
+    hessian: Hessian, total: Array, root: Array, estimated: Bool[Array, " d"]
+) -> Curvature:
     """The same information, as the solvers' convergence test takes it."""
-    (hessian, total), (d, k, _) = inverse.plain, inverse.root.shape
+    d, k, _ = root.shape
     gram = xp.trace(hessian.reshape(d, k, d, k), axis1=1, axis2=3) / (k * total)
     mean, mean_square = (xp.where(estimated, x, 0) for x in (gram[0], gram.diagonal()))
-    deviations = xp.sqrt((inverse.root**2).sum((1, 2)))
+    deviations = xp.sqrt((root**2).sum((1, 2)))
     return Curvature(Preconditioner(deviations), YES, total, mean, mean_square, deviations)
 
 
 def _size(estimate: Estimate, coordinates: Coordinates, start: _Start, spec: Spec) -> Array | float:
     """The size of the terms that a logit adds up at the centre, which sets its rounding."""
-    if coordinates.centre is None:
+    if not spec.intercept:
         return 0.0
-    coef, intercept = (abs(xp.astype(x, spec.dtype)) for x in estimate.params)
-    sizes = intercept + xp.matmul(abs(coordinates.centre), coef)
+    coef, sizes = (abs(xp.astype(x, spec.dtype)) for x in estimate.params)
+    if coordinates.centre is not None:
+        sizes = sizes + xp.matmul(abs(coordinates.centre), coef)
     return sizes[start.number] if spec.has_separate_fits else sizes.max()

@@ -25,11 +25,12 @@ class Leverage(NamedTuple):
 def leverage(terms: Terms, root: Float[Array, "d k dk"], family: Family, halfway: bool) -> Leverage:
     """Restore each residual to what it would be without its row, or `halfway` there."""
     white = terms.whitened(root)
-    reach = terms.share[:, None, None] * xp.einsum("bkr,blr->bkl", white, white, optimize=False)
     if family.num_logits == 1:
-        h = family.curvature(terms.logits, terms.y) * reach[:, 0]
-        return Leverage(reach, h[:, 0], terms.residuals / _remainder(h, halfway))
+        reach = terms.share[:, None] * xp.matmul(white[:, 0] ** 2, xp.ones((len(root), 1), root))
+        h = family.curvature(terms.logits, terms.y) * reach
+        return Leverage(reach[:, None], h[:, 0], terms.residuals / _remainder(h, halfway))
 
+    reach = terms.share[:, None, None] * xp.einsum("bkr,blr->bkl", white, white, optimize=False)
     curvature = family.contract(family.contract(family.hessians(terms.logits, terms.y)).mT)
     # With a = C C', powers of D a are D C (C' D C)ⁿ C', and C' D C is symmetric.
     jitter = epsilon(reach) * xp.trace(reach, axis1=1, axis2=2) + epsilon(reach) ** 3

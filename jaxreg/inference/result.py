@@ -65,7 +65,7 @@ class Inference:
     estimated
         For each outcome's intercept and coefficients, whether it was estimated.
     centre
-        A point near the rows of ``X``, or the origin if there is no intercept.
+        A point near the rows of ``X``, or the origin if that serves or there is no intercept.
     root
         ``root @ root.T`` is the covariance when the intercept is replaced by the linear predictor
         at ``centre``. Unlike :attr:`covariance`, this loses nothing on columns far from zero.
@@ -120,6 +120,8 @@ def uncentred(
     root: Float[Values, "*batch m q r"], centre: Float[Values, "*batch p"]
 ) -> Float[Values, "*batch m q r"]:
     """Move the intercept's row of a covariance's root from ``centre`` back to the origin."""
+    if not (xp.is_jax(centre) or np.count_nonzero(centre)):
+        return root
     intercept = root[..., :1, :] - centre[..., None, None, :] @ root[..., 1:, :]
     return xp.concatenate([intercept, root[..., 1:, :]], axis=-2)
 

@@ -33,7 +33,7 @@ class Sample(NamedTuple):
     frequencies: Float[Array, " n"] | None
 
     def map(self, function: Callable[[Any], Any]) -> "Sample":
-        return Sample._make(None if part is None else function(part) for part in self)
+        return type(self)._make([None if part is None else function(part) for part in self])
 
     @property
     def first(self) -> "Sample":
@@ -67,17 +67,17 @@ class Coordinates(NamedTuple):
     weight_unit: Float[Array, ""]
 
 
-def choose_coordinates(sample: Sample, spec: Spec, scaled: bool) -> Coordinates:
+def choose_coordinates(sample: Sample, spec: Spec, scaled: bool, centred: bool) -> Coordinates:
     """It takes a pass over X to have the columns `scaled`."""
     X, y, weights, offset, _ = sample
-    level, unit, counts = None, xp.ones((), y), None if weights is None else weights > 0
+    level, unit, counts = None, xp.constant(1, y)[()], None if weights is None else weights > 0
     weight_unit = unit if weights is None else power_of_two(xp.stop_gradient(weights).max())
     if spec.family.has_identity_link:
         low, high = value_range(y if offset is None else y - offset, counts)
         level, unit = nearest_zero(low, high), power_of_two(xp.maximum(high, -low))
     elif offset is not None:
         level = -nearest_zero(*value_range(offset, counts))
-    centre = safe_centre(X, rows_in_use(X, weights)) if spec.intercept else None
+    centre = safe_centre(X, rows_in_use(X, weights)) if spec.intercept and centred else None
     coordinates = Coordinates(centre, None, level if spec.intercept else None, unit, weight_unit)
     if not scaled:
         return coordinates
@@ -94,12 +94,12 @@ def standardised(
     Under `vmap`, a batch with one X reads each block once if it `is_shared`.
     """
     (X, y, weights, offset, _), (centre, factor, level, unit, weight_unit) = sample, coordinates
-    if spec.family.has_identity_link:
+    if (family := spec.family).has_identity_link:
         y, offset = y if offset is None else y - offset, None
         y = (y if level is None else y - level[None]) / unit[None]
     elif offset is not None:
         offset = (offset if level is None else offset + level[None]).reshape(len(y), -1)
-    workspace = spec.family.num_free**2
+    workspace = family.num_free**2
     if weights is None:
         return Dense(X, y, weight_unit, offset, None, centre, factor, spec.intercept, workspace)
     counts = weights > 0

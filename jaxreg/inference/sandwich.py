@@ -9,9 +9,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.backend import xp
 from jaxreg.backend.control import count
-from jaxreg.backend.linalg import qr_triangle
 from jaxreg.design.mesh import Axes, gathered
 from jaxreg.inference.clusters import Clusters
+from jaxreg.inference.factors import gram_root
+from jaxreg.inference.hessian import is_all
 from jaxreg.inference.information import Fits, Information
 from jaxreg.inference.leverage import is_alone, leverage
 from jaxreg.inference.result import Covariance
@@ -44,7 +45,7 @@ def meat_of(
     clusters: Clusters | None,
     joint: bool,
 ) -> Meat:
-    g, _, _, size = information.fits.root.shape
+    g, size = information.fits.number.size, information.fits.root.shape[-1]
     scores = _Scores(spec, cov, *((1, g * size) if joint else (g, size)))
     if not (axes := row_axes(sample)):
         return _meat(scores, clusters, sample, information)
@@ -98,7 +99,7 @@ def _meat(
     def visit(state: tuple[Meat, Array], of_fits: Array, position: Array) -> tuple[Any, None]:
         # A block may end in the middle of a cluster, whose total so far is carried over.
         ((triangle, saturated), open_cluster), block = state, scores.grouped(of_fits)
-        if scores.cov in ("HC2", "HC3"):
+        if scores.cov in ("HC2", "HC3") and not is_all(block == block):
             first = xp.where(xp.isnan(block).any((1, 2)), position, NO_ROW).min()
             saturated = xp.minimum(saturated, first)
         if clusters is not None:
@@ -166,12 +167,11 @@ def small_sample_factor(
     if cov == "cluster":
         factor = (nobs - 1) / df if spec.family.has_dispersion else 1
         factor = factor * num_clusters / (num_clusters - 1)
-    return xp.where(df > 0, factor, xp.nan).astype(spec.dtype)
+    return xp.astype(xp.where(df > 0, factor, xp.nan), spec.dtype)
 
 
 def _absorb(triangle: Array, scores: Float[Array, "b groups r"]) -> Float[Array, "groups r r"]:
-    """QR keeps a small variance beside a large one, and a singular meat exactly singular."""
-    return qr_triangle(xp.concatenate([triangle, scores.swapaxes(0, 1)], axis=1))
+    return gram_root(xp.concatenate([triangle, scores.swapaxes(0, 1)], axis=1))
 
 
 def _totals(scores: Array, starts: Bool[Array, " b"], open_cluster: Array) -> tuple[Array, Array]:

@@ -49,7 +49,7 @@ def _missed(
     codes: Int[Array, " m"] | None = None,
 ) -> Float[Array, "1 g r r"]:
     """One device's part. A cluster may have rows on every device along `axes`."""
-    (g, _, _, r), m = information.fits.root.shape, len(sample.X)
+    g, r, m = information.fits.number.size, information.fits.root.shape[-1], len(sample.X)
     whiten = partial(_whitened, spec, codes is not None)
 
     def leverages_of(terms: Terms, fit: Fits) -> Array:

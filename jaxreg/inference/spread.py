@@ -1,12 +1,13 @@
 """The covariance of a fit's parameters, of each kind, from its information and its rows."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.backend import xp
-from jaxreg.backend.control import count, vmap
+from jaxreg.backend.control import count, select, vmap
 from jaxreg.inference.clusters import Clusters
 from jaxreg.inference.information import Estimate, Information
 from jaxreg.inference.result import UNCORRECTED, Covariance
@@ -17,9 +18,11 @@ from jaxreg.maths.losses import Params
 from jaxreg.models.program import Spec
 from jaxreg.models.schemes import Targets
 
+_NO_ROW = count(NO_ROW)
+
 
 class Spread(NamedTuple):
-    """The fields of an `Inference` that need the data."""
+    """The fields of an `Inference` that need the data, in its order."""
 
     estimate: Params
     nobs: Float[Array, ""]
@@ -53,20 +56,21 @@ def spread_of(
     joint: bool,
 ) -> tuple[Spread, Obstacles]:
     """A robust covariance takes one pass. With clusters, the rows must be one sample."""
-    (coordinates, fits, nobs, _), family = information, spec.family
-    root, variance, bread = fits.root, fits.variance, None
-    num_clusters = own_clusters = fewest = xp.zeros((), nobs)
-    saturated = unlabelled = count(NO_ROW)
+    (coordinates, fits, nobs, _), scheme = information, spec.scheme
+    root, variance, bread = (
+        fits.root.reshape(fits.number.size, *fits.root.shape[-3:]),
+        fits.variance,
+        None,
+    )
+    num_clusters = own_clusters = fewest = xp.zeros((), nobs)[()]
+    saturated = unlabelled = _NO_ROW
     if clusters is not None:
         num_clusters, own_clusters, unlabelled = _count(clusters, samples.first, fits.number, spec)
         fewest = own_clusters.min()
         applies = applies & (unlabelled == NO_ROW) & (fewest > 1)
 
-    def visit(sample: Sample) -> tuple[Meat, Any]:
-        missed = missed_variance(sample, information, spec, clusters) if cov in UNCORRECTED else 0.0
-        return meat_of(sample, information, spec, cov, clusters, joint), missed
-
     if cov != "classical":
+        visit = partial(_meat_and_missed, information, clusters, spec, cov, joint)
         meat, missed = samples.reduce(visit, lambda a, b: (a[0].joined(b[0]), a[1] + b[1]))
         if cov in UNCORRECTED:
             bread = xp.stack([_by_outcome(x, spec) for x in bread_of(root, missed, joint)])
@@ -74,29 +78,45 @@ def spread_of(
         variance = small_sample_factor(fits, spec, cov, own_clusters)
         applies = applies & (saturated == NO_ROW)
 
-    unit = xp.where(applies, coordinates.unit.reshape(-1), xp.nan)
-    root = _by_outcome(root * (xp.sqrt(variance) * unit)[:, None, None, None], spec)
-    if family.has_dispersion:
-        dispersion = (fits.variance * coordinates.weight_unit * unit**2).reshape(spec.outputs)
-        df_test = fits.df_residual[0] if clusters is None else num_clusters - 1
+    one = select(applies, spec.dtype.type(1), spec.dtype.type(xp.nan))
+    unit = coordinates.unit * one
+    root = _by_outcome(root * (xp.sqrt(variance) * unit).reshape(-1, 1, 1, 1), spec)
+    estimated = fits.estimated.reshape(fits.number.size, -1)
+    estimated = estimated if spec.intercept else xp.prepend(False, estimated, axis=1)
+    rank, df_residual, (m, q, _) = fits.rank, fits.df_residual, root.shape
+    if scheme.has_separate_fits and not scheme.has_own_rows:
+        rank, df_residual = rank[0], df_residual[0]
+    if scheme.family.has_dispersion:
+        dispersion = fits.variance * coordinates.weight_unit * unit**2
+        df_test = df_residual if clusters is None else num_clusters - 1
     else:
-        dispersion, df_test = unit[0] / unit[0], xp.constant(xp.inf, nobs)
-    estimated = fits.estimated if spec.intercept else xp.prepend(False, fits.estimated, axis=1)
-    own, (m, q, _) = slice(None) if spec.scheme.has_own_rows else 0, root.shape
+        dispersion, df_test = one, xp.constant(xp.inf, nobs)[()]
     spread = Spread(
         estimate=_contrasts(estimate.params, spec),
         nobs=nobs,
-        rank=estimated.sum(1, dtype=spec.dtype)[own],
-        df_residual=fits.df_residual[own],
+        rank=rank,
+        df_residual=df_residual,
         df_test=df_test,
         dispersion=dispersion,
         num_clusters=num_clusters,
-        estimated=estimated.repeat(m // len(estimated), 0),
+        estimated=estimated if m == len(estimated) else estimated.repeat(m, 0),
         centre=xp.zeros(q - 1, root) if coordinates.centre is None else coordinates.centre,
         root=root,
         bread=bread,
     )
     return spread, Obstacles(saturated, unlabelled, fewest)
+
+
+def _meat_and_missed(
+    information: Information,
+    clusters: Clusters | None,
+    spec: Spec,
+    cov: Covariance,
+    joint: bool,
+    sample: Sample,
+) -> tuple[Meat, Any]:
+    missed = missed_variance(sample, information, spec, clusters) if cov in UNCORRECTED else 0.0
+    return meat_of(sample, information, spec, cov, clusters, joint), missed
 
 
 def _count(
@@ -124,7 +144,7 @@ def _by_outcome(root: Float[Array, "g d k r"], spec: Spec) -> Float[Array, "m q 
 
 
 def _contrasts(params: Params, spec: Spec) -> Params:
-    coef, intercept = (x.astype(spec.dtype) for x in params)
+    coef, intercept = params.coef.astype(spec.dtype), xp.astype(params.intercept, spec.dtype)[()]
     if spec.scheme.is_relative:
         return Params(coef[:, 1:] - coef[:, :1], intercept[1:] - intercept[:1])
     return Params(coef, intercept)

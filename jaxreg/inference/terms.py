@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from jaxreg.backend import xp
 from jaxreg.backend.control import scan, vmap
 from jaxreg.backend.platform import for_platform
 from jaxreg.design.mesh import Axes, auto_axes, mesh_of, on_each_device
+from jaxreg.inference.hessian import is_all
 from jaxreg.inference.information import Fits, Information
 from jaxreg.inference.sample import Sample, own_rows, standardised
 from jaxreg.models.program import Spec
@@ -55,7 +57,7 @@ def on_shards(
 
 def block_length(n: int, information: Information) -> int:
     """How many of n rows to take at a time, in blocks of equal length."""
-    g, d, k = information.fits.theta.shape
+    g, (d, k) = information.fits.number.size, information.fits.theta.shape[-2:]
     # NumPy takes the fits in turn, and the compiler all at once.
     elements = (
         for_platform(_BLOCK_ELEMENTS) // g if xp.is_jax(information.nobs) else _BLOCK_ELEMENTS
@@ -81,43 +83,50 @@ def scan_rows(
     length = block_length(n, information)
     within = xp.arange(length, sample.y, np.int32)
 
-    def step(carry: C, first: Array) -> tuple[C, Any]:
-        position = first + within
-        rows = xp.minimum(position, n - 1)
-        rows = rows if order is None else order[rows]
-        values = for_each_fit(of_fit, rows, position < n, sample, information, spec)
+    def step(carry: C, first: Any) -> tuple[C, Any]:
+        rows: Any
+        position = within if length == n else first + within
+        if order is None and (length == n or (not xp.is_jax(first) and first + length <= n)):
+            rows, exists = slice(None) if length == n else slice(first, first + length), None
+        else:
+            rows, exists = xp.minimum(position, n - 1), position < n
+            rows = rows if order is None else order[rows]
+        values = for_each_fit(of_fit, rows, exists, sample, information, spec)
         return visit(carry, values, position)
 
     if length == n:
-        return step(start, within[0])
+        return step(start, 0)
     carry, emitted = scan(step, start, length * xp.arange(-(-n // length), within))
     return carry, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:n], emitted)
 
 
 def for_each_fit(
     function: Callable[[Terms, Fits], T],
-    rows: Int[Array, " b"],
-    exists: Bool[Array, " b"],
+    rows: Int[Array, " b"] | slice,
+    exists: Bool[Array, " b"] | None,
     sample: Sample,
     information: Information,
     spec: Spec,
 ) -> T:
     """`function` of these rows as each fit sees them, stacked along a leading axis."""
-    family, part = spec.family, sample.map(lambda x: x[rows])
-    weights = (
-        exists.astype(spec.dtype) if part.weights is None else xp.where(exists, part.weights, 0)
-    )
-    shared = standardised(part._replace(weights=weights), information.coordinates, spec, False)
-    block = shared.whole()
+    family, part = spec.family, sample.map(itemgetter(rows))
+    if exists is not None:
+        weights = exists.astype(spec.dtype) if part.weights is None else part.weights
+        part = part._replace(weights=xp.where(exists, weights, 0))
+    block = standardised(part, information.coordinates, spec, False).whole()
 
     def of_fit(fit: Fits) -> T:
         own = own_rows(block, fit.number, spec)
         logits, counts = own.logits(family.expand(fit.theta)), own.weights > 0
-        residuals = xp.where(counts[:, None], -family.contract(family.gradient(logits, own.y)), 0)
+        residuals = -family.contract(family.gradient(logits, own.y))
+        residuals = residuals if is_all(counts) else xp.where(counts[:, None], residuals, 0)
         frequencies, share = counts.astype(spec.dtype), own.weights
         if part.frequencies is not None:
             frequencies = xp.where(counts, part.frequencies, 0)
             share = share / xp.where(counts, frequencies, 1)
         return function(Terms(own.Z, own.y, logits, residuals, frequencies, share), fit)
 
-    return vmap(of_fit)(information.fits)
+    if spec.has_separate_fits:
+        return vmap(of_fit)(information.fits)
+    values: Any = of_fit(information.fits)
+    return cast(T, [x[None] for x in values] if isinstance(values, tuple) else values[None])
