@@ -21,6 +21,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _EPSILON = {np.dtype(kind): float(np.finfo(kind).eps) for kind in (np.float32, np.float64)}
+_TINY = {np.dtype(kind): float(np.finfo(kind).tiny) for kind in (np.float32, np.float64)}
 # Rounding may move a measurement by this share of its column's range.
 _HARMLESS_ROUNDING = 1e-3
 # Within a call that runs at once, whose later steps would be compiled if they got JAX's arrays.
@@ -35,6 +36,11 @@ def captured_tracers(function: Callable[[], Any]) -> list[Any]:
 def epsilon(x: Array | np.ndarray | np.floating) -> float:
     """The relative spacing of numbers in the precision of `x`."""
     return _EPSILON[x.dtype]
+
+
+def tiny(x: Array | np.ndarray | np.floating) -> float:
+    """The smallest number that has all of its digits in the precision of `x`."""
+    return _TINY[x.dtype]
 
 
 def as_float(x: ArrayLike) -> Float[Array, "..."]:
@@ -96,9 +102,14 @@ def run_in(dtype: np.dtype[Any], compute: Callable[[], T]) -> T:
 
 def as_result(values: T, dtype: Any) -> T:
     """A pytree of NumPy arrays, as the kind of array that `run_in` would return."""
-    if dtype != np.float64 or jax.enable_x64.value:
-        return cast(T, jax.device_put(values))
-    return cast(T, jax.tree.map(lambda x: x[()], values))
+    if stays_numpy(dtype):
+        return cast(T, jax.tree.map(lambda x: x[()], values))
+    return cast(T, jax.device_put(values))
+
+
+def stays_numpy(dtype: Any) -> bool:
+    """Whether results in this precision are NumPy's arrays, as JAX's would be rounded."""
+    return bool(dtype == np.float64 and not jax.enable_x64.value)
 
 
 def _to_numpy(leaf: Any) -> Any:

@@ -53,7 +53,7 @@ def scan(step: Callable[[T, Any], tuple[T, Any]], carry: T, stacked: Any) -> tup
     for member in _unstack(stacked):
         carry, result = step(carry, member)
         results.append(result)
-    return carry, _stack(results)
+    return carry, stack(results)
 
 
 def one_by_one(function: Callable[[A], T], stacked: A) -> T:
@@ -73,7 +73,7 @@ def vmap(function: Callable[..., T], in_axes: Any = 0, out_axes: int = 0) -> Cal
             function(*(members[i][k] if members.get(i) else x for i, x in enumerate(arguments)))
             for k in range(max(map(len, members.values())))
         ]
-        return _stack(results, out_axes)
+        return stack(results, out_axes)
 
     return mapped
 
@@ -120,7 +120,8 @@ def _unstack(stacked: T, axis: int = 0) -> list[T]:
     return [jax.tree.unflatten(structure, member) for member in zip(*leaves, strict=True)]
 
 
-def _stack(members: list[T], axis: int = 0) -> T:
+def stack(members: list[T], axis: int = 0) -> T:
+    """Pytrees of NumPy arrays, as `vmap` would return them."""
     if len(members) == 1 and not axis:
         return cast(T, jax.tree.map(lambda leaf: np.asarray(leaf)[None], members[0]))
     return cast(T, jax.tree.map(lambda *leaves: np.stack(leaves, axis), *members))

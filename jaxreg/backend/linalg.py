@@ -7,7 +7,7 @@ a time, and only inverts small or very large ones.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, cast
 
 import jax
@@ -86,10 +86,28 @@ def solve_lower(
 def cholesky_inverse(matrix: Square) -> Square:
     """The upper-triangular T with `T.T @ matrix @ T = I`. NumPy also takes a stack of them."""
     if not xp.is_jax(matrix):
-        return cast(Array, _invert_upper(cholesky(matrix).mT))
+        is_small = matrix.shape[-1] <= _MAX_BLOCK
+        return cast(
+            Array, _by_bordering(matrix) if is_small else _invert_upper(cholesky(matrix).mT)
+        )
     if len(matrix) > _MAX_IN_PANELS:
         return cast(Array, one_at_a_time(_by_lapack, matrix))
     return cast(Array, lax.platform_dependent(matrix, cpu=_in_panels, default=_by_lapack))
+
+
+def _by_bordering(matrix: Any) -> Any:
+    """The factor of [[A, I], [I, inf I]] has T in its corner, which spares NumPy a second call."""
+    d = matrix.shape[-1]
+    bordered: Any = np.empty((*matrix.shape[:-2], 2 * d, 2 * d), matrix.dtype)
+    bordered[...], bordered[..., :d, :d] = _border(d), matrix
+    return cholesky(bordered)[..., d:, :d]
+
+
+@cache
+def _border(d: int) -> np.ndarray:
+    border = np.zeros((2 * d, 2 * d))
+    border.flat[d : 2 * d * d : 2 * d + 1], border.flat[:: 2 * d + 1] = 1, np.inf
+    return border
 
 
 def _invert_upper(triangle: Any) -> Any:

@@ -32,7 +32,10 @@ def is_jax(x: Any) -> bool:
 
 
 def holds_jax(tree: Any) -> bool:
-    return builtins.any(map(is_jax, jax.tree.leaves(tree)))
+    for x in tree if isinstance(tree, tuple | list) else (tree,):
+        if type(x) not in _PLAIN and builtins.any(map(is_jax, jax.tree.leaves(x))):
+            return True
+    return False
 
 
 def either(for_numpy: Callable[..., Any], for_jax: Callable[..., Any]) -> Function:
@@ -60,12 +63,21 @@ def _library(like: Any) -> Any:
 
 
 def full(shape: Any, value: Any, like: Any, dtype: Any = None) -> Array:
-    """A new array in the library of `like`, and by default of its type."""
-    return cast(Array, _library(like).full(shape, value, dtype or like.dtype))
+    """A new array in the library of `like`, and by default of its type.
+
+    One number is a NumPy scalar, whose arithmetic is ten times as fast as an array's.
+    """
+    if is_jax(like):
+        return jnp.full(shape, value, dtype or like.dtype)
+    array: Any = np.empty(shape, dtype or like.dtype)
+    array[...] = value
+    return cast(Array, array[()])
 
 
 def zeros(shape: Any, like: Any, dtype: Any = None) -> Array:
-    return cast(Array, _library(like).zeros(shape, dtype or like.dtype))
+    if is_jax(like):
+        return jnp.zeros(shape, dtype or like.dtype)
+    return cast(Array, np.zeros(shape, dtype or like.dtype)[()])
 
 
 def ones(shape: Any, like: Any, dtype: Any = None) -> Array:
@@ -81,7 +93,9 @@ def arange(size: int, like: Any, dtype: Any = None) -> Array:
 
 
 def constant(values: Any, like: Any, dtype: Any = None) -> Array:
-    return cast(Array, _library(like).asarray(values, dtype or like.dtype))
+    if is_jax(like):
+        return jnp.asarray(values, dtype or like.dtype)
+    return cast(Array, np.asarray(values, dtype or like.dtype)[()])
 
 
 def astype(x: Any, dtype: Any) -> Array:
@@ -116,12 +130,28 @@ def _apply_at(operation: np.ufunc, x: np.ndarray, index: Any, values: Any) -> np
 
 
 def _prepend(value: float, x: np.ndarray, axis: int = 0) -> np.ndarray:
-    before: tuple[Any, ...] = (slice(None),) * axis
-    shape = list(x.shape)
-    shape[axis] += 1
-    longer: Any = np.empty(shape, x.dtype)
-    longer[(*before, 0)], longer[(*before, slice(1, None))] = value, x
-    return cast(np.ndarray, longer)
+    if axis:
+        border = np.full((len(x), 1, *x.shape[2:]), value, x.dtype)
+        return np.concatenate([border, x], axis)
+    longer = np.empty((len(x) + 1, *x.shape[1:]), x.dtype)
+    longer[0], longer[1:] = value, x
+    return longer
+
+
+def _stack(arrays: Any, axis: int = 0) -> np.ndarray:
+    return np.stack(arrays, axis) if axis else np.array(arrays)
+
+
+def _diag(x: np.ndarray) -> np.ndarray:
+    if x.ndim > 1:
+        return x.diagonal()
+    matrix = np.zeros((len(x), len(x)), x.dtype)
+    matrix.flat[:: len(x) + 1] = x
+    return matrix
+
+
+def _norm(x: np.ndarray, axis: int | None = None) -> Any:
+    return np.sqrt(np.add.reduce(x * x, axis))
 
 
 def _prepend_in_jax(value: float, x: Array, axis: int = 0) -> Array:
@@ -166,7 +196,9 @@ matmul = either(np.matmul, partial(jnp.matmul, precision=lax.Precision.HIGHEST))
 einsum = either(
     partial(np.einsum, optimize=True), partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 )
-norm = either(np.linalg.norm, jnp.linalg.norm)
+# NumPy's own versions of these take longer to read their arguments than to do a small job.
+stack, diag = either(_stack, jnp.stack), either(_diag, jnp.diag)
+norm = either(_norm, jnp.linalg.norm)
 rsqrt = either(lambda x: 1 / np.sqrt(x), lax.rsqrt)
 log1p_up_to_one = either(np.log1p, _log1p_by_series)
 # A copy of an array, with some entries set, raised or added to.

@@ -18,7 +18,7 @@ from jaxreg.design.sums import GRADIENT_RUN, HESSIAN_RUN, exact_sum, gram, sum_o
 T = TypeVar("T")
 
 _MAX_PAIRWISE_PRODUCTS = 2**24
-_PANEL_COLUMNS = 1024
+_PANEL_COLUMNS, FEW_COLUMNS = 1024, 20
 # A compiled matrix product wakes other threads. Up to this much work, single columns are quicker.
 _TINY_GRAM = 2**21
 
@@ -91,7 +91,7 @@ class Block(NamedTuple):
         return self
 
     def by_columns(self) -> "Columns":
-        return Columns(row_major(self.Z.T))
+        return Columns(row_major(self.written_out().Z.T))
 
     def absolute(self) -> "Block":
         return self._replace(Z=abs(self.Z))
@@ -99,8 +99,11 @@ class Block(NamedTuple):
     def moments(self, weights: Float[Array, " m"]) -> Float[Array, "2 d"]:
         """The weighted sums of the columns, and of their squares."""
         m, d = self.Z.shape
-        if not xp.is_jax(self.Z) and self.Z.size > 2**21 and weights.dtype == np.float64:
-            # Slower than squaring, but it makes no copy.
+        if not xp.is_jax(self.Z) and self.Z.size > 2**16 and weights.dtype == np.float64:
+            # These make no copy.
+            if weights.min() == weights.max():
+                squares = weights[0] * np.einsum("ij,ij->j", self.Z, self.Z)
+                return xp.stack([weights @ self.Z, squares])
             return xp.stack([weights @ self.Z, np.einsum("i,ij,ij->j", weights, self.Z, self.Z)])
         if d <= m or not xp.is_jax(self.Z) or is_accelerator():
             return xp.stack([matmul(weights, self.Z), matmul(weights, self.Z**2)])
@@ -183,7 +186,10 @@ class Bordered(Block):
         return block._replace(Z=xp.where(chosen[None] == 0, 1, block.Z))
 
     def written_out(self) -> Block:
-        return Block(xp.prepend(1, self.features.Z, axis=1), *self[1:])
+        Z = self.features.Z
+        # NumPy is slow along a short last axis, so it stores a few columns one after another.
+        by_columns = isinstance(Z, np.ndarray) and Z.shape[1] < FEW_COLUMNS
+        return Block(xp.prepend(1, Z.T).T if by_columns else xp.prepend(1, Z, axis=1), *self[1:])
 
     def absolute(self) -> Block:
         return Bordered.around(self.features.absolute())
@@ -230,7 +236,7 @@ def _batched_gram(Z: Array, weights: Array, by_columns: bool = False) -> Float[A
         )
 
     if not xp.is_jax(weights):
-        return plain(Z, weights)
+        return gram(Z.T if by_columns else Z, weights)
 
     @custom_vmap
     def product(Z: Array, weights: Array) -> Array:

@@ -59,7 +59,7 @@ class Dense:
         if self.num_shards > 1:
             return combined(self.each_shard(lambda rows: rows.reduce(visit, combine)), combine)
         if self.num_blocks == 1:
-            return visit(self._take(lambda x: x))
+            return visit(self.in_one_block())
         n, length = len(self.X), self._block_length()
         if not xp.is_jax(self.X):
             runs = (itemgetter(slice(first, first + length)) for first in range(0, n, length))
@@ -97,8 +97,9 @@ class Dense:
         return ShardedBlock(*block) if self.num_shards > 1 else block
 
     def in_one_block(self) -> Block:
-        """All rows, which NumPy copies only to centre, scale or mask them."""
-        return self.whole() if xp.holds_jax(self.X) else self._take(lambda x: x)
+        """All rows. NumPy copies many only to centre, scale or mask them."""
+        is_copied = xp.is_jax(self.X) or self.X.size <= _COPIED_ENTRIES
+        return self.whole() if is_copied else self._take(lambda x: x)
 
     def cached(self) -> Rows:
         """The same rows, prepared once and for all if they fit in one block."""
@@ -109,14 +110,24 @@ class Dense:
         if (count := self.num_shards) > 1:
             samples = self.each_shard(lambda rows: rows.sample(-(-size // count)))
             return ShardedBlock(*joined(samples))
-        return self._take(itemgetter(_spread_rows(self.X, size)))
+        rows = _spread_rows(self.X, size)
+        if xp.is_jax(self.X) or not self.single:
+            return self._take(itemgetter(rows))
+        # A piece at a time, as NumPy would otherwise first copy the rows in float64.
+        Z = np.empty((size, self.X.shape[1]), np.float32)
+        features, length = replace(self, intercept=False), _COPIED_ENTRIES // (Z.shape[1] + 1) + 1
+        for first in range(0, size, length):
+            Z[first : first + length] = features._take(itemgetter(rows[first : first + length])).Z
+        rest = replace(features, X=self.X[:, :0], centre=None, factor=None)._take(itemgetter(rows))
+        block = rest._replace(Z=cast(Array, Z))
+        return Bordered.around(block) if self.intercept else block
 
     @property
     def num_blocks(self) -> int:
         n, p = self.X.shape
         width = p + self.workspace + 1
         if isinstance(self.y, np.ndarray):
-            length = min(_NUMPY_BLOCK_ELEMENTS // width, _NUMPY_WORKSPACE // (self.workspace + 32))
+            length = min(_NUMPY_BLOCK_ELEMENTS // width, _NUMPY_WORKSPACE // (self.workspace + 16))
             return -(-n // max(length, 256))
         return -(-n // max(for_platform(_BLOCK_ELEMENTS) // width, 256))
 
@@ -160,7 +171,7 @@ class Dense:
         if not self.intercept:
             return block
         block = Bordered.around(block)
-        return block.written_out() if xp.is_jax(Z) or Z.size <= _COPIED_ENTRIES else block
+        return block.written_out() if xp.is_jax(Z) else block
 
 
 class Reversible(NamedTuple):
@@ -204,38 +215,36 @@ def harmless(x: Array, matters: Array | bool) -> Array:
 
 
 def safe_centre(X: Float[Array, "n p"], in_use: Bool[Array, " n"] | None) -> Float[Array, " p"]:
-    """Column means from a sample of rows, limited to twice the column's smallest magnitude.
+    """The middle of each column in a sample of rows, limited to twice its smallest magnitude.
 
     A column far from zero, such as a timestamp, is centred. The limit stops an outlier from
     dragging the centre so far that subtracting it would round the other values away.
     """
     if (count := count_shards(X)) > 1:
-        sample, usable = joined(map_shards(lambda shard: _few_rows(*shard), (X, in_use), count))
+        sample, counts = joined(map_shards(lambda shard: _few_rows(*shard), (X, in_use), count))
     else:
-        sample, usable = _few_rows(X, in_use)
-    values = xp.where(usable, sample, 0)
-    mean = values.sum(0) / xp.maximum(usable.sum(0, dtype=X.dtype), 1)
-    limit = 2 * xp.where(usable, abs(sample), xp.inf).min(0)
-    centre = xp.minimum(xp.maximum(mean, -limit), limit)
-    if xp.is_jax(X) or X.size <= _COPIED_ENTRIES:
-        return centre
-    # NumPy takes longer to centre a block than to multiply by it, so it does so only at need.
-    return centre * is_far_from_zero(centre, xp.where(usable, sample, mean)).any()
+        sample, counts = _few_rows(X, in_use)
+    # NumPy takes longer to centre rows than to multiply by them, so it does so only at need.
+    if not xp.is_jax(X) and (X.dtype == np.float64 or X.size > _COPIED_ENTRIES):
+        rows = sample if counts is None else sample[counts]
+        if (rows.sum(0) ** 2 <= 0.93 * len(rows) * (rows**2).sum(0)).all():
+            return xp.zeros(X.shape[1], X)
+    usable = xp.isfinite(sample) if counts is None else xp.isfinite(sample) & counts[:, None]
+    low, high = (
+        sample.min(0, initial=xp.inf, where=usable),
+        sample.max(0, initial=-xp.inf, where=usable),
+    )
+    nearest = xp.where(low <= high, xp.minimum(xp.maximum(low, 0), high), 0)
+    return nearest + xp.copysign(xp.minimum(abs(high - low) / 2, abs(nearest)), nearest)
 
 
-def is_far_from_zero(centre: Float[Array, " p"], sample: Float[Array, "m p"]) -> Bool[Array, " p"]:
-    return abs(centre) > sample.max(0) - sample.min(0)
-
-
-def _few_rows(X: Array, in_use: Array | None) -> tuple[Float[Array, "m p"], Bool[Array, "m p"]]:
-    """A row from each of a few strata, one in use if it has any; and which values can be used."""
+def _few_rows(X: Array, in_use: Array | None) -> tuple[Float[Array, "m p"], Array | None]:
+    """A row from each of a few strata, one in use if it has any; and whether it has."""
     stride = max(len(X) // CENTRE_ROWS, 1)
     if in_use is None:
-        sample = X[::stride]
-        return sample, xp.isfinite(sample)
+        return X[::stride], None
     strata = xp.pad(in_use, (0, -len(X) % stride)).reshape(-1, stride)
-    sample = X[stride * np.arange(len(strata)) + strata.argmax(1)]
-    return sample, xp.isfinite(sample) & strata.any(1, keepdims=True)
+    return X[stride * np.arange(len(strata)) + strata.argmax(1)], strata.any(1)
 
 
 def _spread_rows(X: Array, size: int) -> Array:

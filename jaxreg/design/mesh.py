@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jaxreg.backend.xp import is_jax
+from jaxreg.backend.xp import holds_jax, is_jax
 
 T = TypeVar("T")
 Axes = tuple[str, ...]
@@ -53,8 +53,7 @@ def partitioned(function: Callable[..., T], *arguments: Any, per_row: Any = Fals
     Explicit axes that split an argument are Auto meanwhile, so a sum over rows needs no annotation.
     Every device gets the results, but for those that `per_row`, a prefix of their tree, marks.
     """
-    mesh = mesh_of(arguments)
-    if not mesh.explicit_axes:
+    if not holds_jax(arguments) or not (mesh := mesh_of(arguments)).explicit_axes:
         return function(*arguments)
     rows = explicit_axes(arguments, slice(1))
     layout = jax.tree.map(lambda split: PartitionSpec(*[rows or None] * split), per_row)

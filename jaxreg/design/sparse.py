@@ -12,7 +12,7 @@ from jaxreg.backend import xp
 from jaxreg.backend.control import when
 from jaxreg.design.block import Block, Bordered, Rows, add
 from jaxreg.design.compressed import Compressed, Entries, Pieces
-from jaxreg.design.dense import CENTRE_ROWS, Dense, harmless, is_far_from_zero, safe_centre
+from jaxreg.design.dense import CENTRE_ROWS, Dense, harmless, safe_centre
 from jaxreg.design.sums import GRADIENT_RUN, sum_over_rows
 
 T = TypeVar("T")
@@ -152,7 +152,7 @@ def _stored_centre(X: Compressed, in_use: Bool[Array, " n"] | None) -> Float[Arr
     """The centre of columns such as years, which are far from zero in every row in use, else 0."""
     sample = _sample(X, in_use)
     centre = safe_centre(sample, None)
-    is_far = is_far_from_zero(centre, sample)
+    is_far = abs(centre) > sample.max(0) - sample.min(0)
 
     def is_always_stored() -> Array:
         stored = X.for_products()

@@ -5,6 +5,8 @@ as sorted labels and dummy columns do, those errors share a sign and grow with t
 In float64 that never matters. In float32 the rows are summed in short runs.
 """
 
+from functools import reduce
+
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -18,10 +20,18 @@ GRADIENT_RUN, HESSIAN_RUN = 32, 2048
 _PLAIN_TERMS = 64
 # From this many entries, NumPy's symmetric product saves more than it costs to arrange.
 _SYMMETRIC_ENTRIES = 2**14
+# With fewer columns, OpenBLAS is twice as fast on products so small that it does not pack them.
+_MAX_NARROW, _SMALL_PRODUCT = 40, 10**6
 
 
 def gram(Z: Float[Array, "m d"], weights: Float[Array, " m"]) -> Float[Array, "d d"]:
     """Z' diag(weights) Z."""
+    if not xp.is_jax(weights) and not xp.is_jax(Z) and Z.shape[1] <= _MAX_NARROW:
+        length = min(_SMALL_PRODUCT // (Z.shape[1] + 1) ** 2, HESSIAN_RUN)
+        if len(Z) > length:
+            runs = (slice(first, first + length) for first in range(0, len(Z), length))
+            return reduce(xp.add, (Z[run].T @ (Z[run] * weights[run, None]) for run in runs))
+        return xp.matmul(Z.T, Z * weights[:, None])
     count = len(Z) // HESSIAN_RUN
     if Z.dtype == np.float64 or count < 2:
         return _one_product(Z, weights)
@@ -29,9 +39,9 @@ def gram(Z: Float[Array, "m d"], weights: Float[Array, " m"]) -> Float[Array, "d
         # One batched product, as a loop would launch a small kernel for each run.
         return sum_over_rows(Z.T, Z * weights[:, None], HESSIAN_RUN)
     whole = count * HESSIAN_RUN
-    runs = Z[:whole].reshape(count, HESSIAN_RUN, -1), weights[:whole].reshape(count, -1)
+    stacked = Z[:whole].reshape(count, HESSIAN_RUN, -1), weights[:whole].reshape(count, -1)
     rest = gram(Z[whole:], weights[whole:])
-    return scan(lambda total, run: (total + gram(*run), None), rest, runs)[0]
+    return scan(lambda total, run: (total + gram(*run), None), rest, stacked)[0]
 
 
 def _one_product(Z: Float[Array, "m d"], weights: Float[Array, " m"]) -> Float[Array, "d d"]:

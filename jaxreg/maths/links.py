@@ -132,8 +132,7 @@ def nan_unless(valid: Array, like: Array) -> Array:
 
 @xp.custom_jvp
 def plain_sigmoid(z: Array) -> Array:
-    small = exp_of_minus_abs(z)
-    return xp.where(z > 0, 1, small) * (1 / (1 + small))
+    return xp.exp(xp.minimum(z, 0)) / (1 + exp_of_minus_abs(z))
 
 
 @xp.custom_jvp

@@ -18,6 +18,7 @@ from jaxreg.models.result import Fit, labelled
 from jaxreg.models.schemes import ModelLike, SchemeName
 from jaxreg.models.sparse import Matrix
 from jaxreg.models.values import check_values
+from jaxreg.precision import stays_numpy
 from jaxreg.solvers.fallback import has_fast_method, solve_safeguarded, unless_it_fails
 from jaxreg.solvers.implicit import solve_differentiably
 
@@ -144,7 +145,7 @@ def _fit(model: ModelLike, X: Any, y: Any, options: Options, **structure: Any) -
     fit = fit_call(call, _fit_fast_and_label)
     if names or fit.has_offset is None:
         fit = labelled(fit, names, call.inputs.offset)
-    return call.spec.returned(fit)
+    return fit if stays_numpy(call.spec.dtype) else call.spec.returned(fit)
 
 
 def _fit_fast_and_label(inputs: Inputs, spec: Spec) -> Fit:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxreg.backend import xp
-from jaxreg.backend.control import NO, count, vmap
+from jaxreg.backend.control import NO, count, stack, vmap
 from jaxreg.backend.programs import run_at_once, run_compiled
 from jaxreg.design.mesh import partitioned
 from jaxreg.errors import Status
@@ -23,7 +23,9 @@ from jaxreg.models.result import Fit
 from jaxreg.models.schemes import ModelKey, Scheme, Targets, scheme_for
 from jaxreg.precision import as_result, run_in
 from jaxreg.solvers.fallback import solve_fast
+from jaxreg.solvers.fast import fast
 from jaxreg.solvers.problem import Problem, Solution, Solver
+from jaxreg.solvers.shared import solve_together
 
 if TYPE_CHECKING:
     import optax
@@ -81,7 +83,20 @@ def fit_by(
 
 def fit_fast(inputs: Inputs, spec: Spec) -> Fit:
     """The fit by the fast method alone, which means nothing unless its status is OK."""
-    return partitioned(partial(_fit, solve_fast, spec), inputs)[0]
+    if not spec.at_once:
+        return partitioned(partial(_fit, solve_fast, spec), inputs)[0]
+    problem = as_problem(inputs, spec).without_idle_rows()
+    solution = _each_fast(problem, spec) if spec.has_separate_fits else fast(problem)
+    return as_fit(solution, problem, spec)[0]
+
+
+def _each_fast(problem: Problem, spec: Spec) -> Solution:
+    numbers, size = spec.scheme.fit_numbers, problem.plan.fits_per_pass
+    if size == 1 or spec.scheme.has_own_rows:
+        return for_each_fit(solve_fast, problem, spec)
+    groups = np.array_split(numbers, -(-len(numbers) // size))
+    problems = ([own_problem(problem, spec.scheme, k) for k in group] for group in groups)
+    return stack([solution for each in problems for solution in solve_together(each)])
 
 
 def nan_unless_ok(fit: Fit, keep_failed: Bool[Array, ""] = NO) -> Fit:
@@ -108,10 +123,10 @@ def as_fit(solution: Solution, problem: Problem, spec: Spec) -> tuple[Fit, Array
     first = int(spec.intercept)
     fit = Fit(
         params=Params(theta[first:], theta[0] if first else xp.zeros(spec.outputs, theta)),
-        status=status,
+        status=status[()],
         aliased=aliased[first:],
-        steps=steps,
-        loss=loss,
+        steps=steps[()],
+        loss=loss[()],
         penalised=problem.is_penalised.any(),
         model=spec.model,
         has_intercept=spec.intercept,
@@ -147,7 +162,7 @@ def as_problem(inputs: Inputs, spec: Spec) -> Problem:
         l1=None if l1 is None else xp.full(p, l1, y),
         l2=xp.zeros(p, y) if l2 is None else xp.full(p, l2, y),
         init=init,
-        tol=xp.full((), DEFAULT_TOL[spec.dtype] if inputs.tol is None else as_float(inputs.tol), y),
+        tol=xp.constant(DEFAULT_TOL[spec.dtype] if inputs.tol is None else inputs.tol, y),
         max_steps=None if inputs.max_steps is None else inputs.max_steps.astype(np.int32),
         family=family,
         intercept=spec.intercept,

@@ -1,6 +1,6 @@
 """The result of a fit."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import jax
@@ -100,4 +100,4 @@ def labelled(fit: F, names: list[Any], offset: Any) -> F:
     if isinstance(fit.status, jax.Array):
         with jax.ensure_compile_time_eval():  # So that a mistake within a trace can still raise.
             labels = jax.device_put(labels)
-    return replace(fit, has_offset=labels[0], column_hashes=labels[1])
+    return type(fit)(**vars(fit) | {"has_offset": labels[0], "column_hashes": labels[1]})

@@ -299,7 +299,7 @@ def _is_plain(x: Any, ndim: int) -> bool:
     if not (type(x) is np.ndarray and x.ndim == ndim and x.size and x.dtype.kind in "biuf"):
         return False
     with np.errstate(all="ignore"):
-        return bool(np.isfinite(x.sum()))
+        return x.dtype.kind != "f" or bool(np.isfinite(np.dot(x.ravel("K"), x.ravel("K"))))
 
 
 def _read_weights(sample_weight: Any, n: int) -> np.ndarray | None:

@@ -6,13 +6,12 @@ against the largest standardised coefficient, so that no choice of units can foo
 
 from typing import NamedTuple
 
-import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxreg.backend import xp
 from jaxreg.backend.control import when
 from jaxreg.design.block import Block
-from jaxreg.precision import epsilon
+from jaxreg.precision import epsilon, tiny
 from jaxreg.solvers.objective import Objective, Point
 from jaxreg.solvers.preconditioner import Curvature
 
@@ -57,37 +56,40 @@ def estimate_error(
     Columns are standardised with the rows weighted by curvature, so that a far, well-predicted
     row cannot loosen the test. But a dummy whose rows are all well predicted then counts for
     little, so the test must also pass by the `plain` standard deviations, where those differ.
-    On NumPy arrays, the point, the step and the curvature's deviations may have batch axes.
+    On NumPy arrays, the point, the step and the curvature's deviations may share batch axes.
     """
-    theta, features = point.theta, slice(int(intercept and step.shape[-2] > 1), None)
+    theta, first = point.theta, int(intercept and step.shape[-2] > 1)
     spread = spreads(curvature, intercept)
-    both = (spread[None] if plain is None else xp.stack([spread, plain]))[:, features]
+    both = (spread[None] if plain is None else xp.stack([spread, plain]))[:, first:]
+    extents = _extents(theta)
+    per_column = xp.stack([curvature.deviations, extents, _extents(step)])
+    deviation, size, move = (both[None] * per_column[..., None, first:]).max(-1)
 
-    def sizes(per_column: Array) -> Array:
-        return (both * per_column[..., None, features]).max(-1)
-
-    deviation = sizes(curvature.deviations)
     # Below 1 only where a ridge, and not the data, holds every coefficient.
     data_share = xp.minimum(deviation[..., 0] ** 2 * curvature.total, 1)
     # Coefficients that are exactly zero cannot be matched relatively. So a tenth of a standard
     # error, as the ridge shrinks it, is the least that counts as the largest.
     least = xp.minimum(0.1 * point.residual_norm / curvature.total, 0.1)
-    floor = least * data_share + np.finfo(step.dtype).tiny
-    largest = xp.maximum(sizes(abs(theta).max(-1)), floor[..., None])
-    distance = (sizes(abs(step).max(-1)) / largest).max(-1)
+    largest = xp.maximum(size, (least * data_share + tiny(step))[..., None])
+    distance = (move / largest).max(-1)
     if intercept:
-        level, shift = (abs(xp.matmul(curvature.mean, x)).max(-1) for x in (theta, step))
+        level, shift = (_extents(xp.matmul(curvature.mean, x)) for x in (theta, step))
         level = xp.maximum(xp.maximum(largest[..., 0], least), level)
         distance = xp.maximum(distance, shift / level)
     amplification = (deviation / largest).max(-1) * xp.sqrt(data_share)
     return Error(distance, amplification * gradient_rounding(curvature, point))
 
 
+def _extents(values: Float[Array, "... k"]) -> Float[Array, "..."]:
+    """The largest magnitude over the logits."""
+    return abs(values[..., 0]) if values.shape[-1] == 1 else abs(values).max(-1)
+
+
 def gradient_rounding(curvature: Curvature, point: Point) -> Float[Array, ""]:
     """The rounding in the gradient's sums and in the logits, in whitened coordinates."""
     magnitude = xp.sqrt(curvature.mean_square)
     in_sums = 4 * point.residual_norm * xp.norm(magnitude * curvature.deviations, axis=-1)
-    in_logits = xp.sqrt(curvature.total) * (magnitude[:, None] * abs(point.theta)).max((-2, -1))
+    in_logits = xp.sqrt(curvature.total) * (magnitude * _extents(point.theta)).max(-1)
     return (in_sums + in_logits) * epsilon(magnitude)
 
 

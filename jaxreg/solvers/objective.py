@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jaxtyping import Array, Float
@@ -72,15 +71,25 @@ class Objective:
         return xp.where(block.weights[:, None] > 0, changes, 0).max()
 
     def evaluate(self, theta: Float[Array, "d k"]) -> Point:
-        return self.point(theta, self.rows.reduce(partial(self.sums, theta)))
+        return self.point(theta, self.rows.reduce(Evaluation(self, theta, False))[0])
+
+    def evaluate_with_spreads(self, theta: Float[Array, "d k"]) -> tuple[Point, Array | None]:
+        """`evaluate` and `plain_spreads`, from one pass."""
+        needs_moments = not self.family.has_constant_curvature
+        sums, moments = self.rows.reduce(Evaluation(self, theta, needs_moments))
+        return self.point(theta, sums), self._spreads(moments) if needs_moments else None
 
     def sums(self, theta: Float[Array, "d k"], block: Block) -> tuple[Array, Array, Array]:
         """A block's loss, gradient and squared residuals."""
         z = block.transposed_logits(self.family.expand(theta))
-        losses, slopes = self.family.loss_and_gradient(z, block.y)
+        loss, residuals, squares = self.at(z, block.y, block)
+        return loss, block.transposed_times(residuals.T), squares
+
+    def at(self, z: Float[Array, "K m"], y: Array, block: Block) -> tuple[Array, Array, Array]:
+        """At these logits: the loss, the weighted residuals and the sum of their squares."""
+        losses, slopes = self.family.loss_and_gradient(z, y)
         residuals = (block.weights[None] * slopes).ravel()
-        gradient = block.transposed_times(residuals.reshape(slopes.shape).T)
-        return block.total(losses), gradient, dot(residuals, residuals)
+        return block.total(losses), residuals.reshape(slopes.shape), dot(residuals, residuals)
 
     def point(self, theta: Float[Array, "d k"], sums: tuple[Array, Array, Array]) -> Point:
         """The objective, from the `sums` over all blocks."""
@@ -112,8 +121,10 @@ class Objective:
         """Each column's standard deviation, unless weighting by curvature would not change it."""
         if self.family.has_constant_curvature:
             return None
-        moments, total = self.rows.reduce(lambda b: (b.moments(b.weights), b.weights.sum()))
-        mean, square = xp.astype(moments / total, self.ridge.dtype)
+        return self._spreads(self.rows.reduce(plain_moments))
+
+    def _spreads(self, moments: tuple[Array, Array]) -> Float[Array, " d"]:
+        mean, square = xp.astype(moments[0] / moments[1], self.ridge.dtype)
         return xp.sqrt(xp.maximum(square - mean**2, 1e-6 * square))
 
     def _information_root(self, firth: Firth, theta: Array) -> Float[Array, "d d"]:
@@ -156,6 +167,23 @@ class Objective:
 
         change = self.rows.reduce(of_information)
         return -firth.strength * self.rows.reduce(of_gradient)
+
+
+@dataclass
+class Evaluation:
+    """The visit that `evaluate` pays each block. Rows that several fits share can recognise it."""
+
+    objective: Objective
+    theta: Float[Array, "d k"]
+    with_moments: bool
+
+    def __call__(self, block: Block) -> tuple[Any, Any]:
+        sums = self.objective.sums(self.theta, block)
+        return sums, plain_moments(block) if self.with_moments else None
+
+
+def plain_moments(block: Block) -> tuple[Float[Array, "2 d"], Float[Array, ""]]:
+    return block.moments(block.weights), block.weights.sum()
 
 
 def dot(a: Array, b: Array) -> Float[Array, ""]:

@@ -38,6 +38,8 @@ class Plan(NamedTuple):
     is_joint_if_safeguarded: bool
     # How many of a lasso's parameters to form a Hessian for. With 1, it forms none.
     working_set: int
+    # How many of a scheme's separate fits may share each pass over a NumPy X.
+    fits_per_pass: int
     # Separated data use up every step, so L-BFGS with an exact Hessian gives up after this many.
     max_exact_steps: int = 60
 
@@ -49,8 +51,10 @@ def choose(problem: "Problem") -> Plan:
     # Nor may float32 resolve the logits of a user's loss.
     is_large &= not problem.family.is_opaque
     sample = -(-max(n // 16, 25 * d, 2000) // HESSIAN_RUN) * HESSIAN_RUN
+    method = _method(problem, is_matrix_free)
+    can_share = method == "lbfgs" and isinstance(problem.X, np.ndarray) and d > 16 and is_large
     return Plan(
-        method=_method(problem, is_matrix_free),
+        method=method,
         is_matrix_free=is_matrix_free,
         is_rough=is_large and problem.y.dtype == np.float64,
         is_refined=n * d <= 2_500,
@@ -60,6 +64,8 @@ def choose(problem: "Problem") -> Plan:
         is_joint=d * k <= 128 and k <= 16,
         is_joint_if_safeguarded=d * k <= MAX_HESSIAN_SIZE and n * k**2 * (d**2 + 4 * k) <= 1e11,
         working_set=_working_set(n, d, k),
+        # Each holds a float32 sample and its own responses, which together take less room than X.
+        fits_per_pass=min(max(2 * n // sample, 4), d // 2, 16) if can_share else 1,
     )
 
 

@@ -7,28 +7,32 @@ import numpy as np
 
 from jaxreg.backend import xp
 from jaxreg.backend.control import count
-from jaxreg.design.block import Block
+from jaxreg.design.block import Block, Rows
 from jaxreg.design.dense import Dense
 from jaxreg.solvers.hessian import HessianApproximation
 from jaxreg.solvers.iterate import Method, Subsample, iterate
-from jaxreg.solvers.newton import bare_newton
-from jaxreg.solvers.objective import Objective
+from jaxreg.solvers.newton import Terms, bare_newton
+from jaxreg.solvers.objective import Objective, dot
+from jaxreg.solvers.preconditioner import Preconditioner
 from jaxreg.solvers.problem import Outcome, Problem, Theta
-from jaxreg.solvers.steps import before_start, lbfgs
+from jaxreg.solvers.steps import at_start, before_start, lbfgs
+from jaxreg.solvers.whitening import is_well_conditioned
 
 # Separated data use up every step, so the safeguarded method should not be kept waiting.
 _INEXACT_STEPS = 400
+# After a step that moves no logit by more, a sample's fit is as near as its own noise allows.
+_WARM_MOVE = 0.5
 
 
 def solve_by_lbfgs(problem: Problem, rows: Dense, start: Theta) -> Outcome:
     n, (d, k), plan = problem.num_rows, problem.shape, problem.plan
-    if plan.warm_start_rows and problem.init is None:
-        start = _warm_start(problem, _sample(problem, rows, plan.warm_start_rows), start)
-
     # These rows only steer, so fast float32 is enough.
     subsample = Subsample(replace(rows, single=True), 1.0) if plan.is_rough else None
     if size := plan.hessian_rows:
         subsample = Subsample(_sample(problem, rows, size), size / n)
+    if plan.warm_start_rows and subsample is not None and problem.init is None:
+        few = _sample(problem, rows, plan.warm_start_rows)
+        start = _warm_start(problem, few, subsample.rows, start)
 
     is_exact = k == 1 or plan.is_joint
     # About how many steps cost as much as a Hessian that is taken from all the rows.
@@ -36,10 +40,11 @@ def solve_by_lbfgs(problem: Problem, rows: Dense, start: Theta) -> Outcome:
     advance = partial(lbfgs, least=least, together=is_exact and size > 0)
     hessian = HessianApproximation("once", plan.is_joint)
     objective = Objective(rows.cached(), problem.ridge, problem.family)
-    # The spreads take a pass, as a subsample would miss the outlier that makes one of them wide.
-    method = Method(advance, hessian, problem.intercept, is_exact, objective.plain_spreads())
+    # A subsample would miss the outlier that makes one of the spreads wide.
+    point, spreads = objective.evaluate_with_spreads(start)
+    method = Method(advance, hessian, problem.intercept, is_exact, spreads)
     limit = problem.limit((plan.max_exact_steps if is_exact else _INEXACT_STEPS) + 4 * least)
-    return iterate(method, objective, before_start(start), problem.tol, limit, subsample)
+    return iterate(method, objective, at_start(point), problem.tol, limit, subsample)
 
 
 def solve_matrix_free(problem: Problem, rows: Dense, start: Theta) -> Outcome:
@@ -57,13 +62,15 @@ def _sample(problem: Problem, rows: Dense, size: int) -> Block:
     return scaled.sample(size)
 
 
-def _warm_start(problem: Problem, sample: Block, null: Theta) -> Theta:
-    """The sample's own optimum, if it improves on the null model by more than chance would."""
-    start, limit = null.astype(np.float32), count(10)
-    objective = Objective(sample.written_out(), problem.ridge.astype(np.float32), problem.family)
-    outcome = bare_newton(objective, start, xp.full((), 0.9, start), limit, problem.intercept, True)
-    gain = objective.evaluate(start).loss - outcome.loss
-    is_useful = (
-        outcome.curvature.trusted & (outcome.steps < limit) & (gain * len(sample.y) > 2 * null.size)
-    )
-    return xp.where(is_useful, outcome.theta.astype(null.dtype), null)
+def _warm_start(problem: Problem, few: Block, more: Rows, null: Theta) -> Theta:
+    """The optimum of a few rows and a step on more, if those find it better than the null model."""
+    start, limit, ridge = null.astype(np.float32), count(10), problem.ridge.astype(np.float32)
+    terms = Terms.of(Objective(few.written_out(), ridge, problem.family))
+    end = bare_newton(terms, start, _WARM_MOVE**3, limit, from_null=True)
+    before, after = map(Objective(more, ridge, problem.family).evaluate, (start, end.theta))
+    is_sound = is_well_conditioned((end.root**2).sum(1) * (end.gram.diagonal() + ridge))
+    step = Preconditioner(end.root).newton_step(after.gradient)
+    # Along a rare column, the few rows' Hessian is a poor guide to the step.
+    is_short = dot(step, -after.gradient) * len(few.y) < 3 * null.size
+    theta = (end.theta + xp.where(is_short, step, 0)).astype(null.dtype)
+    return xp.where(is_sound & (end.steps < limit) & (after.loss < before.loss), theta, null)

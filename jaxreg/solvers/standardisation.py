@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxreg.backend import xp
-from jaxreg.backend.control import count
+from jaxreg.backend.control import count, select
 from jaxreg.design.batching import rows_in_use
 from jaxreg.design.compressed import stored
 from jaxreg.design.dense import Dense
@@ -18,6 +18,8 @@ from jaxreg.solvers.plan import MAX_HESSIAN_SIZE
 from jaxreg.solvers.preconditioner import Preconditioner
 from jaxreg.solvers.problem import Outcome, Problem, Solution, Theta
 from jaxreg.solvers.whitening import find_aliased, rank_cutoff
+
+_OK, _NOT_CONVERGED = count(Status.OK), count(Status.NOT_CONVERGED)
 
 
 class Standardisation(NamedTuple):
@@ -47,10 +49,10 @@ class Standardisation(NamedTuple):
         return self._move_origin(step, 1) * inverse[:, None]
 
     def to_user(self, theta: Theta) -> Theta:
-        return self._add_to_intercept(self.step_to_user(theta) * self.unit, self.level)
+        return _add_to_intercept(self.step_to_user(theta) * self.unit, self.level)
 
     def from_user(self, theta: Theta) -> Theta:
-        return self.step_from_user(self._add_to_intercept(theta, -self.level) / self.unit)
+        return self.step_from_user(_add_to_intercept(theta, -self.level) / self.unit)
 
     def start(self, init: Theta | None, otherwise: Theta) -> Theta:
         """The user's start, unless there is none or it comes from a fit that failed."""
@@ -61,12 +63,12 @@ class Standardisation(NamedTuple):
     def _move_origin(self, step: Array, sign: int) -> Array:
         if self.centre is None:
             return step
-        return self._add_to_intercept(step, sign * xp.matmul(self.centre, step[1:]))
+        return _add_to_intercept(step, sign * xp.matmul(self.centre, step[1:]))
 
-    def _add_to_intercept(self, theta: Array, amount: Array) -> Array:
-        if self.centre is None:
-            return theta
-        return xp.concatenate([theta[:1] + amount[None], theta[1:]])
+
+def _add_to_intercept(theta: Array, amount: Array) -> Array:
+    """Without an intercept, the amount is 0."""
+    return xp.concatenate([theta[:1] + amount[None], theta[1:]])
 
 
 def standardise_rows(problem: Problem, matrix_free: bool = False) -> tuple[Standardisation, Dense]:
@@ -92,6 +94,8 @@ def standardise_rows(problem: Problem, matrix_free: bool = False) -> tuple[Stand
     in_use = rows_in_use(stored(X), problem.weights)
     matrix_free |= d > MAX_HESSIAN_SIZE
     centre = centre_for(X, in_use, matrix_free) if problem.intercept else None
+    if isinstance(centre, np.ndarray) and not np.count_nonzero(centre):
+        centre = None
     rows = reader(X, matrix_free)(
         X, y, shares(problem), offset, in_use, centre, None, problem.intercept
     )
@@ -103,7 +107,7 @@ def as_solution(
     scaling: Standardisation,
     outcome: Outcome,
     aliased: Array | None = None,
-    failure: Array | int = Status.NOT_CONVERGED.value,
+    failure: Array = _NOT_CONVERGED,
 ) -> Solution:
     """The solution for an outcome whose theta is already in the user's units."""
     theta, separating = outcome.theta, outcome.separating
@@ -115,7 +119,7 @@ def as_solution(
     return Solution(
         theta=theta,
         loss=outcome.loss * scaling.unit**2,
-        status=xp.astype(xp.where(is_ok, count(Status.OK), failure), np.int32),
+        status=xp.astype(select(is_ok, _OK, failure), np.int32),
         steps=outcome.steps,
         aliased=xp.zeros(len(theta), theta, bool) if aliased is None else aliased,
         separating=separating,

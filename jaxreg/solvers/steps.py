@@ -38,6 +38,11 @@ def before_start(theta: Array) -> Progress:
     return Progress(Point(theta, zero + xp.inf, xp.zeros_like(theta), zero), count(-1), NO)
 
 
+def at_start(point: Point) -> Progress:
+    """The same for L-BFGS, given the objective at the start."""
+    return Progress(point, count(-1), NO)
+
+
 def line_search(objective: Objective, progress: Progress, direction: Array) -> Progress:
     """Take the whole step if it lowers the loss, and otherwise a shorter one that does."""
     start = progress.point
@@ -164,6 +169,9 @@ def lbfgs(
         secants = run.secants.with_step(taken, gradient - run.gradient)
         return _Run(after, gradient, position, secants, finished | is_close(after.point))
 
-    theta, _, gradient, _ = progress.point
-    start = _Run(progress, root.whiten(gradient), xp.zeros_like(theta), _Secants.none(theta), NO)
+    theta, loss, gradient, _ = progress.point
+    # At the start, the curvature is measured before any step is taken.
+    is_ready = (progress.steps < 0) & (loss != xp.inf)
+    first = progress._replace(steps=progress.steps + is_ready.astype(progress.steps.dtype))
+    start = _Run(first, root.whiten(gradient), xp.zeros_like(theta), _Secants.none(theta), is_ready)
     return while_loop(lambda run: ~run.finished, step, start).progress

@@ -12,7 +12,7 @@ from jaxreg.backend.linalg import cholesky_inverse
 from jaxreg.backend.xp import matmul
 from jaxreg.design.block import Block, Rows
 from jaxreg.design.sums import gram
-from jaxreg.precision import epsilon
+from jaxreg.precision import epsilon, tiny
 from jaxreg.solvers.preconditioner import Curvature, Preconditioner
 
 RowWeights = Callable[[Block], Float[Array, " m"]]
@@ -153,7 +153,7 @@ def _least_resolved(squares: Array) -> Array:
 
 def _smallest(squares: Array) -> float:
     """Below this, a sum of squares may have lost terms to underflow."""
-    return float(np.finfo(squares.dtype).tiny) / epsilon(squares) ** 2
+    return tiny(squares) / epsilon(squares) ** 2
 
 
 def _moments(rows: Rows, weigh: RowWeights) -> tuple[Float[Array, "2 d"], Float[Array, ""]]:

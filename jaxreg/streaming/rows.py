@@ -1,20 +1,22 @@
 """A source of batches behind the design-matrix seam, where the solvers take it for a dense X."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from jaxreg.backend.turns import Ask
 from jaxreg.design.block import Block, Rows, add
 from jaxreg.design.dense import Dense
 from jaxreg.models.schemes import Scheme, Targets
 from jaxreg.solvers import plan
 from jaxreg.solvers.plan import Plan
 from jaxreg.solvers.problem import Problem
+from jaxreg.solvers.shared import fields_of
 from jaxreg.solvers.standardisation import power_of_two
-from jaxreg.streaming.lockstep import Ask, Request, answer
+from jaxreg.streaming.lockstep import Request, answer
 from jaxreg.streaming.source import Batch
 
 T = TypeVar("T")
@@ -53,7 +55,7 @@ class StreamedProblem(Problem):
 
     @staticmethod
     def of(problem: Problem, stream: Stream) -> "StreamedProblem":
-        return StreamedProblem(**_fields_of(problem, Problem), stream=stream)
+        return StreamedProblem(**fields_of(problem, Problem), stream=stream)
 
     @property
     def num_rows(self) -> int:
@@ -66,7 +68,7 @@ class StreamedProblem(Problem):
     def all_rows(self, held: Dense) -> "Streamed":
         if (left_out := self.stream.left_out).any():
             held = replace(held, factor=cast(Any, (~left_out).astype(self.y.dtype)))
-        return Streamed(**_fields_of(held, Dense), problem=self, ask=self.stream.ask)
+        return Streamed(**fields_of(held, Dense), problem=self, ask=self.stream.ask)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +79,7 @@ class Streamed(Dense):
     ask: Ask
 
     def reduce(self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
-        given, held = self.problem, replace(Dense(**_fields_of(self, Dense)), in_use=None)
+        given, held = self.problem, replace(Dense(**fields_of(self, Dense)), in_use=None)
         # The shifts are read off the row nearest zero, from which they took no digits.
         at = np.where(self.each_weight > 0, abs(given.y), np.inf).argmin()
         share, unit = self.weights.sum() / given.total_weight, power_of_two(abs(given.y).max())
@@ -104,7 +106,3 @@ class Streamed(Dense):
         sample = self.problem.stream.sample
         assert size == len(sample.X)
         return replace(self, ask=lambda request: answer([sample], [request])[0])
-
-
-def _fields_of(instance: Any, kind: Any) -> dict[str, Any]:
-    return {each.name: getattr(instance, each.name) for each in fields(kind)}

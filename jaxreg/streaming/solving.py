@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxreg.backend import xp
 from jaxreg.backend.programs import run_at_once
+from jaxreg.backend.turns import Ask
 from jaxreg.design.dense import safe_centre
 from jaxreg.errors import Status
 from jaxreg.maths.losses import Params
@@ -22,7 +23,7 @@ from jaxreg.models.values import check_values
 from jaxreg.solvers.fallback import has_fast_method, solve_fast, solve_safeguarded
 from jaxreg.solvers.plan import MAX_HESSIAN_SIZE
 from jaxreg.solvers.problem import Solution, Solver
-from jaxreg.streaming.lockstep import Ask, in_lockstep
+from jaxreg.streaming.lockstep import in_lockstep
 from jaxreg.streaming.rows import Stream, StreamedProblem
 from jaxreg.streaming.source import Batch, Source
 from jaxreg.streaming.summary import Summary

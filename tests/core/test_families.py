@@ -81,10 +81,11 @@ def test_firths_term(run):
     basis = np.triu(rng.uniform(0.5, 1, (P + 1, P + 1)))
     inputs, spec, _ = read_call("logistic", X, y, {"weights": weights}, firth=True)
     problem = as_problem(inputs, spec)
-    scaling, _ = standardise_rows(problem)
+    centre = standardise_rows(problem)[0].centre
+    centre = 0 if centre is None else centre
 
     def formula(theta):
-        Z, w = np.column_stack([np.ones(N), X - scaling.centre]), weights / weights.sum()
+        Z, w = np.column_stack([np.ones(N), X - centre]), weights / weights.sum()
         z = Z @ theta[:, 0]
         p = 1 / (1 + jnp.exp(-z))
         information = Z.T @ (Z * (w * p * (1 - p))[:, None]) + np.diag(ridge)

@@ -17,7 +17,7 @@ import jaxreg
 from jaxreg import Status
 from jaxreg.models.call import read_call
 from jaxreg.models.program import as_problem
-from jaxreg.solvers import plan
+from jaxreg.solvers import plan, shared
 
 TOL = {np.float64: 1e-6, np.float32: 1e-3}
 
@@ -81,6 +81,9 @@ ROUTES = {
         {},
         {"method": "lbfgs", "hessian_rows": True, "warm_start_rows": True},
         ("quasi_newton.Subsample", "quasi_newton.bare_newton"),
+    ),
+    "shared passes": Route(
+        "one_vs_rest", (8000, 70), {}, {"method": "lbfgs", "fits_per_pass": 7}, (LBFGS,)
     ),
     "joint Hessian": Route(
         "softmax", (1000, 50), {}, {"method": "lbfgs", "is_joint": True}, ("hessian.joint_hessian",)
@@ -206,7 +209,7 @@ def test_the_plan_for_a_large_problem(model, shape, options, expected):
         for dtype in TOL
         if dtype is np.float64 or "rough" not in name
     ],
-    quick=[(name, np.float64) for name in ROUTES if "square" not in name],
+    quick=[(name, np.float64) for name in ROUTES if "square" not in name and "shared" not in name],
 )
 def test_the_fast_method_alone_is_right(way, name, dtype):
     route = ROUTES[name]
@@ -215,6 +218,21 @@ def test_the_fast_method_alone_is_right(way, name, dtype):
         fit = fit_without_fallback(route.model, way(X), y, **route.options)
     assert fit.status == Status.OK
     assert error_of(fit, route.model, X, y, **route.options) <= TOL[dtype]
+
+
+@pytest.mark.parametrize("dtype", TOL)
+def test_separate_fits_that_share_their_passes_are_those_made_alone(dtype):
+    rng = np.random.default_rng(0)
+    X = (rng.normal(size=(20_000, 40)) + 50 * (np.arange(40) == 3)).astype(dtype)
+    y = (X[:, :6] - X[:, :6].mean(0) + rng.gumbel(size=(len(X), 6))).argmax(1)
+    weights, offset = rng.integers(0, 3, len(X)), rng.normal(size=(len(X), 6)).astype(dtype)
+    with mock.patch.object(shared, "_evaluate_all", wraps=shared._evaluate_all) as passes:
+        fit = fit_without_fallback("one_vs_rest", X, y, weights=weights, offset=offset)
+    assert fit.status == Status.OK
+    assert 0 < passes.call_count <= fit.steps + 5
+    for k in range(6):
+        alone = jaxreg.fit_logistic(X, y == k, weights=weights, offset=offset[:, k])
+        np.testing.assert_allclose(fit.coef[:, k], alone.coef, atol=2 * TOL[dtype])
 
 
 @both_ways_with("model", MODELS[:3], quick=["logistic"])

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxreg.backend import xp
-from jaxreg.maths.families.family import Logits, OneLogit, PerRow
-from jaxreg.maths.links import exp_of_minus_abs, plain_sigmoid
+from jaxreg.maths.families.family import Logits, OneLogit, PerRow, Transposed
+from jaxreg.maths.links import plain_sigmoid
 
 
 @dataclass(frozen=True)
@@ -31,11 +30,16 @@ class Bernoulli(OneLogit):
 
     def best_constant(self, y: PerRow, weights: PerRow) -> Float[Array, " K"]:
         """The log-odds of the events, which is infinite if a class is absent."""
-        return (xp.log((weights * y).sum()) - xp.log((weights * (1 - y)).sum()))[None]
+        return xp.log((weights * y).sum() / (weights * (1 - y)).sum())[None]
 
     def loss(self, z: Array, y: Array) -> Array:
         # Ending in a choice makes the compiler work out the whole loss in one loop.
-        return xp.where(self.accepts(y), _loss(z, y), xp.nan) if xp.is_jax(z) else _loss(z, y)
+        loss = _loss_and_gradient(z, y)[0]
+        return xp.where(self.accepts(y), loss, xp.nan) if xp.is_jax(z) else loss
+
+    def loss_and_gradient(self, z: Transposed, y: PerRow) -> tuple[PerRow, Transposed]:
+        loss, gradient = _loss_and_gradient(z[0], y)
+        return loss, gradient[None]
 
     def derivatives(self, z: Array, y: Array) -> tuple[Array, Array]:
         return _derivatives(z, y)
@@ -48,25 +52,32 @@ class Bernoulli(OneLogit):
         return p * q * (q - p), p * q * (1 - 6 * p * q)
 
 
+def _split(z: Array, y: Array) -> tuple[Array, Array, Array]:
+    """The smaller of p and 1 - p, which has all its digits; the likelier label less y; p - y."""
+    # The compiler would store an exponential that is used twice. One that overflows does no harm.
+    smaller, excess = 1 / (1 + xp.exp(abs(z))), (0.5 + xp.copysign(0.5, z)) - y
+    return smaller, excess, excess - xp.copysign(smaller, z)
+
+
 @xp.custom_jvp
-def _loss(z: Array, y: Array) -> Array:
-    """`logistic_loss` for finite logits, from one exponential."""
-    return xp.log1p_up_to_one(exp_of_minus_abs(z)) + (xp.maximum(z, 0) - y * z)
+def _loss_and_gradient(z: Array, y: Array) -> tuple[Array, Array]:
+    """`logistic_loss` for finite logits, and p - y."""
+    smaller, excess, gradient = _split(z, y)
+    return xp.log1p_up_to_one(smaller / (1 - smaller)) + excess * z, gradient
 
 
 @xp.custom_jvp
 def _derivatives(z: Array, y: Array) -> tuple[Array, Array]:
-    """p - y and p(1 - p), through the smaller of p and 1 - p, which has all of its digits."""
-    # The compiler would store an exponential that is used twice. One that overflows does no harm.
-    with np.errstate(over="ignore"):
-        smaller, likelier = 1 / (1 + xp.exp(abs(z))), (z > 0).astype(z.dtype)
-    return (likelier - y) + (1 - 2 * likelier) * smaller, smaller * (1 - smaller)
+    """p - y and p(1 - p)."""
+    smaller, _, gradient = _split(z, y)
+    return gradient, smaller * (1 - smaller)
 
 
-@_loss.defjvp
-def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+@_loss_and_gradient.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Any, Any]:
     (z, y), (dz, dy) = primals, tangents
-    return _loss(z, y), _derivatives(z, y)[0] * dz - z * dy
+    gradient, curvature = _derivatives(z, y)
+    return _loss_and_gradient(z, y), (gradient * dz - z * dy, curvature * dz - dy)
 
 
 @_derivatives.defjvp

@@ -1,0 +1,69 @@
+"""Several fits of one NumPy X, whose gradients come from one pair of matrix products."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from jaxreg.backend.turns import Ask, take_turns
+from jaxreg.design.block import Block, Rows, add
+from jaxreg.design.dense import Dense
+from jaxreg.solvers.fast import fast
+from jaxreg.solvers.objective import Evaluation, plain_moments
+from jaxreg.solvers.problem import Problem, Solution
+
+T = TypeVar("T")
+
+
+def solve_together(problems: Sequence[Problem]) -> list[Solution]:
+    """The fast method, for problems with one logit that differ only in y, offset and init."""
+
+    def solve(problem: Problem, ask: Ask) -> Solution:
+        return fast(_SharingProblem(**fields_of(problem, Problem), ask=ask))
+
+    return take_turns([partial(solve, problem) for problem in problems], _evaluate_all)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SharingProblem(Problem):
+    ask: Ask
+
+    def all_rows(self, held: Dense) -> Dense:
+        return _SharedRows(**fields_of(held, Dense), ask=self.ask)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SharedRows(Dense):
+    ask: Ask
+
+    def reduce(self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
+        if isinstance(visit, Evaluation):
+            return cast(T, self.ask((Dense(**fields_of(self, Dense)), visit)))
+        return super().reduce(visit, combine)
+
+    def cached(self) -> Rows:
+        return self
+
+
+def _evaluate_all(requests: list[tuple[Dense, Evaluation]]) -> list[Any]:
+    each, evaluations = zip(*requests, strict=True)
+    offset = None if each[0].offset is None else np.hstack([rows.offset for rows in each])
+    rows = replace(each[0], y=np.array([rows.y for rows in each]).T, offset=offset)
+    thetas = np.hstack([evaluation.theta for evaluation in evaluations])
+    with_moments = any(evaluation.with_moments for evaluation in evaluations)
+
+    def visit(block: Block) -> tuple[Any, ...]:
+        z, objective = block.transposed_logits(cast(Any, thetas)), evaluations[0].objective
+        terms = (objective.at(own[None], y, block) for own, y in zip(z, block.y.T, strict=True))
+        losses, residuals, squares = map(np.array, zip(*terms, strict=True))
+        gradients = block.transposed_times(cast(Any, residuals[:, 0].T)).T[..., None]
+        return (losses, gradients, squares), plain_moments(block) if with_moments else None
+
+    sums, moments = rows.reduce(visit)
+    return [(own, moments) for own in zip(*sums, strict=True)]
+
+
+def fields_of(instance: Any, kind: Any) -> dict[str, Any]:
+    return {each.name: getattr(instance, each.name) for each in fields(kind)}
