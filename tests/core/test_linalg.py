@@ -51,6 +51,7 @@ def test_a_batch_of_fits_makes_no_batched_lapack_call(model):
     def errors(X, y):
         return jaxreg.infer(fitter(model)(X, y), X, y, cov="HC3").se
 
-    text = jax.jit(jax.vmap(errors)).lower(np.ones((7, N, P)), np.ones((7, N))).as_text()
+    traced = jax.jit(jax.vmap(errors)).trace(np.ones((7, N, P)), np.ones((7, N)))
+    text = traced.lower(lowering_platforms=("cpu",)).as_text()
     calls = re.findall(r"@lapack_.*num_batch_dims = \"(\d+)", text)
     assert set(calls) == {"0"}
