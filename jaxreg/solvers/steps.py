@@ -60,6 +60,8 @@ def line_search(objective: Objective, progress: Progress, direction: Array) -> P
         crossing = (end_slope - rise / size) / (end_slope - slope)
         guess = xp.where(abs(crossing - 0.5) < 0.1, -slope / (end_slope - slope), crossing)
         shrink = xp.where(guess > 1e-4, xp.minimum(guess, 0.5), 1e-4)
+        # Against an exponential wall, halving would use up the trials.
+        shrink = xp.where(trials < 10, shrink, xp.minimum(shrink, 0.05))
         return trial, size * shrink, accepted, trials + 1
 
     def unfinished(state: tuple[Point, Array, Array, Array]) -> Array:

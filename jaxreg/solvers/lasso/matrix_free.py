@@ -12,7 +12,7 @@ from jaxreg.backend.control import NO, YES, count, when, while_loop
 from jaxreg.design.block import Block
 from jaxreg.precision import epsilon
 from jaxreg.solvers.conjugate import solve_whitened, standard_normal
-from jaxreg.solvers.convergence import Error, estimate_error, move_if, verdict
+from jaxreg.solvers.convergence import Error, estimate_error, move_if, spreads, verdict
 from jaxreg.solvers.lasso.penalty import Penalised, Trial, least_penalised, least_slope
 from jaxreg.solvers.lasso.ties import curvature_along
 from jaxreg.solvers.objective import Objective, Point
@@ -81,6 +81,9 @@ class OrthantNewton(NamedTuple):
         may_move = ((theta != 0) | (margin > -2 * negligible)) & (scale > 0)
         probe = partial(model.inflation, may_move, objective, theta)
         inflation = when(is_near, probe, xp.ones_like(tol))
+        # One probe can miss a column that is nearly constant on the rows that have curvature.
+        with_intercept = curvature.mean_square / spreads(curvature, self.intercept) ** 2
+        inflation = xp.maximum(inflation, xp.where((theta != 0).any(1), with_intercept, 1).max())
         error = Error(xp.maximum(error.distance, inflation * residual), inflation * error.rounding)
         at_rest, converged = verdict(error, tol, is_near, move_if(is_near, objective, theta, step))
 

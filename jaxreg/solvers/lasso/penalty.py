@@ -107,7 +107,7 @@ class Penalised(NamedTuple):
             shrinkage = (self.lasso[:, None] * (abs(trial.point.theta) - abs(theta))).sum()
             promised, rise = dot(gradient, step) + shrinkage, trial.point.loss - loss + shrinkage
             # Near the optimum, rounding hides the change in the loss but not that in the slope.
-            hidden = rise <= 1000 * epsilon(rise) * (loss + self.penalty(theta))
+            hidden = rise <= 1000 * epsilon(rise) * (abs(loss) + self.penalty(theta))
             bend = dot(trial.point.gradient - gradient, step)
             rounding = 4 * epsilon(rise) * self.penalty(step)
             accepted = (rise <= 1e-4 * promised) | (hidden & (bend <= rounding - 1.8 * promised))
