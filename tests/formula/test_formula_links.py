@@ -1,9 +1,10 @@
-"""A family that jaxreg does not ship has a formula's tables too."""
+"""A formula's tables for counts, and for links other than the logit."""
 
 import numpy as np
 import pytest
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
+from statsmodels.genmod.families import Binomial, links
 
 import jaxreg
 from jaxreg import formula
@@ -35,10 +36,30 @@ def test_tables_match_statsmodels(trips):
     assert_allclose(effects.estimate, margins.margeff, rtol=1e-6)
     assert_allclose(effects.std_error, margins.margeff_se, rtol=1e-6)
     assert_allclose(model.statistics()["lr"], theirs.llr, rtol=1e-6)
+    figures = [model.statistics()[name] for name in ("loglik", "aic", "pseudo_r2")]
+    assert_allclose(figures, [theirs.llf, theirs.aic, theirs.prsquared], rtol=1e-6)
     compared = formula.compare(fit("poisson", "trips ~ 1", trips), model)
     assert_allclose(compared.statistic[1], theirs.llr, rtol=1e-6)
     assert "Poisson regression" in str(model)
     assert "Odds ratio" not in str(model)
+
+
+@pytest.mark.parametrize(
+    ("name", "link"), [("probit", links.Probit()), ("cloglog", links.CLogLog())]
+)
+def test_no_table_stays_logistic(trips, name, link):
+    trips = trips.assign(trips=1 * (trips.trips > trips.trips.median()))
+    model, theirs = (
+        fit(name, TEXT, trips),
+        smf.glm(TEXT, trips, family=Binomial(link)).fit(tol=1e-13),
+    )
+    assert_allclose(model.coefficients().std_error, theirs.bse, rtol=1e-6)
+    assert_allclose(model.predict_proba(), np.c_[1 - theirs.mu, theirs.mu], rtol=1e-6)
+    assert_allclose(model.statistics()["aic"], theirs.aic, rtol=1e-9)
+    assert_allclose(model.marginal_effects().estimate, theirs.get_margeff().margeff, rtol=1e-6)
+    assert "odds" not in str(model).lower()
+    with pytest.raises(jaxreg.InputError, match=f"A {name} model has no odds ratios"):
+        model.odds_ratios()
 
 
 def test_a_model_with_an_offset_is_saved_and_tuned(trips, tmp_path):

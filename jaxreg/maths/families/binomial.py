@@ -4,6 +4,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
+import jax
 from jaxtyping import Array, Bool
 
 from jaxreg.backend import xp
@@ -14,6 +15,7 @@ from jaxreg.maths.families.family import Family, Logits, OneLogit, PerRow, Trans
 LinkName = Literal["logit", "probit", "cloglog"]
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class Binomial:
     r"""Labels 0 and 1, where 1 has the probability :math:`F(z)`.

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxreg.backend import xp
 from jaxreg.backend.control import YES, count, while_loop
-from jaxreg.backend.programs import run_compiled
+from jaxreg.backend.programs import run_compiled, traced_once
 from jaxreg.errors import InputError
 from jaxreg.maths.families.family import Logits, OneLogit, PerRow, Transposed
 from jaxreg.maths.special import huge
@@ -23,8 +23,15 @@ Loss = Callable[[Array, Array], Any]
 # NumPy arrays of any shape go through compiled kernels of these two lengths.
 _SHORT, _LONG = 2**11, 2**15
 _MAX_CONSTANT_STEPS = 100
+_ELEMENTARY = """
+    abs add add_any and broadcast_in_dim concatenate convert_element_type copy cosh div eq erf erfc
+    exp expm1 ge gt integer_pow is_finite le log log1p logistic lt max min mul ne neg not or pad pow
+    reduce_max reduce_or reduce_sum reshape rsqrt select_n sign sinh slice split sqrt square squeeze
+    stack stop_gradient sub tanh transpose unstack
+"""
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True, init=False)
 class Custom(OneLogit):
     """Any smooth convex loss. Its derivatives come from autodiff.
@@ -71,20 +78,20 @@ class Custom(OneLogit):
 
     def accepts(self, y: PerRow) -> Bool[Array, " n"]:
         y = xp.stop_gradient(xp.asarray(y))
-        values = _evaluate(self.function, _trial_logits(y), y[None])
+        values = _evaluate(self, _trial_logits(y), y[None])
         return xp.isfinite(y) & (xp.isfinite(values.loss) & (values.y == y[None])).any(0)
 
     def mean(self, z: Logits) -> Logits:
         return z
 
     def loss(self, z: Array, y: Array) -> Array:
-        return _evaluate(self.function, z, y).bounded()[0]
+        return _evaluate(self, z, y).bounded()[0]
 
     def derivatives(self, z: Array, y: Array) -> tuple[Array, Array]:
-        return _evaluate(self.function, z, y).bounded()[1:]
+        return _evaluate(self, z, y).bounded()[1:]
 
     def loss_and_gradient(self, z: Transposed, y: PerRow) -> tuple[PerRow, Transposed]:
-        loss, slope, _ = _evaluate(self.function, z[0], y).bounded()
+        loss, slope, _ = _evaluate(self, z[0], y).bounded()
         return loss, slope[None]
 
     def margins(self, change: Logits, y: PerRow) -> Logits:
@@ -119,7 +126,7 @@ class Custom(OneLogit):
     def curvature_change(self, z: Logits, y: PerRow, change: Logits) -> Logits:
         """Measured behind, within and beyond the move. Infinite where the loss bends down."""
         places = z[None] + xp.constant([0, -1, 0.5, 2], z)[:, None, None] * change[None]
-        _, slopes, curvatures, _ = _evaluate(self.function, places, y[None, :, None])
+        _, slopes, curvatures, _ = _evaluate(self, places, y[None, :, None])
         least, most = curvatures.min(0), curvatures.max(0)
         measured = xp.where(least > 0, xp.log(most / least), xp.where(most > 0, xp.inf, 0))
         # Autodiff leaves only rounding of a tail's curvature. Such a row is harmless so long as
@@ -139,7 +146,7 @@ class Custom(OneLogit):
         powers = 2.0 ** np.arange(-30, 31)
         distances = xp.constant(np.r_[-powers[::-1], 0, powers], y)
         z = few * xp.constant([[0, 0, 0, 1, 1, 1]], y) + distances[:, None]
-        loss = _evaluate(self.function, z, few).loss
+        loss = _evaluate(self, z, few).loss
         share = (z[1:-1] - z[:-2]) / (z[2:] - z[:-2])
         chord = (1 - share) * loss[:-2] + share * loss[2:]
         # The loss may be a small difference of terms like those at a distance of 1, or like z.
@@ -158,44 +165,75 @@ class _Values(NamedTuple):
 
     def bounded(self) -> tuple[Array, Array, Array]:
         """No infinity, and no curvature below 0. A row that needs either cannot pass the test."""
-        limit = huge(self.loss)
-        loss, slope = (xp.clip(x, -limit, limit) for x in self[:2])
-        return loss, slope, xp.where(self.curvature < 0, 0, xp.minimum(self.curvature, limit))
+        limit, least = huge(self.loss), np.finfo(self.y.dtype).tiny / epsilon(self.y) ** 2
+        loss, slope, curvature = (xp.clip(x, -limit, limit) for x in self[:3])
+        # Sums of rows that have all but underflowed could pass for an optimum.
+        is_spent = xp.maximum(abs(slope), curvature) < least
+        slope = slope - xp.stop_gradient(xp.where(is_spent, slope, 0))
+        return loss, slope, xp.where(is_spent | (curvature < 0), 0, curvature)
 
 
 def _trial_logits(y: Array) -> Array:
     return xp.stack([xp.zeros_like(y), xp.ones_like(y), y])
 
 
-def _kernel(z: Float[Array, " m"], y: Float[Array, " m"], loss: Loss) -> _Values:
+def _by_autodiff(family: Custom, z: Float[Array, " m"], y: Float[Array, " m"]) -> _Values:
     def value(z: Array, y: Array) -> Array:
-        return jnp.asarray(loss(z, y), z.dtype)
+        return jnp.asarray(family.function(z, y), z.dtype)
 
     def slope(z: Array, y: Array) -> tuple[Array, Array]:
         return jax.value_and_grad(value)(z, y)[::-1]
 
     # Rows without weight hold y = 0, where a loss may be undefined.
-    others = jnp.array([0, 1, 0.5], y.dtype)
+    others = jnp.array([0, 1], y.dtype)
     trials = jax.vmap(jax.vmap(value), (0, None))(_trial_logits(others), others)
-    y = jnp.where(y == 0, y + others[jnp.isfinite(trials).any(0).argmax()], y)
+    at_zero, at_one = jnp.isfinite(trials).any(0)
+    y = jnp.where((y == 0) & ~at_zero, jnp.where(at_one, y + 1, y + 0.5), y)
     # At exactly 0, autodiff takes `maximum` and `abs` from different sides.
     z = jnp.where(z == 0, z + 1 / huge(z), z)
     (slopes, losses), curvatures = jax.vmap(jax.value_and_grad(slope, has_aux=True))(z, y)
     return _Values(losses, slopes, curvatures, y)
 
 
-def _evaluate(loss: Loss, z: Array, y: Array) -> _Values:
+@jax.custom_jvp
+@traced_once
+def _kernel(family: Custom, z: Float[Array, " m"], y: Float[Array, " m"]) -> _Values:
+    """In float64 if it can be, as a slope like sigmoid(z) - 1 loses more than `tol` in float32."""
+    if not (jax.enable_x64.value or _is_elementary(jax.make_jaxpr(_by_autodiff)(family, z, y))):
+        return _by_autodiff(family, z, y)
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
+        values = _by_autodiff(family, z.astype(np.float64), y.astype(np.float64))
+        return _Values(*(x.astype(z.dtype) for x in values))
+
+
+@_kernel.defjvp
+def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[_Values, _Values]:
+    """JAX transposes a tangent later, when float64 may be off."""
+    return _kernel(*primals), jax.jvp(_by_autodiff, primals, tangents)[1]
+
+
+def _is_elementary(jaxpr: Any) -> bool:
+    """Whether every operation compiles as it is. Others would be traced again, with float64 off."""
+    return all(
+        all(map(_is_elementary, inner)) if inner else each.primitive.name in _ELEMENTARY.split()
+        for each in jaxpr.eqns
+        for inner in [[x for x in each.params.values() if hasattr(x, "eqns")]]
+    )
+
+
+def _evaluate(family: Custom, z: Array, y: Array) -> _Values:
     """Elementwise, with broadcasting."""
     z, y = xp.broadcast_arrays(z, xp.astype(y, z.dtype))
     if xp.is_jax(z):
-        return _Values(*(x.reshape(z.shape) for x in _kernel(z.ravel(), y.ravel(), loss)))
+        return _Values(*(x.reshape(z.shape) for x in _kernel(family, z.ravel(), y.ravel())))
     length = _SHORT if z.size <= 4 * _SHORT else _LONG
-    blocks = np.zeros((2, max(-(-z.size // length), 1) * length), z.dtype)
+    blocks = np.zeros((2, max(-(-z.size // length), 1) * length))
     blocks[0, : z.size], blocks[1, : z.size] = z.ravel(), y.ravel()
-    with jax.enable_x64(z.dtype == np.float64 or jax.enable_x64.value):
-        parts = list(map(partial(run_compiled, _kernel, loss=loss), *blocks.reshape(2, -1, length)))
-    whole: Any = (np.concatenate(x)[: z.size].reshape(z.shape) for x in zip(*parts, strict=True))
-    return _Values(*whole)
+    with jax.enable_x64(True):
+        parts = list(map(partial(run_compiled, _kernel, family), *blocks.reshape(2, -1, length)))
+    with np.errstate(over="ignore"):
+        whole: Any = [np.concatenate(x, dtype=z.dtype) for x in zip(*parts, strict=True)]
+    return _Values(*(x[: z.size].reshape(z.shape) for x in whole))
 
 
 def _check(loss: Any) -> None:
@@ -204,11 +242,12 @@ def _check(loss: Any) -> None:
 
     try:
         hash(loss)
-        result = jax.eval_shape(trial)
+        with jax.enable_x64(True):
+            result = jax.eval_shape(trial)
     except TypeError as error:
         raise InputError(
-            "loss must be a hashable function loss(z, y) that JAX can trace: write it with "
-            f"jax.numpy, and with jnp.where in place of if. Trying it gave: {error}"
+            "loss must be a hashable function loss(z, y) that JAX can trace in float64: write it "
+            f"with jax.numpy, and with jnp.where in place of if. Trying it gave: {error}"
         ) from error
     if getattr(result, "shape", None) != () or result.dtype.kind != "f":
         raise InputError(f"loss must give one float for one z and y, but gives {result}.")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import jax
 from jaxtyping import Array, Bool, Float
 
 from jaxreg.backend import xp
@@ -9,6 +10,7 @@ from jaxreg.maths.families.family import Logits, OneLogit, PerRow
 from jaxreg.maths.special import finite_exp, special
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class Poisson(OneLogit):
     """Counts whose mean is :math:`e^z`. The loss is half the deviance.
