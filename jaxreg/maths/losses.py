@@ -1,7 +1,9 @@
 """The losses: per row on logits, and summed over a data set for a linear predictor."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxreg.backend import xp
@@ -14,6 +16,7 @@ from jaxreg.maths.links import (
     log_softmax,
     sigmoid,
 )
+from jaxreg.maths.special import huge
 from jaxreg.precision import as_float, keeps_precision
 
 
@@ -119,8 +122,13 @@ def softmax_loss(z: ArrayLike, y: ArrayLike, axis: int = -1) -> Float[Array, "..
 
 
 @keeps_precision
-def ols_loss(params: Params, X: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
+def ols_loss(
+    params: Params, X: ArrayLike, y: ArrayLike, weights: ArrayLike | None = None
+) -> Float[Array, ""]:
     r"""Half the sum of squared residuals: :math:`\frac12 \sum_i (z_i - y_i)^2`.
+
+    Here and in the likelihoods, ``weights`` are frequencies, one for each row: 3 equals three
+    copies of it, and 0 equals deleting it, whatever it holds. A negative weight gives NaN.
 
     Examples
     --------
@@ -129,11 +137,13 @@ def ols_loss(params: Params, X: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
     >>> float(jaxreg.ols_loss(line, jnp.array([[0.0], [3.0]]), jnp.array([1.0, 4.0])))
     4.5
     """
-    return squared_loss(linear_predictor(params, X), y).sum()
+    return _total(squared_loss, params, X, y, weights)
 
 
 @keeps_precision
-def likelihood(params: Params, X: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
+def likelihood(
+    params: Params, X: ArrayLike, y: ArrayLike, weights: ArrayLike | None = None
+) -> Float[Array, ""]:
     r"""The probability of binary labels: :math:`\prod_i p_i^{y_i} (1 - p_i)^{1 - y_i}`.
 
     The product underflows to 0 on a few hundred rows: compute with :func:`log_likelihood`.
@@ -145,6 +155,8 @@ def likelihood(params: Params, X: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
     >>> float(jaxreg.likelihood(coin, jnp.ones((3, 1)), jnp.array([0, 1, 1])))
     0.125
     """
+    if weights is not None:
+        return xp.exp(log_likelihood(params, X, y, weights))
     z = linear_predictor(params, X)
     y = _responses(y, z.shape, z)
     is_label = (y == 0) | (y == 1)
@@ -155,7 +167,9 @@ def likelihood(params: Params, X: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
 
 
 @keeps_precision
-def log_likelihood(params: Params, X: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
+def log_likelihood(
+    params: Params, X: ArrayLike, y: ArrayLike, weights: ArrayLike | None = None
+) -> Float[Array, ""]:
     r"""The logarithm of :func:`likelihood`: :math:`\sum_i y_i \ln p_i + (1 - y_i) \ln (1 - p_i)`.
 
     Examples
@@ -165,11 +179,13 @@ def log_likelihood(params: Params, X: ArrayLike, y: ArrayLike) -> Float[Array, "
     >>> round(float(jaxreg.log_likelihood(coin, jnp.ones((3, 1)), jnp.array([0, 1, 1]))), 4)
     -2.0794
     """
-    return -logistic_loss(linear_predictor(params, X), y).sum()
+    return -_total(logistic_loss, params, X, y, weights)
 
 
 @keeps_precision
-def negative_log_likelihood(params: Params, X: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
+def negative_log_likelihood(
+    params: Params, X: ArrayLike, y: ArrayLike, weights: ArrayLike | None = None
+) -> Float[Array, ""]:
     """Minus :func:`log_likelihood`. :func:`fit_logistic` minimises it, divided by n.
 
     Examples
@@ -180,11 +196,13 @@ def negative_log_likelihood(params: Params, X: ArrayLike, y: ArrayLike) -> Float
     >>> float(jax.grad(jaxreg.negative_log_likelihood)(coin, X, y).intercept)
     -0.5
     """
-    return -log_likelihood(params, X, y)
+    return -log_likelihood(params, X, y, weights)
 
 
 @keeps_precision
-def softmax_negative_log_likelihood(params: Params, X: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
+def softmax_negative_log_likelihood(
+    params: Params, X: ArrayLike, y: ArrayLike, weights: ArrayLike | None = None
+) -> Float[Array, ""]:
     r""":math:`-\sum_i \ln \operatorname{softmax}(z_i)_{y_i}`, for ``coef`` of shape ``(p, K)``.
 
     Examples
@@ -197,7 +215,33 @@ def softmax_negative_log_likelihood(params: Params, X: ArrayLike, y: ArrayLike) 
     """
     if (coef := as_float(params.coef)).ndim != 2:
         raise InputError(f"coef has shape {coef.shape}, but needs one column per class.")
-    return softmax_loss(linear_predictor(params, X), y).sum()
+    return _total(softmax_loss, params, X, y, weights)
+
+
+def _total(
+    loss: Callable[[Array, ArrayLike], Array],
+    params: Params,
+    X: ArrayLike,
+    y: ArrayLike,
+    weights: ArrayLike | None,
+) -> Float[Array, ""]:
+    """The weighted sum of the rows' losses."""
+    if weights is None:
+        return loss(linear_predictor(params, X), y).sum()
+    X = as_float(X)
+    weights = _responses(weights, X.shape[:-1], X, "weights")
+
+    def of_rows(per_row: Array, like: Array) -> Array:
+        return per_row.reshape(per_row.shape + (1,) * (like.ndim - per_row.ndim))
+
+    def tame_if_idle(x: Array) -> Array:
+        """Moderate values stay, as the derivative by a weight of 0 is still that row's loss."""
+        return xp.where(of_rows(weights == 0, x) & ~(abs(x) < huge(x)), 0, x)
+
+    z = tame_if_idle(linear_predictor(params, tame_if_idle(X)))
+    y = tame_if_idle(_responses(y, np.shape(y), z))
+    losses, is_valid = tame_if_idle(loss(z, y)), (xp.isfinite(weights) & (weights >= 0)).all()
+    return nan_if_failed((of_rows(weights, losses) * losses).sum(), is_valid)
 
 
 def is_class(y: Array, num_classes: int, axis: int = -1) -> Array:
@@ -208,11 +252,11 @@ def is_class(y: Array, num_classes: int, axis: int = -1) -> Array:
     return y == xp.arange(num_classes, y).reshape(shape)
 
 
-def _responses(y: ArrayLike, shape: tuple[int, ...], z: Array) -> Array:
+def _responses(y: ArrayLike, shape: tuple[int, ...], z: Array, name: str = "y") -> Array:
     """Refuse to broadcast: labels of shape (n, 1) against n logits would make n² losses."""
     y = xp.asarray(y) if hasattr(y, "dtype") else xp.constant(y, z)
     if y.shape != shape:
-        raise InputError(f"y has shape {y.shape}, but the predictions need shape {shape}.")
+        raise InputError(f"{name} has shape {y.shape}, but the predictions need shape {shape}.")
     return y.astype(z.dtype) if y.dtype.kind in "biu" else as_float(y)
 
 

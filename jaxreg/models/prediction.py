@@ -1,5 +1,6 @@
 """Predictions from a fit."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -13,10 +14,19 @@ from jaxreg.backend.programs import is_traced
 from jaxreg.design.compressed import Compressed
 from jaxreg.errors import InputError
 from jaxreg.labels import check_columns, check_offset, check_rows
-from jaxreg.models.arrays import cast, cast_features, runs_at_once, working_dtype
+from jaxreg.maths.losses import Params
+from jaxreg.models.arrays import (
+    as_numbers,
+    cast,
+    cast_features,
+    is_sparse,
+    runs_at_once,
+    working_dtype,
+)
 from jaxreg.models.inputs import read_offset, read_scalar
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit, scheme_of
+from jaxreg.models.schemes import MODELS, ModelLike, read_model
 from jaxreg.models.sparse import Matrix, read_any_features
 from jaxreg.models.values import require, require_finite
 
@@ -24,22 +34,31 @@ NO_CLASS = -1
 
 
 def predict(
-    fit: Fit, X: Matrix, offset: ArrayLike | None = None, threshold: ArrayLike | None = None
+    fit: Fit | Params,
+    X: Matrix,
+    offset: ArrayLike | None = None,
+    threshold: ArrayLike | None = None,
+    *,
+    model: ModelLike | None = None,
 ) -> Array:
-    """Predict the response of a linear fit, or the class of a logistic or multiclass one.
+    """Predict the mean response, or a classifier's class.
 
     Parameters
     ----------
     fit
-        One fit, or a batch of them, whose leading axes then lead the result.
+        One fit, or a batch of them, whose leading axes then lead the result. Or bare
+        :class:`Params`, with a ``model``.
     X
-        Features, of shape ``(n, p)``, dense or sparse. NaN or infinity raises :class:`InputError`.
-        Under a trace, or from a failed fit, such a row gets the response NaN or the class -1.
+        Features, of shape ``(n, p)``, dense or sparse; one row ``(p,)``; or rows along any leading
+        axes, which the result keeps. NaN or infinity raises :class:`InputError`. Under a trace, or
+        from a failed fit, such a row gets the response NaN or the class -1.
     offset
         Added to the linear predictor, and of its shape, or one number. A fit that was made with
         an offset needs one: 0 says that none is meant.
     threshold
         For a binary fit: predict 1 where its probability is above this. The default is 0.5.
+    model
+        What bare ``Params`` are the parameters of: a name such as ``"logistic"``, or a family.
 
     Examples
     --------
@@ -49,7 +68,7 @@ def predict(
     >>> jaxreg.predict(fit, X).tolist(), jaxreg.predict(fit, X, threshold=0.7).tolist()
     ([0, 0, 1, 1], [0, 0, 0, 1])
     """
-    _check_fit(fit)
+    fit = _read_fit(fit, model)
     scheme = scheme_of(fit)
     if threshold is not None and (scheme.is_multiclass or not scheme.num_classes):
         raise InputError(f"threshold applies to binary fits, but this one is {fit.model}.")
@@ -62,7 +81,9 @@ def predict(
     return _apply(fit, X, offset, cut)
 
 
-def predict_proba(fit: Fit, X: Matrix, offset: ArrayLike | None = None) -> Float[Array, "..."]:
+def predict_proba(
+    fit: Fit | Params, X: Matrix, offset: ArrayLike | None = None, *, model: ModelLike | None = None
+) -> Float[Array, "..."]:
     """The probability of class 1, of shape ``(n,)``, or of every class, of shape ``(n, K)``.
 
     One-vs-rest probabilities are normalised to sum to 1. The arguments are as in :func:`predict`.
@@ -73,25 +94,72 @@ def predict_proba(fit: Fit, X: Matrix, offset: ArrayLike | None = None) -> Float
     >>> fit = jaxreg.fit_logistic([[1.0], [2.0], [3.0], [4.0]], [0, 1, 0, 1])
     >>> jaxreg.predict_proba(fit, [[2.5], [4.0]]).round(3).tolist()
     [0.5, 0.796]
+    >>> round(float(jaxreg.predict_proba(fit.params, [4.0], model="logistic")), 3)
+    0.796
     """
-    _check_fit(fit)
+    fit = _read_fit(fit, model)
     if not scheme_of(fit).num_classes:
         raise InputError(f"fit is a {fit.model} fit, which has no probabilities. Use predict.")
     return _apply(fit, X, offset, None)
 
 
-def _check_fit(fit: object) -> None:
+def _read_fit(fit: object, model: ModelLike | None) -> Fit:
+    if isinstance(fit, Params):
+        return _from_params(fit, model)
     if not isinstance(fit, Fit):
-        raise InputError(f"fit must be a Fit, and come before X, but is a {type(fit).__name__}.")
+        raise InputError(
+            f"fit must be a Fit or Params, and come before X, but is a {type(fit).__name__}."
+        )
+    if model is not None and read_model(model) != fit.model:
+        raise InputError(f"model is {model!r}, but this is a {fit.model} fit. Leave model out.")
+    return fit
+
+
+def _from_params(params: Params, model: ModelLike | None) -> Fit:
+    """A fit that holds only what a prediction reads."""
+    coef, intercept = as_numbers("coef", params.coef), as_numbers("intercept", params.intercept)
+    if model is None:
+        example = "softmax" if coef.ndim > 1 else "logistic"
+        raise InputError(
+            f"Params do not say which model they belong to. Pass it, as in model={example!r}, or "
+            "pass the Fit. linear_predictor(params, X) needs none."
+        )
+    scheme, outputs = MODELS[key := read_model(model)], coef.shape[1:]
+    shapes = ["(p,)"] * (not scheme.is_multiclass)
+    shapes += ["(p, K)"] * (scheme.is_multiclass or scheme.takes_columns)
+    if {1: "(p,)", 2: "(p, K)"}.get(coef.ndim) not in shapes or intercept.shape not in (
+        (),
+        outputs,
+    ):
+        raise InputError(
+            f"coef has shape {coef.shape} and intercept {intercept.shape}, but a {key} model needs "
+            f"a coef of shape {' or '.join(shapes)}, and an intercept for each column or one for "
+            "all. For a batch of Params, use jax.vmap."
+        )
+    unused: Any = 0
+    params = Params(xp.asarray(coef), xp.broadcast_to(intercept, outputs))
+    return Fit(params, unused, unused, unused, unused, unused, key, True, False)
 
 
 def _apply(fit: Fit, X: Any, offset: Any, threshold: Any) -> Array:
+    # A pandas row has its columns' names in its index.
+    is_series = hasattr(X, "iloc") and X.ndim == 1
+    X = X.to_frame().T if is_series else X
     check_rows(X=X, offset=offset)
     applies = check_columns(fit, X) & check_offset(fit, offset)
-    X, batch = read_any_features(X), np.ndim(fit.status)
-    p, *outputs = fit.coef.shape[batch:]
-    if X.shape[1] != p:
-        raise InputError(f"X has {X.shape[1]} columns, but the fit was made with {p}.")
+    given: Any = read_any_features(X) if is_sparse(X) else as_numbers("X", X)
+    given, batch = given[0] if is_series else given, np.ndim(fit.status)
+    rows, (p, *outputs) = given.shape[:-1], fit.coef.shape[batch:]
+    if given.shape[-1:] != (p,):
+        found = f"{given.shape[-1]} columns" if rows else f"shape {given.shape}, as one row"
+        hint = "" if rows else " For many rows of one feature, pass X[:, None]."
+        raise InputError(f"X has {found}, but the fit was made with {p} columns.{hint}")
+    X = given if len(rows) == 1 else given.reshape(math.prod(rows), p)
+    if offset is not None and len(rows) != 1:
+        offset = as_numbers("offset", offset)
+        if offset.shape not in ((), shape := (*rows, *outputs)):
+            raise InputError(f"offset has shape {offset.shape}, but needs shape {shape}.")
+        offset = offset.reshape(X.shape[0], *outputs) if offset.ndim else offset
     offset = read_offset(offset, (X.shape[0], *outputs))
     traced = is_traced(fit, X, offset, threshold)
     # What a trace closes over can be computed now, before any of it is rounded.
@@ -111,9 +179,11 @@ def _apply(fit: Fit, X: Any, offset: Any, threshold: Any) -> Array:
         intercept = xp.where(applies, intercept, xp.nan)
     result, finite = spec.run(_predict, cast_features(X, dtype), coef, intercept, shift, cut)
     if not traced and not finite:
-        for name, values in (("X", X), ("offset", offset)):
+        for name, values in (("X", given), ("offset", offset)):
             if values is not None:
-                require_finite(name, values, np.ones(len(X), bool))
+                require_finite(name, values, np.ones(len(values), bool))
+    if len(rows) != 1:
+        result = result.reshape((*result.shape[:batch], *rows, *result.shape[batch + 1 :]))[()]
     return jax.numpy.asarray(result) if traced else spec.returned(result)
 
 

@@ -1,12 +1,15 @@
 import dataclasses
+from functools import partial
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from data import MODELS, SCHEMES, K, N, fitter, simulate
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit, softmax
-from ways import both_ways
+from scipy.stats import norm
+from ways import both_ways, both_ways_with
 
 import jaxreg
 
@@ -78,6 +81,56 @@ def test_misuse():
         (lambda: jaxreg.predict(linear, X, offset=[1.0]), "offset has shape"),
         (lambda: jaxreg.predict_proba(linear, X), "no probabilities"),
         (lambda: jaxreg.predict(X, linear), "fit must be a Fit"),
+    ]:
+        with pytest.raises(jaxreg.InputError, match=message):
+            call()
+
+
+@both_ways_with("model", list(MODELS), quick=["softmax"])
+def test_one_row_any_leading_axes_and_bare_params(way, model):
+    fit, X = fitted(model)
+    offset = np.random.default_rng(0).normal(size=(N, K) if model in SCHEMES else N)
+    for function in [jaxreg.predict, jaxreg.predict_proba][: 1 + (model != "linear")]:
+        expected = function(fit, X, offset)
+        one = function(fit, way(X[7]), offset[7])
+        assert np.shape(one) == expected.shape[1:]
+        assert_allclose(one, expected[7])
+        cube, offsets, wanted = (x.reshape(4, 15, *x.shape[1:]) for x in (X, offset, expected))
+        assert_allclose(function(fit.params, way(cube), offsets, model=model), wanted, strict=True)
+
+
+@pytest.mark.usefixtures("x64")
+def test_one_row_under_transformations_and_for_a_batch():
+    fit, X = fitted("logistic")
+    probability = partial(jaxreg.predict_proba, model=jaxreg.families.Binomial("probit"))
+    params = jaxreg.Params(fit.coef, 0.5)
+    slopes = jax.jit(jax.vmap(jax.grad(probability), (None, 0)))(params, X)
+    assert_allclose(slopes.coef, norm.pdf(X @ fit.coef + 0.5)[:, None] * X)
+    path = jaxreg.fit_path(*simulate("linear"), l2=[1.0, 0.1])
+    expected = np.asarray(jaxreg.predict(path, X))
+    assert_allclose(jaxreg.predict(path, X[7]), expected[:, 7])
+    assert_allclose(jaxreg.predict(path, X.reshape(4, 15, 3)), expected.reshape(2, 4, 15))
+
+
+def test_a_pandas_row_is_checked_by_name():
+    X, y = simulate("linear")
+    frame = pd.DataFrame(X, columns=list("abc"))
+    fit = jaxreg.fit_linear(frame, y)
+    assert_allclose(jaxreg.predict(fit, frame.iloc[7]), jaxreg.predict(fit, X)[7], strict=True)
+    with pytest.raises(jaxreg.InputError, match="same order"):
+        jaxreg.predict(fit, frame.iloc[7, ::-1])
+
+
+def test_misuse_of_rows_and_params():
+    fit, X = fitted("logistic")
+    for call, message in [
+        (lambda: jaxreg.predict(fit, X[:, 0]), r"shape \(60,\), as one row.*X\[:, None\]"),
+        (lambda: jaxreg.predict(fit, 1.0), r"shape \(\)"),
+        (lambda: jaxreg.predict(fit, [0, np.nan, 1]), r"X\[1\] is nan"),
+        (lambda: jaxreg.predict(fit, X.reshape(4, 15, 3), X[:, 0]), r"needs shape \(4, 15\)"),
+        (lambda: jaxreg.predict_proba(fit.params, X), "do not say which model"),
+        (lambda: jaxreg.predict(fit.params, X, model="softmax"), r"coef of shape \(p, K\)"),
+        (lambda: jaxreg.predict(fit, X, model="probit"), "this is a logistic fit"),
     ]:
         with pytest.raises(jaxreg.InputError, match=message):
             call()
