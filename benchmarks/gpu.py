@@ -1,6 +1,6 @@
 """jaxreg on a GPU, beside L-BFGS in PyTorch and optax: ``python -m benchmarks.gpu [NAME ...]``.
 
-PyTorch has to be installed by hand. gpu.md has the method and the figures.
+PyTorch has to be installed by hand. gpu.md has the method.
 """
 
 import argparse
