@@ -12,6 +12,7 @@ from jaxreg.errors import (
 from jaxreg.inference.contrasts import WaldTest, contrast_se, prediction_se, wald_test
 from jaxreg.inference.infer import infer
 from jaxreg.inference.influence import Influence, influence
+from jaxreg.inference.laplace import laplace
 from jaxreg.inference.result import Inference
 from jaxreg.maths.line import fit_line
 from jaxreg.maths.links import log_sigmoid, log_softmax, logit, odds, sigmoid, softmax
@@ -78,6 +79,7 @@ __all__ = [
     "infer",
     "infer_batches",
     "influence",
+    "laplace",
     "likelihood",
     "linear_predictor",
     "load",

@@ -20,6 +20,7 @@ from scipy import linalg, special, stats
 
 import jaxreg
 from jaxreg import InputError, infer
+from jaxreg.backend.programs import forget_programs
 from jaxreg.inference import information
 from jaxreg.precision import in_precision
 
@@ -590,6 +591,7 @@ def test_numpy_arrays_compile_nothing(model, dtype):
 
 def test_compiled_clusters_agree_and_new_values_compile_nothing(x64):
     """With several blocks, and a cluster that has a parameter to itself."""
+    forget_programs()
     rng = np.random.default_rng(3)
     groups = rng.integers(0, 30, 9001)
     design, y = np.c_[rng.normal(size=(9001, 14)), groups == 4], rng.normal(size=9001)

@@ -211,7 +211,9 @@ def two_sided_log_p(t: Values, df: Values) -> Float[Values, "..."]:
     """ln P(|T| > |t|): the square of T is F on 1 and ``df`` degrees of freedom."""
 
     def by_quadrature(t: Values, df: Values) -> Values:
-        return log_tail(2 * xp.log(abs(t)), xp.full_like(df, 0.5), df / 2)
+        # The logarithm's slope at 0 is infinite, and would spoil other values' derivatives.
+        size = xp.where(t == 0, 0, abs(t))
+        return log_tail(2 * xp.log(size), xp.full_like(df, 0.5), df / 2)
 
     if xp.is_jax(t) or not _suits_scipy(df):
         return by_quadrature(t, df)

@@ -5,10 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_batching import sequential_vmap
 
 from jaxreg.backend import xp
 from jaxreg.backend.control import YES
@@ -17,15 +15,17 @@ from jaxreg.backend.programs import is_traced
 from jaxreg.design.batching import across_devices, in_chunks
 from jaxreg.design.mesh import gathered, is_sharded, partitioned
 from jaxreg.errors import InputError, Status
-from jaxreg.inference.information import Checks, Estimate, measure
-from jaxreg.inference.sample import Sample
+from jaxreg.inference.derivatives import differentiable
+from jaxreg.inference.information import Checks, Estimate, Information, Penalty, measure
+from jaxreg.inference.sample import Differentiated, Sample
 from jaxreg.labels import check_columns, check_offset, check_rows
 from jaxreg.maths.losses import Params
-from jaxreg.models.arrays import Numbers, cast, runs_at_once, working_dtype
-from jaxreg.models.inputs import Inputs, read_features, read_offset, read_per_row
+from jaxreg.models.arrays import Numbers, cast, cast_features, runs_at_once, working_dtype
+from jaxreg.models.inputs import Inputs, read_offset, read_per_row
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
 from jaxreg.models.schemes import MODELS
+from jaxreg.models.sparse import read_any_features
 from jaxreg.models.values import check_values, require
 from jaxreg.solvers.plan import MAX_HESSIAN_SIZE
 
@@ -42,6 +42,8 @@ class Given(NamedTuple):
     spec: Spec
     weights: dict[str, Numbers]
     traced: bool
+    # For `laplace`, even if it is 0.
+    l2: Any = None
 
 
 def read(
@@ -54,7 +56,7 @@ def read(
         raise InputError("fit is a batch of fits: map over it with jax.vmap.")
     check_rows(X=X, y=y, weights=weights, offset=offset, var_weights=var_weights)
     check_columns(fit, X)
-    X, (p, *rest) = read_features(X), fit.coef.shape
+    X, (p, *rest) = read_any_features(X), fit.coef.shape
     n, outputs = len(X), tuple(rest)
     if n == 0:
         raise InputError("X has no rows, so there is nothing to fit.")
@@ -72,7 +74,14 @@ def read(
         kinds = {name: cast(name, w, dtype, at_once) for name, w in kinds.items()}
         product = _product(list(kinds.values()), traced)
     offset = None if offset is None else cast("offset", offset, dtype, at_once)
-    X, y = cast("X", X, dtype, at_once), cast("y", y, dtype, at_once)
+    # A large X is widened a block at a time, as a copy could be eight times its size.
+    is_large = at_once and isinstance(X, np.ndarray) and X.size > _SMALL
+    X = (
+        X
+        if is_large and np.can_cast(X.dtype, dtype) and dtype == np.float64
+        else cast_features(X, dtype)
+    )
+    y = cast("y", y, dtype, at_once)
     sample = Sample(X, y, product, offset, kinds.get("weights"))
     spec = Spec(fit.model, outputs, dtype, fit.has_intercept, fit.firth, None, at_once)
     return Given(fit, sample, spec.for_inference(), kinds, traced)
@@ -101,21 +110,28 @@ def require_room(given: Given, joint: bool = False) -> None:
 
 def estimate_of(given: Given) -> Estimate:
     """A concrete call refuses a fit that is of no use."""
-    fit, has_offset = given.fit, check_offset(given.fit, given.sample.offset)
+    fit, has_offset, l2 = given.fit, check_offset(given.fit, given.sample.offset), given.l2
+    arrays: Any = fit.coef, fit.intercept, fit.aliased
+    coef, intercept, aliased = map(gathered, arrays) if given.spec.at_once else arrays
+    penalty = None
+    if l2 is not None:
+        objective = gathered(fit.loss) if given.spec.at_once else xp.stop_gradient(fit.loss)
+        penalty = Penalty(xp.full(len(coef), l2, l2, given.spec.dtype), objective)
     if given.traced:
-        is_sound = (fit.status == Status.OK.value) & xp.logical_not(fit.penalised)
-        return Estimate(fit.params, fit.aliased, is_sound & has_offset)
+        has_ridge = False if l2 is None else (l2 > 0).any()
+        is_sound = (fit.status == Status.OK.value) & (fit.penalised == has_ridge) & has_offset
+        is_sound = is_sound if l2 is None else is_sound & (l2 >= 0).all()
+        return Estimate(fit.params, aliased, is_sound, penalty)
     if (status := int(fit.status)) != Status.OK:
         name = Status(status).name
         raise InputError(f"The fit failed with status {name}, so there is no estimate.")
-    if fit.penalised:
+    if l2 is None and fit.penalised:
         raise InputError(
             "The fit is penalised, so its estimates are biased and the usual formulas do not "
-            "apply. Fit without a penalty, or for separated data with firth=True."
+            "apply. Fit without a penalty, or for separated data with firth=True. For a ridge, "
+            "laplace gives a posterior covariance."
         )
-    if not given.spec.at_once:
-        return Estimate(fit.params, fit.aliased, YES)
-    return Estimate(Params(gathered(fit.coef), gathered(fit.intercept)), gathered(fit.aliased), YES)
+    return Estimate(Params(coef, intercept), aliased, YES, penalty)
 
 
 def run(
@@ -145,7 +161,7 @@ def run(
         if not checks.valid:
             _check_weights(given.weights)
         check_values(Inputs(*sample[:4], None, None, None, None, None), spec)
-        refuse_data(checks)
+        refuse_data(checks, given.l2 is not None and bool(given.fit.penalised))
     raise InputError(
         f"The information in these data is singular in {spec.dtype}. Check that they are the "
         "data that were fitted, and work in float64."
@@ -167,7 +183,15 @@ def _run(
     elements = n * (p + 1) * math.prod(spec.outputs)
     chunked = in_chunks(one, lambda _: for_platform(_ELEMENTS_PER_CHUNK) // elements)
     spread = across_devices(chunked, lambda arguments: arguments[1].X)
-    return partitioned(_one_tangent_at_a_time(spread), arguments, per_row=(per_row, False))
+    search = partial(_one, _as_measured, spec, (), True)
+    smooth = differentiable(spread, lambda arguments: search(arguments)[0], one)
+    return partitioned(smooth, arguments, per_row=(per_row, False))
+
+
+def _as_measured(
+    _: Estimate, sample: Sample, information: Information, applies: Any, *rest: Any
+) -> Any:
+    return information, applies
 
 
 def _one(
@@ -176,27 +200,27 @@ def _one(
     options: tuple[tuple[str, Any], ...],
     thorough: bool,
     arguments: tuple[Estimate, Sample, Any],
+    known: Information | None = None,
 ) -> tuple[Any, Checks]:
     estimate, sample, extra = arguments
     if not spec.at_once:
         sample = sample.map(partial(xp.astype, dtype=spec.dtype))
+        sample = sample if known is None else Differentiated(*sample)
     # Small data seldom need a centre in float64, and cost little to measure again if they do.
     is_small = spec.at_once and spec.dtype == np.float64 and math.prod(sample.X.shape) <= _SMALL
-    information = measure(estimate, sample, spec, thorough, centred=thorough or not is_small)
+    information = measure(estimate, sample, spec, thorough, thorough or not is_small, known)
     valid, enough, accurate, at_optimum = checks = information.checks
     applies = estimate.is_usable & valid & enough & accurate & at_optimum
     return task(estimate, sample, information, applies, extra, spec, **dict(options)), checks
 
 
-def _one_tangent_at_a_time(function: Callable[[Any], T]) -> Callable[[Any], T]:
-    """`jacfwd` batches the tangents alone, which a custom rule for `vmap` cannot follow."""
-    wrapped = jax.custom_jvp(function)
-    slope = sequential_vmap(lambda primals, tangents: jax.jvp(function, primals, tangents)[1])
-    wrapped.defjvp(lambda primals, tangents: (wrapped(*primals), slope(primals, tangents)))
-    return wrapped
-
-
-def refuse_data(checks: Checks) -> None:
+def refuse_data(checks: Checks, is_penalised: bool = False) -> None:
+    if checks.accurate and not checks.at_optimum and is_penalised:
+        raise InputError(
+            "The fit was not made from these data with this l2. Pass the same X, y, weights, "
+            "offset and l2, which is on the mean loss. A fit with l1 has no Laplace approximation, "
+            "as its penalty has a kink at 0. If the fit had a loose tol, tighten it."
+        )
     if checks.accurate and not checks.at_optimum:
         raise InputError(
             "These are not the data that were fitted: the fit is not at their optimum. Pass the "

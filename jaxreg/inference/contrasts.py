@@ -7,9 +7,10 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxreg.backend import xp
-from jaxreg.backend.linalg import qr_triangle, solve_lower
+from jaxreg.backend.linalg import qr_triangle
 from jaxreg.distributions.functions import f_logsf
 from jaxreg.errors import InputError
+from jaxreg.inference.factors import gram_root, whitened
 from jaxreg.inference.result import MAX_SATURATED_SHARE, Inference, is_saturated, stacked
 from jaxreg.models.host import Values, nan_unless, on_host
 
@@ -71,7 +72,7 @@ def prediction_se(inference: Inference, X: Values) -> Float[Values, "n ..."]:
     if not xp.is_jax(X) and bread is not None and not bread.any():
         bread = None
     if root.shape[2] > q:
-        root = qr_triangle(root.mT).mT
+        root = gram_root(root.mT).mT
 
     def errors(rows: Values) -> Values:
         def at_rows(root: Values) -> Values:
@@ -199,10 +200,11 @@ def _squared_distance(
     # A row that is not tested gets a direction of its own, in which its gap is 0.
     spread = xp.concatenate([spread, xp.diag(~tested).astype(gap.dtype)], axis=1)
     size = xp.norm(spread, axis=1)
-    triangle = qr_triangle((spread / size[:, None]).T)
+    spread = spread / size[:, None]
+    triangle = qr_triangle(xp.stop_gradient(spread).T)
     regular = (abs(xp.diagonal(triangle)) > eps ** (2 / 3)).all()
     triangle = xp.where(regular, triangle, xp.eye(len(gap), gap))
-    white = solve_lower(triangle.T, (gap if gap.ndim > 1 else gap[:, None]) / size[:, None])
+    white = whitened((gap if gap.ndim > 1 else gap[:, None]) / size[:, None], spread, triangle)
     return xp.where(regular, (white**2).sum(), xp.nan)
 
 

@@ -63,6 +63,14 @@ def hessian_of(
     return joint_hessian(objective, theta, directions, basis is not None)
 
 
+def with_ridge(hessian: Hessian, ridge: Float[Array, " d"], basis: Basis | None = None) -> Hessian:
+    """Add the curvature of a penalty, which is the same for each logit."""
+    if basis is None:
+        return hessian + xp.diag(ridge.repeat(len(hessian) // len(ridge)))
+    of_features = xp.matmul(basis.features.T * ridge[None], basis.features)
+    return hessian + xp.kron(of_features, xp.matmul(basis.classes.T, basis.classes))
+
+
 def invert(
     hessian: Hessian, estimated: Bool[Array, " d"], basis: Basis | None = None
 ) -> tuple[Float[Array, "d k dk"], Bool[Array, ""]]:

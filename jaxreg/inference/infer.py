@@ -4,24 +4,21 @@ from typing import Any, get_args
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike, Float
+from jaxtyping import ArrayLike
 
 from jaxreg.backend import xp
-from jaxreg.backend.programs import holds_tracer, run_at_once
-from jaxreg.distributions.functions import two_sided_critical_value, two_sided_log_p
 from jaxreg.errors import InputError
-from jaxreg.inference.call import Given, read, require_room, run
+from jaxreg.inference.call import read, require_room
 from jaxreg.inference.clusters import read_clusters
-from jaxreg.inference.hessian import is_all
-from jaxreg.inference.result import Covariance, Inference, has_error, norm, uncentred
+from jaxreg.inference.result import Covariance, Inference
 from jaxreg.inference.sandwich import NO_ROW
-from jaxreg.inference.spread import Obstacles, Spread, spread_of
+from jaxreg.inference.spread import Obstacles
+from jaxreg.inference.table import summarise
 from jaxreg.labels import check_rows
-from jaxreg.maths.losses import Params
-from jaxreg.models.host import Values, on_host
 from jaxreg.models.inputs import read_scalar
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
+from jaxreg.models.sparse import Matrix
 from jaxreg.models.values import require
 
 _COVARIANCES = get_args(Covariance)
@@ -29,7 +26,7 @@ _COVARIANCES = get_args(Covariance)
 
 def infer(
     fit: Fit,
-    X: ArrayLike,
+    X: Matrix,
     y: ArrayLike,
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
@@ -46,15 +43,14 @@ def infer(
     as contrasts with class 0. At most 4,096 parameters may share one covariance matrix.
 
     Like the fitters, it runs at once on NumPy arrays and is compiled for JAX's. It works under
-    ``jit``, ``vmap`` and forward-mode differentiation (``jvp``, ``jacfwd``). Reverse mode fails
-    inside JAX, so in place of ``jax.grad`` use ``jax.jacfwd``.
+    ``jit``, ``vmap`` and ``grad``. A robust covariance has first derivatives only.
 
     Parameters
     ----------
     fit
         One fit. For a batch, use ``jax.vmap``.
     X, y, offset
-        The data that were fitted.
+        The data that were fitted. ``X`` may be sparse.
     weights
         Frequencies: 3 equals three copies of the row, and 0 equals deleting it.
     cov
@@ -97,10 +93,10 @@ def infer(
     require_room(given, joint)
     ordered = None if clusters is None else read_clusters(clusters, len(given.sample.X))
 
-    spread, obstacles = run(spread_of, given, ordered, cov=cov, joint=joint)
-    if not given.traced and cov != "classical":
+    inference, obstacles = summarise(given, ordered, level, cov, joint)
+    if obstacles is not None and cov != "classical":
         _refuse(obstacles, cov)
-    return tabulate(spread, level, given, cov, joint)
+    return inference
 
 
 def check_options(spec: Spec, cov: Covariance, clusters: Any, level: Any, joint: bool) -> bool:
@@ -124,9 +120,13 @@ def check_options(spec: Spec, cov: Covariance, clusters: Any, level: Any, joint:
             "joint=True needs a robust cov, such as 'HC0': separate fits have no common "
             "likelihood to give the covariance between them."
         )
+    check_level(level)
+    return bool(joint or not is_separate)
+
+
+def check_level(level: Any) -> None:
     if not (isinstance(level, jax.core.Tracer) or 0 < float(level) < 1):
         require("level", np.asarray(level), False, "it must lie between 0 and 1, as 0.95 does.")
-    return bool(joint or not is_separate)
 
 
 def _refuse(obstacles: Obstacles, cov: Covariance) -> None:
@@ -141,52 +141,3 @@ def _refuse(obstacles: Obstacles, cov: Covariance) -> None:
             "determines a parameter, as the only row of a category does. Drop the row or merge "
             "the category, or use HC1, which gives the other parameters their errors."
         )
-
-
-def tabulate(
-    spread: Spread, level: Values, given: Given, cov: Covariance, joint: bool
-) -> Inference:
-    """Add the tests and intervals, which a concrete call finds in NumPy's float64."""
-    spec, dtype = given.spec, given.spec.dtype
-    if spec.at_once and dtype == np.float64:
-        level = np.float64(level)
-        fields = *_split(run_at_once(_table, spread, level), level, spec), spread
-        fields = spec.returned(fields) if jax.enable_x64.value else fields
-    elif given.traced or holds_tracer(spread.root):
-        level = level.astype(dtype)
-        fields = *_split(_traced_table(spread, level), level, spec), spread
-    else:
-        level, wide = np.asarray(level, dtype), jax.tree.map(_widened, spread)
-        table = np.asarray(run_at_once(_table, wide, np.float64(level)), dtype)
-        if xp.is_jax(spread.root):
-            # One program hands all of them over to JAX.
-            fields = *spec.run(_split, table, level), spread
-        else:
-            fields = spec.returned((*_split(table, level, spec), spread))
-    columns, level, (estimate, *others, bread) = fields
-    arguments: Any = estimate, *columns, level, *others, cov, joint, bread, given.fit.column_hashes
-    return Inference(*arguments)
-
-
-def _widened(x: Values) -> np.ndarray:
-    return np.asarray(x, None if x.dtype == bool else np.float64)
-
-
-def _table(spread: Spread, level: Values) -> list[Float[Values, "q ..."]]:
-    """The columns of an `Inference`, from `se` to `conf_high`, each with the intercept first."""
-    (coef, intercept), df = spread.estimate, spread.df_test
-    estimate = xp.concatenate([intercept[None], coef])
-    se = norm(uncentred(spread.root, spread.centre))
-    if not is_all(known := has_error(spread.estimated, spread.centre, spread.bread)):
-        se = xp.where(known, se, xp.nan)
-    se = se.T.reshape(estimate.shape)
-    t, margin = estimate / se, se * two_sided_critical_value(level, df)
-    log_p = two_sided_log_p(t, df)
-    return [se, t, xp.exp(log_p), log_p, estimate - margin, estimate + margin]
-
-
-_traced_table = on_host(_table)
-
-
-def _split(table: Values, level: Values, spec: Spec) -> tuple[list[Params], Values]:
-    return [Params(column[1:], column[0]) for column in table], level[()]

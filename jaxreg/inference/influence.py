@@ -15,6 +15,7 @@ from jaxreg.inference.terms import Terms, on_shards, scan_rows
 from jaxreg.maths.families import Family
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
+from jaxreg.models.sparse import Matrix
 
 
 class Influence(NamedTuple):
@@ -47,7 +48,7 @@ class Influence(NamedTuple):
 
 def influence(
     fit: Fit,
-    X: ArrayLike,
+    X: Matrix,
     y: ArrayLike,
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
@@ -56,7 +57,7 @@ def influence(
 ) -> Influence:
     """Each row's leverage, Cook's distance and standardised residual.
 
-    The arguments, and the fits that are refused, are as in :func:`infer`.
+    The arguments, the derivatives and the fits that are refused are as in :func:`infer`.
 
     Examples
     --------
@@ -93,9 +94,8 @@ def _influence(
 
 
 def _measures(terms: Terms, fit: Fits, family: Family) -> Influence:
-    reach, h, left_out = leverage(terms, fit.root, family, halfway=False)
-    precision = terms.share / fit.variance
-    num_parameters = fit.rank * family.num_free
+    reach, h, left_out, is_singular = leverage(terms, fit.root, family, halfway=False)
+    precision, num_parameters = terms.share / fit.variance, fit.rank * family.num_free
     shift = (left_out[:, :, None] * reach * left_out[:, None]).sum((1, 2))
 
     # The squared standardised residual is r' D⁻¹ r*, with r* the residual of a row left out.
@@ -103,13 +103,20 @@ def _measures(terms: Terms, fit: Fits, family: Family) -> Influence:
     curvature = family.curvature(terms.logits, terms.y)
     if family.num_logits == 1:
         deviation = xp.sqrt(xp.where(terms.residuals == 0, 1, curvature))
-        residual = (left_out / deviation)[:, 0] * xp.sqrt(precision * (1 - h))
+        residual = (left_out / deviation)[:, 0] * _root(precision * (1 - h))
     else:
         # D is a diagonal matrix less c c', and the inverse of that matrix serves for D's.
         slopes = family.gradient(terms.logits, terms.y)
         diagonal = xp.where(slopes == 0, 1, curvature + family.coupling(terms.logits) ** 2)
         square = -(slopes / diagonal * family.expand(left_out)).sum(1)
-        residual = xp.sqrt(precision * xp.maximum(square, 0))
-    counts = terms.share > 0
-    distance = xp.where(counts, precision * shift / num_parameters, 0)
-    return Influence(h, distance, xp.where(counts, residual, xp.nan))
+        residual = _root(precision * square)
+    distance = xp.where(terms.share > 0, precision * shift / num_parameters, 0)
+    is_undefined = is_singular | (terms.share == 0)
+    return Influence(
+        h, xp.where(is_singular, xp.nan, distance), xp.where(is_undefined, xp.nan, residual)
+    )
+
+
+def _root(x: Array) -> Array:
+    """The square root, which is flat up to 0: an infinite slope would spoil the other rows'."""
+    return xp.where(x <= 0, 0, xp.sqrt(xp.where(x <= 0, 1, x)))

@@ -10,17 +10,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.backend import xp
 from jaxreg.backend.control import YES, count, select, vmap, while_loop
 from jaxreg.design.block import Block
-from jaxreg.inference.hessian import Basis, Hessian, hessian_of, invert, whiter
+from jaxreg.inference.hessian import Basis, Hessian, hessian_of, invert, whiter, with_ridge
 from jaxreg.inference.sample import (
     Coordinates,
     Sample,
     Samples,
     choose_coordinates,
+    has_valid_values,
+    over_blocks,
     own_rows,
     standardised,
 )
@@ -39,8 +42,16 @@ T = TypeVar("T")
 # In squared standard errors. A fit that is further from the optimum, and by more than its
 # tolerance, was made from other data.
 _MAX_SQUARED_GAP = 0.01
+_RIDGE_RTOL = 1e-3
 _MAX_ROUNDS = 16
 _ONLY = count(0)
+
+
+class Penalty(NamedTuple):
+    """The ridge that a fit is said to have, and the objective that the fit recorded."""
+
+    l2: Float[Array, " p"]
+    objective: Float[Array, ""]
 
 
 class Estimate(NamedTuple):
@@ -48,8 +59,10 @@ class Estimate(NamedTuple):
 
     params: Params
     aliased: Bool[Array, " p"]
-    # Whether it succeeded, has no penalty, and has been given its offset.
+    # Whether it succeeded, has a penalty only if one is given, and has been given its offset.
     is_usable: Bool[Array, ""]
+    # For `laplace`, which also takes the loss as it is, with no dispersion.
+    penalty: Penalty | None = None
 
 
 class Checks(NamedTuple):
@@ -84,6 +97,8 @@ class Information(NamedTuple):
     fits: Fits
     nobs: Float[Array, ""]
     checks: Checks
+    # The coordinates and bases in which the Hessians were summed, if that was `thorough`.
+    setting: tuple[Coordinates, Basis] | None
 
 
 class _Start(NamedTuple):
@@ -93,6 +108,8 @@ class _Start(NamedTuple):
     theta: Float[Array, "d k"]
     estimated: Bool[Array, " d"]
     unit: Float[Array, ""]
+    # The penalty's curvature, on the summed loss.
+    ridge: Float[Array, " d"] | None = None
 
 
 class _Sums(NamedTuple):
@@ -104,7 +121,7 @@ class _Sums(NamedTuple):
     curvature: Float[Array, ""]
     # Of the weighted residuals.
     squares: Float[Array, ""]
-    loss: Float[Array, ""] | None
+    loss: Any  # If it is needed.
 
 
 class _Counts(NamedTuple):
@@ -114,58 +131,87 @@ class _Counts(NamedTuple):
 
 
 def measure(
-    estimate: Estimate, samples: Samples, spec: Spec, thorough: bool, centred: bool = True
+    estimate: Estimate,
+    samples: Samples,
+    spec: Spec,
+    thorough: bool,
+    centred: bool = True,
+    known: Information | None = None,
 ) -> Information:
-    """Unless `thorough`, the Hessian is summed once, and its `checks` say if that sufficed."""
-    coordinates = choose_coordinates(samples.first, spec, thorough, centred)
-    if coordinates.centre is not None and estimate.params.coef.dtype != spec.dtype:
-        # A centre in the fit's own precision can be reported without rounding.
-        centre = coordinates.centre.astype(estimate.params.coef.dtype).astype(spec.dtype)
-        coordinates = coordinates._replace(centre=centre)
-    starts = _starts(estimate, samples.first, coordinates, spec, thorough)
-    passes = _Passes(samples, coordinates, starts, spec)
+    """Unless `thorough`, the Hessian is summed once, and its `checks` say if that sufficed.
+
+    If the information is `known`, it is only measured again in the same setting.
+    """
+    if known is not None and known.setting is not None:
+        coordinates, bases = known.setting
+    else:
+        coordinates, bases = _coordinates(estimate, samples.first, spec, thorough, centred), None
+    starts = _starts(estimate, samples.first, coordinates, spec, thorough and known is None)
+    starts = starts if known is None else starts._replace(estimated=known.fits.estimated)
+    passes = _Passes(estimate, samples, coordinates, starts, spec)
     sums, counts, nobs, num_invalid = samples.reduce(passes.first)
-    root, accurate = passes.each_hessian(invert)(sums.hessian, passes.owners.estimated)
-    if thorough:
-        root, accurate = passes.whiten(sums.hessian, root, accurate)
+    if estimate.penalty is not None:
+        starts = starts._replace(ridge=_ridge(estimate.penalty, coordinates, counts, starts, spec))
+        passes, sums = (
+            _Passes(estimate, samples, coordinates, starts, spec),
+            _penalised(sums, starts),
+        )
+
+    if bases is not None:
+        root, accurate = passes.invert(passes.hessians(bases), bases)
+    else:
+        hessian = passes.with_ridge(sums.hessian)
+        root, accurate = passes.invert(hessian)
+        if thorough:
+            bases, (root, accurate) = passes.whiten(hessian, root, accurate)
     if spec.firth:
         bias = passes.reduce(partial(_firth_scores, starts, root, spec))
         sums = sums._replace(gradient=sums.gradient - bias / coordinates.weight_unit)
 
-    conclude = partial(_conclude, estimate, coordinates, spec)
+    conclude: Any = partial(_conclude, estimate, coordinates, spec)
     if passes.is_separate:
         own, shared = 0 if spec.scheme.has_own_rows else None, None if passes.is_shared else 0
-        conclude = vmap(conclude, (0, 0, own, shared, shared))  # type: ignore[assignment]
-    fits, enough, is_near = conclude(starts, _Sums(None, *sums[1:]), counts, sums.hessian, root)
+        conclude = vmap(conclude, (0, 0, own, shared, shared))
+    fits, enough, is_near, audit = conclude(
+        starts, _Sums(None, *sums[1:]), counts, sums.hessian, root
+    )
     if passes.is_separate:
         enough, accurate, is_near = enough.all(), accurate.all(), is_near.all()
-    checks = Checks(num_invalid == 0, enough, accurate, is_near)
-    coordinates = coordinates._replace(factor=None) if thorough else coordinates
-    return Information(coordinates, fits, nobs, checks)
+    if estimate.penalty is not None:
+        (l2, recorded), (objective, slack) = estimate.penalty, (x.sum() for x in audit)
+        is_near &= (abs(objective - xp.astype(recorded, spec.dtype)) <= slack) | ~(l2 != 0).any()
+    checks = Checks(num_invalid == 0, enough, accurate, is_near) if known is None else known.checks
+    if bases is None:
+        return Information(coordinates, fits, nobs, checks, None)
+    return Information(coordinates._replace(factor=None), fits, nobs, checks, (coordinates, bases))
 
 
 class _Passes:
     """The passes over the rows, each of which serves all of the separate fits."""
 
     def __init__(
-        self, samples: Samples, coordinates: Coordinates, starts: _Start, spec: Spec
+        self,
+        estimate: Estimate,
+        samples: Samples,
+        coordinates: Coordinates,
+        starts: _Start,
+        spec: Spec,
     ) -> None:
         self.samples, self.coordinates, self.starts, self.spec = samples, coordinates, starts, spec
         scheme = spec.scheme
+        self.with_loss = scheme.family.has_dispersion or estimate.penalty is not None
         self.is_separate = scheme.has_separate_fits
         # Several responses of a linear model have one Hessian between them.
         self.is_shared = (
             self.is_separate and scheme.family.has_constant_curvature and not scheme.has_own_rows
         )
-        self.owners = _Start(*(x[0] for x in starts)) if self.is_shared else starts
+        self.owners = jax.tree.map(lambda x: x[0], starts) if self.is_shared else starts
 
-    def each_hessian(self, function: Callable[..., T]) -> Callable[..., T]:
+    def _each_hessian(self, function: Callable[..., T]) -> Callable[..., T]:
         return vmap(function) if self.is_separate and not self.is_shared else function
 
     def reduce(self, visit: Callable[[Block], T]) -> T:
-        return self.samples.reduce(
-            lambda sample: standardised(sample, self.coordinates, self.spec).reduce(visit)
-        )
+        return self.samples.reduce(partial(over_blocks, self.coordinates, self.spec, visit))
 
     def first(self, sample: Sample) -> tuple[_Sums, _Counts, Array, Array]:
         """A sample's sums and counts for each fit, its observations, and its invalid rows."""
@@ -173,11 +219,11 @@ class _Passes:
         counts = own = _counts(sample, coordinates)
         if self.is_separate and spec.scheme.has_own_rows:
             own = vmap(partial(_own_counts, sample, coordinates, spec))(self.starts.number)
-        sums = standardised(sample, coordinates, spec).reduce(self._sums)
+        sums = over_blocks(coordinates, spec, self._sums, sample)
         return sums, own, counts.nobs, _num_invalid(sample, spec)
 
     def _sums(self, block: Block) -> _Sums:
-        of_fit = partial(_sums, block, self.spec, not self.is_shared)
+        of_fit = partial(_sums, block, self.spec, not self.is_shared, self.with_loss)
         sums = vmap(of_fit)(self.starts) if self.is_separate else of_fit(self.starts)
         return sums._replace(hessian=self._hessians(None, block)) if self.is_shared else sums
 
@@ -186,11 +232,20 @@ class _Passes:
             rows = own_rows(block, start.number, self.spec)
             return hessian_of(rows, start.theta, self.spec.family, basis)
 
-        return self.each_hessian(of_fit)(self.owners, *([] if bases is None else [bases]))
+        return self._each_hessian(of_fit)(self.owners, *([] if bases is None else [bases]))
 
-    def whiten(self, hessian: Any, root: Array, accurate: Array) -> tuple[Array, Array]:
+    def hessians(self, bases: Basis) -> Any:
+        return self.with_ridge(self.reduce(partial(self._hessians, bases)), bases)
+
+    def with_ridge(self, hessian: Any, *bases: Basis) -> Any:
+        ridge = self.owners.ridge
+        return hessian if ridge is None else self._each_hessian(with_ridge)(hessian, ridge, *bases)
+
+    def invert(self, hessian: Hessian, *bases: Basis) -> tuple[Array, Array]:
+        return self._each_hessian(invert)(hessian, self.owners.estimated, *bases)
+
+    def whiten(self, hessian: Hessian, root: Array, accurate: Array) -> tuple[Basis, Any]:
         """Sum the Hessians again in whiter bases, until their inverses are accurate."""
-        each, estimated = self.each_hessian, self.owners.estimated
 
         def goes_on(state: Any) -> Any:
             hessian, bases, (_, accurate), rounds = state
@@ -198,12 +253,41 @@ class _Passes:
             return is_open.any() & xp.isfinite(hessian).all() & (rounds < _MAX_ROUNDS)
 
         def step(state: Any) -> Any:
-            bases = each(whiter)(state[0], estimated, state[1])
-            hessian = self.reduce(partial(self._hessians, bases))
-            return hessian, bases, each(invert)(hessian, estimated, bases), state[3] + 1
+            bases = self._each_hessian(whiter)(state[0], self.owners.estimated, state[1])
+            hessian = self.hessians(bases)
+            return hessian, bases, self.invert(hessian, bases), state[3] + 1
 
-        state = hessian, each(Basis.plain)(root), (root, accurate), count(0)
-        return while_loop(goes_on, step, state)[2]
+        state = hessian, self._each_hessian(Basis.plain)(root), (root, accurate), count(0)
+        return while_loop(goes_on, step, state)[1:3]
+
+
+def _coordinates(
+    estimate: Estimate, first: Sample, spec: Spec, scaled: bool, centred: bool
+) -> Coordinates:
+    l2 = None if estimate.penalty is None else estimate.penalty.l2
+    coordinates = choose_coordinates(first, spec, scaled, centred, l2)
+    if coordinates.centre is None or estimate.params.coef.dtype == spec.dtype:
+        return coordinates
+    # A centre in the fit's own precision can be reported without rounding.
+    centre = coordinates.centre.astype(estimate.params.coef.dtype).astype(spec.dtype)
+    return coordinates._replace(centre=centre)
+
+
+def _ridge(
+    penalty: Penalty, coordinates: Coordinates, counts: _Counts, starts: _Start, spec: Spec
+) -> Float[Array, "*g d"]:
+    """l2 is on each fit's mean loss, so on its summed loss it is times the total weight."""
+    l2, factor, shape = penalty.l2, coordinates.factor, starts.estimated.shape
+    l2 = l2 if factor is None else l2 * factor * factor
+    l2 = xp.broadcast_to(xp.prepend(0, l2) if spec.intercept else l2, shape)
+    return l2 * xp.broadcast_to(counts.weight[..., None], shape)
+
+
+def _penalised(sums: _Sums, starts: _Start) -> _Sums:
+    assert starts.ridge is not None
+    pull = starts.ridge[..., None] * starts.theta
+    loss = sums.loss + (pull * starts.theta).sum((-2, -1)) / 2
+    return sums._replace(gradient=sums.gradient + pull, loss=loss)
 
 
 def _starts(
@@ -242,7 +326,7 @@ def _aliased_in(sample: Sample, coordinates: Coordinates, number: Array, spec: S
     return find_aliased(replace(rows, weights=weights).cached(), origin)[0]
 
 
-def _sums(block: Block, spec: Spec, with_hessian: bool, start: _Start) -> _Sums:
+def _sums(block: Block, spec: Spec, with_hessian: bool, with_loss: bool, start: _Start) -> _Sums:
     family, rows, theta = spec.family, own_rows(block, start.number, spec), start.theta
     z = rows.transposed_logits(family.expand(theta))
     if family.num_logits == 1:
@@ -256,7 +340,7 @@ def _sums(block: Block, spec: Spec, with_hessian: bool, start: _Start) -> _Sums:
         family.contract(rows.transposed_times(residuals.T)),
         rows.total(curvatures[0]),
         dot(residuals, residuals),
-        rows.total(family.row_losses(z, rows.y)) if family.has_dispersion else None,
+        rows.total(family.row_losses(z, rows.y)) if with_loss else None,
     )
 
 
@@ -272,7 +356,11 @@ def _counts(sample: Sample, coordinates: Coordinates) -> _Counts:
     if weights is None:
         return _Counts(*[xp.constant(len(y), y)[()]] * 3)
     rows = (weights > 0).sum(dtype=y.dtype)
-    nobs = rows if frequencies is None else xp.where(weights > 0, frequencies, 0).sum()
+    nobs = (
+        rows
+        if frequencies is None
+        else xp.where((weights > 0) | (frequencies == 0), frequencies, 0).sum()
+    )
     return _Counts(nobs, rows, (weights / coordinates.weight_unit).sum())
 
 
@@ -283,13 +371,9 @@ def _own_counts(sample: Sample, coordinates: Coordinates, spec: Spec, number: Ar
 
 def _num_invalid(sample: Sample, spec: Spec) -> Int[Array, ""]:
     """How many rows have a bad value, other than in X, where it shows in the sums."""
-    _, y, weights, offset, _ = sample
-    good = spec.scheme.responses.accepts(y)
-    good = good if y.ndim == 1 else good.all(1)
-    if offset is not None:
-        good = good & xp.isfinite(offset).reshape(len(y), -1).all(1)
+    good, weights = has_valid_values(sample, spec), sample.weights
     if weights is None:
-        return len(y) - xp.count_nonzero(good)
+        return len(good) - xp.count_nonzero(good)
     return xp.count_nonzero((weights != 0) & ~(good & xp.isfinite(weights) & (weights > 0)))
 
 
@@ -302,8 +386,8 @@ def _conclude(
     counts: _Counts,
     hessian: Any,
     root: Float[Array, "d k dk"],
-) -> tuple[Fits, Bool[Array, ""], Bool[Array, ""]]:
-    """The fit, whether it has enough observations, and whether it is at their optimum."""
+) -> tuple[Fits, Bool[Array, ""], Bool[Array, ""], tuple[Array, Array] | None]:
+    """The fit, whether it has enough observations and is at their optimum, and its `_audit`."""
     (d, k), theta = start.theta.shape, start.theta
     white = xp.matmul(sums.gradient.ravel(), root.reshape(d * k, -1))
     decrement = xp.matmul(white, white)
@@ -313,13 +397,14 @@ def _conclude(
     if spec.family.has_constant_curvature:
         # Rounding the intercept of a timestamp shifts every residual. One more step undoes that.
         theta = theta - xp.matmul(root, white)
-    if sums.loss is None:
-        variance = 1 / coordinates.weight_unit
-        evidence = xp.maximum(coordinates.weight_unit, counts.rows / counts.weight)
-    else:
+    variance = 1 / coordinates.weight_unit
+    if spec.family.has_dispersion:
         squares = xp.maximum(2 * sums.loss - decrement, 0)
-        variance = squares / select(df_residual > 0, df_residual, df_residual + xp.nan)
         evidence = xp.maximum(counts.nobs, counts.rows) / squares
+        if estimate.penalty is None:
+            variance = squares / select(df_residual > 0, df_residual, df_residual + xp.nan)
+    else:
+        evidence = xp.maximum(coordinates.weight_unit, counts.rows / counts.weight)
 
     is_near = decrement * evidence <= _MAX_SQUARED_GAP
     if xp.is_jax(is_near) or not is_near:
@@ -336,7 +421,24 @@ def _conclude(
         factor = xp.prepend(1, factor) if spec.intercept else factor
         theta, root = theta * factor[:, None], root * factor[:, None, None]
     fit = Fits(start.number, theta, start.estimated, root, variance, counts.nobs, rank, df_residual)
-    return fit, counts.nobs >= rank, is_near
+    if estimate.penalty is None:
+        return fit, counts.nobs >= rank, is_near, None
+    return fit, counts.nobs > 0, is_near, _audit(estimate, start, sums, counts, hessian, decrement)
+
+
+def _audit(
+    estimate: Estimate, start: _Start, sums: _Sums, counts: _Counts, hessian: Any, decrement: Array
+) -> tuple[Array, Array]:
+    """The objective with the ridge that was given, and how far the fit's own may be from it.
+
+    Where the data leave a direction open, the ridge alone sets its variance. A wrong one may yet
+    hardly move the optimum, whereas it shows in the objective at once, and so does a lasso.
+    """
+    assert start.ridge is not None
+    squares, eps = start.theta**2, max(epsilon(estimate.params.coef), epsilon(decrement))
+    rounding = 100 * eps * (abs(sums.loss) + dot(hessian.diagonal(), squares))
+    slack = rounding + decrement + _RIDGE_RTOL * dot(start.ridge, squares.sum(1)) / 2
+    return sums.loss / counts.weight * start.unit**2, slack / counts.weight * start.unit**2
 
 
 def _curvature(

@@ -6,8 +6,10 @@ from typing import NamedTuple
 from jaxtyping import Array, Bool, Float
 
 from jaxreg.backend import xp
-from jaxreg.backend.linalg import cholesky, eigh
+from jaxreg.backend.control import vectorised
+from jaxreg.backend.linalg import cholesky_inverse
 from jaxreg.backend.xp import matmul
+from jaxreg.inference.factors import gain, remainder
 from jaxreg.inference.terms import Terms
 from jaxreg.maths.families import Family
 from jaxreg.precision import epsilon
@@ -18,8 +20,9 @@ class Leverage(NamedTuple):
 
     reach: Float[Array, "b k k"]
     trace: Float[Array, " b"]
-    # (I - D a) to the power -1 or -1/2, times the residuals. NaN where that is singular.
+    # (I - D a) to the power -1 or -1/2, times the residuals, unless that `is_singular`.
     restored: Float[Array, "b k"]
+    is_singular: Bool[Array, " b"]
 
 
 def leverage(terms: Terms, root: Float[Array, "d k dk"], family: Family, halfway: bool) -> Leverage:
@@ -28,19 +31,20 @@ def leverage(terms: Terms, root: Float[Array, "d k dk"], family: Family, halfway
     if family.num_logits == 1:
         reach = terms.share[:, None] * xp.matmul(white[:, 0] ** 2, xp.ones((len(root), 1), root))
         h = family.curvature(terms.logits, terms.y) * reach
-        return Leverage(reach[:, None], h[:, 0], terms.residuals / _remainder(h, halfway))
+        rest, is_singular = remainder(h, halfway)
+        return Leverage(reach[:, None], h[:, 0], terms.residuals / rest, is_singular[:, 0])
 
     reach = terms.share[:, None, None] * xp.einsum("bkr,blr->bkl", white, white, optimize=False)
     curvature = family.contract(family.contract(family.hessians(terms.logits, terms.y)).mT)
     # With a = C C', powers of D a are D C (C' D C)ⁿ C', and C' D C is symmetric.
     jitter = epsilon(reach) * xp.trace(reach, axis1=1, axis2=2) + epsilon(reach) ** 3
-    factor = cholesky(reach + jitter[:, None, None] * xp.eye(family.num_free, reach)[None])
-    h, axes = eigh(matmul(factor.mT, matmul(curvature, factor)))
-    axes, remainder = matmul(factor, axes), _remainder(h, halfway)
-    gain = 1 / (remainder * (1 + remainder) if halfway else remainder)  # (1 / remainder - 1) / h
-    along = gain[..., None] * matmul(axes.mT, terms.residuals[..., None])
-    restored = terms.residuals + matmul(curvature, matmul(axes, along))[..., 0]
-    return Leverage(reach, h.sum(1), restored)
+    definite = reach + jitter[:, None, None] * xp.eye(family.num_free, reach)[None]
+    factor = matmul(definite, vectorised(cholesky_inverse)(definite))
+    h = matmul(factor.mT, matmul(curvature, factor))
+    gains, is_singular = gain(h, halfway)
+    along = matmul(gains, matmul(factor.mT, terms.residuals[..., None]))
+    restored = terms.residuals + matmul(curvature, matmul(factor, along))[..., 0]
+    return Leverage(reach, xp.trace(h, axis1=1, axis2=2), restored, is_singular)
 
 
 def is_alone(of_one: Float[Array, " b"], copies: Float[Array, " b"]) -> Bool[Array, " b"]:
@@ -49,8 +53,3 @@ def is_alone(of_one: Float[Array, " b"], copies: Float[Array, " b"]) -> Bool[Arr
     It must be 1 to rounding, as a table of rare events has rows that come close.
     """
     return abs(1 - copies * of_one) < min(math.sqrt(epsilon(of_one)), 1e-5)
-
-
-def _remainder(h: Array, halfway: bool) -> Array:
-    remainder = xp.where(1 - h > epsilon(h) ** 0.5, 1 - h, xp.nan)
-    return xp.sqrt(remainder) if halfway else remainder

@@ -5,9 +5,10 @@ from typing import Literal
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from jaxreg.backend import xp
+from jaxreg.errors import InputError
 from jaxreg.maths.losses import Params
 from jaxreg.models.host import Values, on_host
 
@@ -23,6 +24,8 @@ MAX_SATURATED_SHARE = 0.01
 @dataclass(frozen=True)
 class Inference:
     """Estimates with their errors, tests and intervals: a frozen pytree, made by :func:`infer`.
+
+    :func:`laplace` makes one too, which describes a posterior.
 
     A model has ``m`` *outcomes*, each with an intercept and ``p`` coefficients: one for a single
     response, one per response for several, K for one-vs-rest, and for softmax and baseline the
@@ -70,7 +73,7 @@ class Inference:
         ``root @ root.T`` is the covariance when the intercept is replaced by the linear predictor
         at ``centre``. Unlike :attr:`covariance`, this loses nothing on columns far from zero.
     cov
-        The kind of covariance.
+        The kind of covariance. That of :func:`laplace`, an inverse Hessian, counts as classical.
     joint
         Whether the covariance between outcomes is known.
     bread
@@ -115,6 +118,18 @@ class Inference:
         """The covariance of all the parameters, in the flat order. NaN where it is unknown."""
         return _covariance(self.root, self.centre, self.estimated, self.joint, self.bread)
 
+    def draw(self, key: PRNGKeyArray) -> Params:
+        """Parameters from the normal distribution about :attr:`estimate` with this covariance.
+
+        For many draws, ``vmap`` over keys. Aliased coefficients stay 0, and outcomes whose
+        covariance with each other is unknown are drawn independently.
+        """
+        if self.root.ndim != 3:
+            raise InputError("This is a batch of results: map over it with jax.vmap.")
+        m, _, r = self.root.shape
+        dtype = jax.dtypes.canonicalize_dtype(self.root.dtype)
+        return _drawn(self, jax.random.normal(key, (1 if self.joint else m, 1, r), dtype))
+
 
 def uncentred(
     root: Float[Values, "*batch m q r"], centre: Float[Values, "*batch p"]
@@ -155,8 +170,19 @@ def _covariance(
 ) -> Values:
     estimated = has_error(estimated, centre, bread)
     *batch, m, q, r = root.shape
-    root = xp.where(estimated[..., None], uncentred(root, centre), xp.nan)
-    root = root.reshape(*batch, m * q, r)
+    root, estimated = (
+        uncentred(root, centre).reshape(*batch, m * q, r),
+        estimated.reshape(*batch, -1),
+    )
     outcome = np.arange(m * q) // q
     known = (outcome[:, None] == outcome) | (joint != 0)
-    return xp.where(known, root @ root.mT, xp.nan)
+    return xp.where(known & estimated[..., None] & estimated[..., None, :], root @ root.mT, xp.nan)
+
+
+@on_host
+def _drawn(result: Inference, noise: Values) -> Params:
+    (coef, intercept), estimated = result.estimate, result.estimated
+    shift = (uncentred(result.root, result.centre) * noise).sum(2)
+    shift = xp.where(estimated & ~has_error(estimated, result.centre, result.bread), xp.nan, shift)
+    shift = shift.T.reshape(-1, *intercept.shape)
+    return Params(coef + shift[1:], intercept + shift[0])

@@ -1,15 +1,18 @@
 """The rows that were fitted, and the centred and scaled coordinates that they are read in."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from jaxtyping import Array, Float, Int
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.backend import xp
 from jaxreg.design.batching import rows_in_use
-from jaxreg.design.block import Block, add
-from jaxreg.design.dense import Dense, safe_centre
+from jaxreg.design.block import Block, Rows, add
+from jaxreg.design.compressed import Compressed, stored
+from jaxreg.design.dense import CENTRE_ROWS, Dense, Reversible, harmless
+from jaxreg.design.sparse import centre_for, reader
+from jaxreg.design.sums import gram
 from jaxreg.models.program import Spec
 from jaxreg.models.schemes import Targets
 from jaxreg.solvers.standardisation import (
@@ -26,7 +29,7 @@ T = TypeVar("T")
 class Sample(NamedTuple):
     """Rows in memory. The weights are those that were fitted: frequencies times precisions."""
 
-    X: Float[Array, "n p"]
+    X: Any  # Dense or `Compressed`.
     y: Float[Array, "n ..."]
     weights: Float[Array, " n"] | None
     offset: Float[Array, "n ..."] | None
@@ -41,6 +44,25 @@ class Sample(NamedTuple):
 
     def reduce(self, visit: Callable[["Sample"], T], combine: Callable[[T, T], T] = add) -> T:
         return visit(self)
+
+    @property
+    def is_differentiated(self) -> bool:
+        return isinstance(self, Differentiated)
+
+
+class Differentiated(Sample):
+    """Rows that every pass must read in a way that reverse mode can follow."""
+
+    __slots__ = ()
+
+
+class _PlainBlock(Block):
+    """Its Gram matrix has no rule of its own for `vmap`."""
+
+    __slots__ = ()
+
+    def gram(self, weights: Float[Array, " m"]) -> Float[Array, "d d"]:
+        return gram(self.Z, weights)
 
 
 class Samples(Protocol):
@@ -67,9 +89,11 @@ class Coordinates(NamedTuple):
     weight_unit: Float[Array, ""]
 
 
-def choose_coordinates(sample: Sample, spec: Spec, scaled: bool, centred: bool) -> Coordinates:
+def choose_coordinates(
+    sample: Sample, spec: Spec, scaled: bool, centred: bool, l2: Array | None
+) -> Coordinates:
     """It takes a pass over X to have the columns `scaled`."""
-    X, y, weights, offset, _ = sample
+    _, y, weights, offset, _ = sample
     level, unit, counts = None, xp.constant(1, y)[()], None if weights is None else weights > 0
     weight_unit = unit if weights is None else power_of_two(xp.stop_gradient(weights).max())
     if spec.family.has_identity_link:
@@ -77,13 +101,23 @@ def choose_coordinates(sample: Sample, spec: Spec, scaled: bool, centred: bool) 
         level, unit = nearest_zero(low, high), power_of_two(xp.maximum(high, -low))
     elif offset is not None:
         level = -nearest_zero(*value_range(offset, counts))
-    centre = safe_centre(X, rows_in_use(X, weights)) if spec.intercept and centred else None
+    centre = _centre(sample) if spec.intercept and centred else None
     coordinates = Coordinates(centre, None, level if spec.intercept else None, unit, weight_unit)
     if not scaled:
         return coordinates
     extents = column_extents(standardised(sample, coordinates, spec))[int(spec.intercept) :]
+    extents = extents if l2 is None else xp.maximum(extents, xp.sqrt(l2))
     # A value that is not finite leaves NaN here.
     return coordinates._replace(factor=1 / power_of_two(extents))
+
+
+def _centre(sample: Sample) -> Float[Array, " p"]:
+    X, in_use = sample.X, rows_in_use(stored(sample.X), sample.weights)
+    if X.dtype != sample.y.dtype:
+        rows = np.arange(len(X)) if in_use is None else np.flatnonzero(in_use)
+        X, in_use = X[rows[:: len(rows) // CENTRE_ROWS + 1] if len(rows) else [0]], None
+        X = X.astype(sample.y.dtype)
+    return centre_for(X, in_use, matrix_free=False)
 
 
 def standardised(
@@ -99,18 +133,47 @@ def standardised(
         y = (y if level is None else y - level[None]) / unit[None]
     elif offset is not None:
         offset = (offset if level is None else offset + level[None]).reshape(len(y), -1)
-    workspace = family.num_free**2
+    if factor is None and X.dtype != y.dtype:
+        factor = xp.ones(X.shape[1], y)  # This widens each block as it is read.
+    # A derivative by a weight of 0 needs the values in its row.
+    lenient = is_shared and sample.is_differentiated
+    rows, layout = reader(X, False), (centre, factor, spec.intercept, family.num_free**2)
     if weights is None:
-        return Dense(X, y, weight_unit, offset, None, centre, factor, spec.intercept, workspace)
-    counts = weights > 0
-    in_use = rows_in_use(X, weights) if is_shared or not xp.is_jax(X) else counts
-    y, offset = masked(counts, y, 0), None if offset is None else masked(counts, offset, 0)
-    weights = weights / weight_unit
-    rows = Dense(X, y, weights, offset, in_use, centre, factor, spec.intercept, workspace)
-    if factor is None or in_use is None or not xp.is_jax(in_use):
-        return rows
-    # A batch shares its rows, so one member's bad row must not reach the others.
-    return replace(rows, in_use=in_use & xp.isfinite(X).all(1))
+        return rows(X, y, weight_unit, offset, None, *layout, lenient=lenient)
+
+    read = weights > 0
+    in_use: Any = read
+    if not xp.is_jax(y) or (is_shared and not isinstance(X, Compressed)):
+        in_use = rows_in_use(*xp.stop_gradient((stored(X), weights)))
+    if factor is not None and xp.is_jax(X) and is_shared:
+        # One member's bad row must not reach the others.
+        in_use = in_use & xp.isfinite(X).all(1)
+    if lenient:
+        read = read | has_valid_values(sample, spec)
+    y, offset = masked(read, y, 0), None if offset is None else masked(read, offset, 0)
+    if lenient:
+        y, offset = harmless(y, False), None if offset is None else harmless(offset, False)
+    return rows(X, y, weights / weight_unit, offset, in_use, *layout, lenient=lenient)
+
+
+def over_blocks(
+    coordinates: Coordinates, spec: Spec, visit: Callable[[Block], T], sample: Sample
+) -> T:
+    """The sum of `visit` over blocks of the standardised rows."""
+    rows = standardised(sample, coordinates, spec)
+    if not sample.is_differentiated:
+        return rows.reduce(visit)
+    reversible: Rows = rows if isinstance(sample.X, Compressed) else Reversible(rows)
+    return reversible.reduce(lambda block: visit(_PlainBlock(*block)))
+
+
+def has_valid_values(sample: Sample, spec: Spec) -> Bool[Array, " n"]:
+    """Whether each row's response and offset are in range."""
+    good = spec.scheme.responses.accepts(sample.y)
+    good = good if good.ndim == 1 else good.all(1)
+    if sample.offset is None:
+        return good
+    return good & xp.isfinite(sample.offset).reshape(len(good), -1).all(1)
 
 
 def own_rows(block: Block, number: Int[Array, ""], spec: Spec) -> Block:

@@ -47,7 +47,8 @@ def meat_of(
 ) -> Meat:
     g, size = information.fits.number.size, information.fits.root.shape[-1]
     scores = _Scores(spec, cov, *((1, g * size) if joint else (g, size)))
-    if not (axes := row_axes(sample)):
+    # Reverse mode cannot pass through the loops that add up clusters across devices.
+    if not (axes := row_axes(sample)) or (clusters is not None and sample.is_differentiated):
         return _meat(scores, clusters, sample, information)
     if clusters is None:
         return _meat_of_shards(scores, sample, information)
@@ -71,12 +72,11 @@ class _Scores(NamedTuple):
     width: int
 
     def of_fit(self, terms: Terms, fit: Fits) -> Float[Array, "b dk"]:
-        residuals = terms.residuals
+        residuals, family = terms.residuals, self.spec.family
         if self.cov in ("HC2", "HC3"):
-            _, of_one, residuals = leverage(terms, fit.root, self.spec.family, self.cov == "HC2")
-            if self.spec.family.num_free == 1:
-                alone = is_alone(of_one, terms.frequencies)
-                residuals = xp.where(alone[:, None], xp.nan, residuals)
+            _, of_one, residuals, alone = leverage(terms, fit.root, family, self.cov == "HC2")
+            alone = alone | is_alone(of_one, terms.frequencies) if family.num_free == 1 else alone
+            residuals = xp.where(alone[:, None], xp.nan, residuals)
         # Copies of a row are independent, unless they lie in one cluster.
         copies = terms.frequencies
         if self.cov != "cluster":

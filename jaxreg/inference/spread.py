@@ -56,7 +56,7 @@ def spread_of(
     joint: bool,
 ) -> tuple[Spread, Obstacles]:
     """A robust covariance takes one pass. With clusters, the rows must be one sample."""
-    (coordinates, fits, nobs, _), scheme = information, spec.scheme
+    (coordinates, fits, nobs, *_), scheme = information, spec.scheme
     root, variance, bread = (
         fits.root.reshape(fits.number.size, *fits.root.shape[-3:]),
         fits.variance,
@@ -79,14 +79,14 @@ def spread_of(
         applies = applies & (saturated == NO_ROW)
 
     one = select(applies, spec.dtype.type(1), spec.dtype.type(xp.nan))
-    unit = coordinates.unit * one
+    unit = coordinates.unit * one if estimate.penalty is None else one
     root = _by_outcome(root * (xp.sqrt(variance) * unit).reshape(-1, 1, 1, 1), spec)
     estimated = fits.estimated.reshape(fits.number.size, -1)
     estimated = estimated if spec.intercept else xp.prepend(False, estimated, axis=1)
     rank, df_residual, (m, q, _) = fits.rank, fits.df_residual, root.shape
     if scheme.has_separate_fits and not scheme.has_own_rows:
         rank, df_residual = rank[0], df_residual[0]
-    if scheme.family.has_dispersion:
+    if scheme.family.has_dispersion and estimate.penalty is None:
         dispersion = fits.variance * coordinates.weight_unit * unit**2
         df_test = df_residual if clusters is None else num_clusters - 1
     else:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
@@ -12,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxreg.backend import xp
 from jaxreg.backend.control import scan, vmap
 from jaxreg.backend.platform import for_platform
+from jaxreg.design.compressed import Compressed
 from jaxreg.design.mesh import Axes, auto_axes, mesh_of, on_each_device
 from jaxreg.inference.hessian import is_all
 from jaxreg.inference.information import Fits, Information
@@ -82,11 +82,12 @@ def scan_rows(
     n = len(sample.X)
     length = block_length(n, information)
     within = xp.arange(length, sample.y, np.int32)
+    is_plain = order is None and not isinstance(sample.X, Compressed)
 
     def step(carry: C, first: Any) -> tuple[C, Any]:
         rows: Any
         position = within if length == n else first + within
-        if order is None and (length == n or (not xp.is_jax(first) and first + length <= n)):
+        if is_plain and (length == n or (not xp.is_jax(first) and first + length <= n)):
             rows, exists = slice(None) if length == n else slice(first, first + length), None
         else:
             rows, exists = xp.minimum(position, n - 1), position < n
@@ -109,7 +110,8 @@ def for_each_fit(
     spec: Spec,
 ) -> T:
     """`function` of these rows as each fit sees them, stacked along a leading axis."""
-    family, part = spec.family, sample.map(itemgetter(rows))
+    family = spec.family
+    part = sample.map(lambda x: x.take(cast(Array, rows)) if isinstance(x, Compressed) else x[rows])
     if exists is not None:
         weights = exists.astype(spec.dtype) if part.weights is None else part.weights
         part = part._replace(weights=xp.where(exists, weights, 0))

@@ -13,12 +13,13 @@ from jaxreg.backend.programs import is_traced, run_at_once
 from jaxreg.design.block import add
 from jaxreg.errors import InputError
 from jaxreg.inference.call import estimate_of, read, refuse_data, require_room
-from jaxreg.inference.infer import check_options, tabulate
+from jaxreg.inference.infer import check_options
 from jaxreg.inference.information import measure
 from jaxreg.inference.result import Covariance, Inference
 from jaxreg.inference.sample import Sample
 from jaxreg.inference.sandwich import NO_ROW
 from jaxreg.inference.spread import spread_of
+from jaxreg.inference.table import tabulate
 from jaxreg.models.inputs import read_scalar
 from jaxreg.models.result import Fit
 from jaxreg.precision import in_precision
