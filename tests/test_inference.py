@@ -16,7 +16,7 @@ from glm import simulate_counts
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import linalg, special, stats
+from scipy import linalg, sparse, special, stats
 
 import jaxreg
 from jaxreg import InputError, infer
@@ -646,16 +646,29 @@ def test_a_rare_class_keeps_its_errors_in_float32():
     assert_allclose(flat(infer(fit, design, CLASSES, weights).se), flat(wanted.se), rtol=1e-4)
 
 
-@pytest.mark.parametrize("order", "CF")
-def test_features_are_not_copied(order):
+@pytest.mark.parametrize(("order", "dtype"), [("C", float), ("F", float), ("C", np.int8)])
+def test_features_are_not_copied(order, dtype):
     rng = np.random.default_rng(4)
-    design, y = np.asarray(rng.normal(5, 1, (60_000, 30)), order=order), rng.normal(size=60_000)
+    design, y = np.asarray(rng.normal(50, 2, (60_000, 30)), dtype, order), rng.normal(size=60_000)
     fit = jaxreg.fit_linear(design, y)
     tracemalloc.start()
-    infer(fit, design, y, cov="HC1")
+    got = infer(fit, design, y, cov="HC1")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < design.nbytes / 2
+    assert peak < design.size * 8 / 2
+    assert_allclose(flat(got.se), sm.OLS(y, sm.add_constant(design * 1.0)).fit(cov_type="HC1").bse)
+
+
+@pytest.mark.parametrize("copies", [1, 200])
+@pytest.mark.parametrize("model", ["linear", "softmax", "baseline"])
+def test_sparse_features_give_the_same(model, copies):
+    design = np.tile(X * (np.arange(N * P).reshape(N, P) % 5 < 2), (copies, 1))
+    y, weights, groups = (np.tile(x, copies) for x in (TARGETS[model], COUNTS, GROUPS))
+    fit, both = fit_model(model, design, y, weights=weights), (sparse.coo_array(design), design)
+    for cov in ("classical", "HC3", "cluster"):
+        options = {"cov": cov, "clusters": groups if cov == "cluster" else None}
+        assert_same(*(table(infer(fit, x, y, weights, **options)) for x in both), 1e-8)
+    assert_same(*(jaxreg.influence(fit, x, y, weights) for x in both), 1e-8)
 
 
 @pytest.mark.parametrize("cov", ["classical", "HC0", "cluster"])
@@ -706,6 +719,7 @@ def test_other_data_are_refused(model):
     [
         ({"X": X[:, :2]}, "X has 2 columns"),
         ({"X": spoilt(X)}, r"X\[0, 0\].* is nan"),
+        ({"X": sparse.csr_array(spoilt(X))}, r"X\[0, 0\].* is nan"),
         ({"y": Y[1:]}, "y has shape"),
         ({"weights": -ONES, "var_weights": -ONES}, r"weights\[0\] is -1"),
         ({"weights": ONES / N}, "fewer than the parameters"),

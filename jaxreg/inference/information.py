@@ -338,9 +338,9 @@ def _sums(block: Block, spec: Spec, with_hessian: bool, with_loss: bool, start: 
     return _Sums(
         hessian_of(rows, theta, family, None, curvatures) if with_hessian else None,
         family.contract(rows.transposed_times(residuals.T)),
-        rows.total(curvatures[0]),
+        xp.matmul(rows.weights, curvatures[0]),
         dot(residuals, residuals),
-        rows.total(family.row_losses(z, rows.y)) if with_loss else None,
+        xp.matmul(rows.weights, family.row_losses(z, rows.y)) if with_loss else None,
     )
 
 

@@ -162,9 +162,8 @@ def test_what_cannot_be_read_is_refused():
     ]:
         with pytest.raises(jaxreg.InputError, match=message):
             jaxreg.fit_logistic(given, y)
-    fit = jaxreg.fit_logistic(sparse.csr_array(X), y)
-    with pytest.raises(jaxreg.InputError, match="X is sparse"):
-        jaxreg.infer(fit, sparse.csr_array(X), y)
+    with pytest.raises(jaxreg.InputError, match="y is sparse"):
+        jaxreg.fit_logistic(X, sparse.csr_array(y[:, None]))
 
 
 @both_ways_with(
