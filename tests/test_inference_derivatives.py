@@ -130,7 +130,7 @@ def test_laplace_has_second_derivatives(x64):
     assert_allclose(got, wanted, atol=1e-7 * abs(wanted).max())
 
 
-def test_a_second_derivative_of_a_sandwich_is_refused():
+def test_a_second_derivative_of_a_sandwich_is_refused(x64):
     fit = jaxreg.fit_linear(X, Y)
     with pytest.raises(InputError, match="first derivatives only"):
         jax.hessian(lambda scale: infer(fit, X * scale, Y, cov="HC0").se.coef[0])(1.0)

@@ -7,11 +7,12 @@ used, so the rule here finds them first, as constants, and differentiates the re
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool
 
@@ -28,7 +29,7 @@ def differentiable(
     with_known: Callable[[A, K], T],
 ) -> Callable[[A], T]:
     """`function`, with the derivatives of `with_known`. `search` also says if they exist."""
-    wrapped = jax.custom_jvp(function)
+    wrapped = jax.custom_jvp(lambda arguments: _batched_with(arguments, function(arguments)))
 
     @partial(wrapped.defjvp, symbolic_zeros=True)
     def _(primals: tuple[A], tangents: tuple[A]) -> tuple[T, T]:
@@ -54,6 +55,25 @@ def differentiable(
             is_float = slope.dtype != jax.dtypes.float0
             return jnp.where(applies, slope, failure.astype(slope.dtype)) if is_float else slope
 
-        return result, jax.tree.map(marked, slopes)
+        return _batched_with(primals, result), jax.tree.map(marked, slopes)
 
     return wrapped
+
+
+def _batched_with(arguments: Any, result: T) -> T:
+    """The same, with a leading axis for each `vmap` of any argument.
+
+    JAX batches a function and its rule apart, and takes it that their results' axes agree.
+    """
+    flag = _flag_for_each_member(lax.stop_gradient(arguments))
+    return cast(T, jax.tree.map(lambda x: jnp.where(flag, x, x), result))
+
+
+@custom_vmap
+def _flag_for_each_member(arguments: Any) -> Bool[Array, ""]:
+    return jnp.array(True)
+
+
+@_flag_for_each_member.def_vmap
+def _(size: int, batched: Any, arguments: Any) -> tuple[Array, bool]:
+    return lax.broadcast(_flag_for_each_member(arguments), (size,)), True
