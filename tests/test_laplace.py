@@ -70,7 +70,7 @@ def test_covariance_is_the_inverse_hessian_of_the_summed_objective(name, x64):
 
 
 def softmax_covariance(fit, X, l2):
-    """That of the contrasts with class 0. The intercepts' common shift is the one flat direction."""
+    """That of the contrasts with class 0. Only the intercepts' common shift is flat."""
     X1, logits = with_ones(X.astype(float)), X.astype(float) @ np.float64(fit.coef) + fit.intercept
     p, q = special.softmax(np.float64(logits), 1), X1.shape[1]
     rows = p[:, :, None] * (np.eye(K) - p[:, None])
