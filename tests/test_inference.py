@@ -659,6 +659,20 @@ def test_features_are_not_copied(order, dtype):
     assert_allclose(flat(got.se), sm.OLS(y, sm.add_constant(design * 1.0)).fit(cov_type="HC1").bse)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "is_collinear"), [(bool, False), (np.float32, False), (np.int32, True)]
+)
+def test_large_features_of_a_narrow_type_give_the_same(dtype, is_collinear):
+    rng = np.random.default_rng(5)
+    design = (rng.integers(-128, 128, (9000, 8)) * rng.integers(0, 2, (9000, 8))).astype(dtype)
+    if is_collinear:
+        design[:, 1:3] += 10**9 + 10**4 * design[:, :1]
+    y, weights = rng.integers(0, 3, 9000) * 1.0, rng.integers(0, 3, 9000)
+    fit = jaxreg.fit_linear(design, y, weights=weights)
+    got, wanted = (infer(fit, x, y, weights, cov="HC3") for x in (design, design.astype(float)))
+    assert_same(table(got), table(wanted), 1e-9)
+
+
 @pytest.mark.parametrize("copies", [1, 200])
 @pytest.mark.parametrize("model", ["linear", "softmax", "baseline"])
 def test_sparse_features_give_the_same(model, copies):

@@ -13,7 +13,7 @@ from jaxreg import InputError, families, infer, influence, laplace
 
 N, K = 48, 3
 rng = np.random.default_rng(0)
-X = rng.normal(size=(N, 3)) + [0, 5, 0]
+X = rng.normal(size=(N, 3)) + np.array([0, 5, 0])
 CLASSES = (X[:, :1] * [0, 0.7, -0.7] + rng.gumbel(size=(N, K))).argmax(1) * 1.0
 Y, LABELS = X[:, 0] + rng.normal(size=N), (CLASSES == 1) * 1.0
 WEIGHTS = np.where(np.arange(N) % 8, rng.uniform(1, 3, N), 0)

@@ -124,9 +124,13 @@ def _differentiable(density: _Density, u: Values) -> tuple[Values, Values]:
 
 
 @partial(_differentiable.defjvp, symbolic_zeros=True)
-@jax.numpy_rank_promotion("allow")  # JAX may trace a rule after the call has returned.
 def _(primals: tuple[_Density, Values], tangents: tuple[_Density, Values]) -> Any:
     """The slope in u is minus the hazard. Autodiff of the quadrature would lose it to rounding."""
+    with jax.numpy_rank_promotion("allow"):  # JAX may trace a rule after the call has returned.
+        return _with_slopes(primals, tangents)
+
+
+def _with_slopes(primals: tuple[_Density, Values], tangents: tuple[_Density, Values]) -> Any:
     (density, u), (changes, step) = primals, tangents
     results = value, log_density = _differentiable(density, u)
     slopes = jax.tree.map(jnp.zeros_like, results)

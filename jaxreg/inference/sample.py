@@ -105,7 +105,8 @@ def choose_coordinates(
     coordinates = Coordinates(centre, None, level if spec.intercept else None, unit, weight_unit)
     if not scaled:
         return coordinates
-    extents = column_extents(standardised(sample, coordinates, spec))[int(spec.intercept) :]
+    rows = standardised(sample, coordinates._replace(centre=None), spec)
+    extents = column_extents(rows)[int(spec.intercept) :]
     extents = extents if l2 is None else xp.maximum(extents, xp.sqrt(l2))
     # A value that is not finite leaves NaN here.
     return coordinates._replace(factor=1 / power_of_two(extents))
@@ -133,8 +134,8 @@ def standardised(
         y = (y if level is None else y - level[None]) / unit[None]
     elif offset is not None:
         offset = (offset if level is None else offset + level[None]).reshape(len(y), -1)
-    if factor is None and X.dtype != y.dtype:
-        factor = xp.ones(X.shape[1], y)  # This widens each block as it is read.
+    if X.dtype != y.dtype and factor is None and (centre is None or not centre.any()):
+        factor = xp.ones(X.shape[1], y)  # Some arithmetic must widen each block as it is read.
     # A derivative by a weight of 0 needs the values in its row.
     lenient = is_shared and sample.is_differentiated
     rows, layout = reader(X, False), (centre, factor, spec.intercept, family.num_free**2)
