@@ -5,19 +5,23 @@ as sorted labels and dummy columns do, those errors share a sign and grow with t
 In float64 that never matters. In float32 the rows are summed in short runs.
 """
 
-from functools import reduce
+from functools import partial, reduce
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from jaxreg.backend import xp
 from jaxreg.backend.control import scan
 from jaxreg.backend.platform import is_accelerator
-from jaxreg.maths.double_word import exactly
+from jaxreg.maths.double_word import DoubleWord, exactly
 
 # A gradient decides the answer. A Hessian only steers, so its runs can be long enough to be fast.
 GRADIENT_RUN, HESSIAN_RUN = 32, 2048
 _PLAIN_TERMS = 64
+# So many products of numbers with so many bits add up in float32's 24 bits without rounding.
+_EXACT_RUN, SLICE_BITS = 64, 9
 # From this many entries, NumPy's symmetric product saves more than it costs to arrange.
 _SYMMETRIC_ENTRIES = 2**14
 # With fewer columns, OpenBLAS is twice as fast on products so small that it does not pack them.
@@ -72,6 +76,32 @@ def _products_of_runs(left: Array, right: Array) -> Float[Array, "runs a b"]:
     if xp.holds_jax((left, right)):
         return xp.einsum("agi,gib->gab", left, right)
     return xp.matmul(left.swapaxes(0, 1), right)
+
+
+def accurate_product(Z: Float[Array, "m d"], values: Float[Array, "m K"]) -> DoubleWord:
+    """`Z.T @ values` for float32, with `2 * SLICE_BITS` more bits than a plain product has.
+
+    A compiled program may have no float64. It cuts both into slices whose products are exact.
+    """
+    if not xp.holds_jax((Z, values)):
+        product = xp.matmul(Z.T.astype(np.float64), values.astype(np.float64))
+        high = product.astype(np.float32)
+        return DoubleWord(high, (product - high).astype(np.float32))
+    (a, b, c), (d, e, f) = _slices(Z), _slices(values)
+    times = partial(xp.einsum, "gia,gik->gak")
+    slight = times(a, f) + times(b, e + f) + times(c, d + e + f)
+    return exactly(jnp.concatenate([times(a, d), times(a, e), times(b, d), slight])).sum(0)
+
+
+def _slices(x: Float[Array, "m c"]) -> tuple[Array, Array, Array]:
+    """Runs of rows, as three parts that add up to them. The first two lie on a run's own grids."""
+    runs = jnp.pad(x, [(0, -len(x) % _EXACT_RUN), (0, 0)]).reshape(-1, _EXACT_RUN, x.shape[1])
+    # With no bits left after the first, this is a power of two that no entry exceeds.
+    size = lax.reduce_precision(1.5 * abs(runs).max(1, keepdims=True) + 1e-30, 8, 0)
+    coarse, fine = size / 2**SLICE_BITS, size / 2 ** (2 * SLICE_BITS + 1)
+    first = jnp.round(runs / coarse) * coarse
+    second = jnp.round((runs - first) / fine) * fine
+    return first, second, (runs - first) - second
 
 
 @xp.custom_jvp

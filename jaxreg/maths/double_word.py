@@ -1,6 +1,6 @@
 """Numbers held as the sum of two floats, which doubles the precision of sums and products."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import lax
@@ -48,6 +48,10 @@ class DoubleWord(NamedTuple):
 
 def exactly(x: Array) -> DoubleWord:
     return DoubleWord(x, xp.zeros(x.shape, x))
+
+
+def add_double_words(a: tuple[DoubleWord, ...], b: tuple[DoubleWord, ...]) -> Any:
+    return tuple(map(DoubleWord.plus, a, b))
 
 
 def _halves(x: Array) -> tuple[Array, Array]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Unpack, get_args
 
+import numpy as np
 from jaxtyping import ArrayLike
 
 from jaxreg.backend.control import NO, YES
@@ -160,6 +161,8 @@ def fit_call(call: Call, fast: Callable[..., Fit] = fit_fast) -> Fit:
     if check and not (traced and holds_tracer(inputs)):
         diagnosis.refuse_hopeless(inputs, spec)
     if traced:
+        is_known = inputs.l2 is not None and not holds_tracer(inputs.l2)
+        spec = spec._replace(is_ridged=is_known and bool((np.asarray(inputs.l2) > 0).all()))
         return spec.run(fit_by, inputs, keep_failed, solver=solve_differentiably)[0]
 
     def safeguarded() -> Fit:

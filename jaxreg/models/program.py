@@ -44,6 +44,8 @@ class Spec(NamedTuple):
     optimizer: "optax.GradientTransformation | None"
     # Whether every array is NumPy's, and nothing is to be compiled.
     at_once: bool
+    # Whether a trace can see that every l2 is positive, and so compile less.
+    is_ridged: bool = False
 
     @property
     def scheme(self) -> Scheme:
@@ -168,6 +170,7 @@ def as_problem(inputs: Inputs, spec: Spec) -> Problem:
         intercept=spec.intercept,
         firth=spec.firth,
         optimizer=spec.optimizer,
+        is_ridged=spec.is_ridged,
     )
 
 

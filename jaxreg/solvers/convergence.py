@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 from jaxreg.backend import xp
 from jaxreg.backend.control import when
 from jaxreg.design.block import Block
+from jaxreg.design.sums import SLICE_BITS
 from jaxreg.precision import epsilon, tiny
 from jaxreg.solvers.objective import Objective, Point
 from jaxreg.solvers.preconditioner import Curvature
@@ -49,7 +50,12 @@ def verdict(error: Error, tol: Array, is_sound: Flag, move: Array | float) -> Ve
 
 
 def estimate_error(
-    curvature: Curvature, point: Point, step: Array, intercept: bool, plain: Array | None = None
+    curvature: Curvature,
+    point: Point,
+    step: Array,
+    intercept: bool,
+    plain: Array | None = None,
+    reach: Array | None = None,
 ) -> Error:
     """How far `point` is from the optimum, given the step that would reach it.
 
@@ -77,7 +83,7 @@ def estimate_error(
         level = xp.maximum(xp.maximum(largest[..., 0], least), level)
         distance = xp.maximum(distance, shift / level)
     amplification = (deviation / largest).max(-1) * xp.sqrt(data_share)
-    return Error(distance, amplification * gradient_rounding(curvature, point))
+    return Error(distance, amplification * gradient_rounding(curvature, point, reach))
 
 
 def _extents(values: Float[Array, "... k"]) -> Float[Array, "..."]:
@@ -85,12 +91,34 @@ def _extents(values: Float[Array, "... k"]) -> Float[Array, "..."]:
     return abs(values[..., 0]) if values.shape[-1] == 1 else abs(values).max(-1)
 
 
-def gradient_rounding(curvature: Curvature, point: Point) -> Float[Array, ""]:
-    """The rounding in the gradient's sums and in the logits, in whitened coordinates."""
+def gradient_rounding(
+    curvature: Curvature, point: Point, reach: Array | None = None
+) -> Float[Array, ""]:
+    """The rounding in the gradient's sums and in the logits, in whitened coordinates.
+
+    With the `reach_of_rows`, the sums are taken to be accurate ones.
+    """
     magnitude = xp.sqrt(curvature.mean_square)
     in_sums = 4 * point.residual_norm * xp.norm(magnitude * curvature.deviations, axis=-1)
     in_logits = xp.sqrt(curvature.total) * (magnitude * _extents(point.theta)).max(-1)
-    return (in_sums + in_logits) * epsilon(magnitude)
+    if reach is None:
+        return (in_sums + in_logits) * epsilon(magnitude)
+    # What accurate sums leave is independent from column to column, and does not add up.
+    in_sums /= 4**SLICE_BITS * len(magnitude) ** 0.5
+    in_residuals = 4 * point.residual_norm / xp.sqrt(curvature.total)
+    return (in_sums + (in_logits + in_residuals) * reach) * epsilon(magnitude)
+
+
+def reach_of_rows(curvature: Curvature, ridge: Float[Array, " d"]) -> Float[Array, ""]:
+    """How far an error in the rows' residuals moves a coefficient, as a share of its deviation.
+
+    It cannot move one along a direction that the rows do not span, and that only the ridge holds.
+    """
+    root = curvature.preconditioner.features
+    inverse = xp.matmul(root, root.T)
+    # The difference is mostly rounding when it is small.
+    share = xp.maximum(1 - xp.matmul(inverse**2, ridge) / inverse.diagonal(), 1e-4)
+    return xp.sqrt((share * curvature.inflation).max() / curvature.inflation.max())
 
 
 def rounding_share(inflation: Float[Array, ""], gram: Array) -> Float[Array, ""]:

@@ -183,12 +183,13 @@ def _measure(
         # Centred rows sum to zero. Large rounding errors would gather there, unless it is lifted.
         is_precise = _rounding(block, products) < _MAX_ROUNDING
         lift = xp.where(is_precise, 0, epsilon(ones) ** 0.5 * dot(shares, products.diagonal()))
-        products = products - means[:, None] - means[None] + (dot(means, shares) + lift)
+        means = means - (dot(means, shares) + lift) / 2
+        products = products - (means[:, None] + means[None])
         preconditioner = Preconditioner(
             xp.set_at(ones, 0, xp.rsqrt(untied.total)), mean=xp.set_at(untied.mean, 0, 0)
         )
     roots, diagonal = xp.sqrt(weights)[:, None], np.diag_indices(len(weights))
-    factor = cholesky(xp.diag(1 + damping) + roots * products * roots.T)
+    factor = cholesky(xp.add_at(products * (roots * roots.T), diagonal, 1 + damping))
     return _Factors(
         untied._replace(preconditioner=preconditioner),
         roots,

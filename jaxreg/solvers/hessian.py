@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxreg.backend import xp
-from jaxreg.backend.control import YES
+from jaxreg.backend.control import NO, YES
 from jaxreg.design.block import Block
 from jaxreg.maths.links import class_sum
 from jaxreg.precision import epsilon
@@ -87,12 +88,21 @@ class HessianApproximation:
             if self.features == "once":
                 whole = curvature._replace(deviations=preconditioner.deviations())
                 inflation = whole.inflation.astype(hessian.dtype)
+            else:
+                inflation /= 10  # Sums of whitened rows lose fewer digits.
             trusted &= is_well_conditioned(inflation)
         if self._follows_signal(*theta.shape):
             preconditioner = exact_along_signal(objective, theta, preconditioner, weigh)
         return curvature._replace(
             preconditioner=preconditioner, trusted=trusted, deviations=preconditioner.deviations()
         )
+
+    def can_steer(self, objective: Objective, curvature: Curvature) -> Array:
+        """Whether a curvature that cannot be trusted is still of use."""
+        if self.features != "once" or curvature.total.dtype != np.float32:
+            return NO
+        is_ridged = (objective.ridge[int(self.intercept) :] > 0).all()
+        return is_ridged & xp.isfinite(curvature.deviations).all()
 
     @property
     def _centres(self) -> bool:

@@ -20,6 +20,7 @@ from jaxreg.solvers.convergence import (
     gradient_rounding,
     largest_move,
     move_if,
+    reach_of_rows,
     spreads,
     verdict,
 )
@@ -72,6 +73,8 @@ class _State(NamedTuple):
     # A lower bound on the true curvature, as a share of the curvature's.
     floor: Float[Array, ""]
     by_ridge: Flag
+    # The curvature's `reach_of_rows`, if the gradient is an accurate one.
+    reach: Float[Array, ""] | None
     separating: Float[Array, "d K"]
     # Whether the optimum is so near that the curvature, and so a probed floor, will still hold.
     is_near: Flag
@@ -93,7 +96,8 @@ def iterate(
     separating = xp.zeros((len(theta), objective.family.num_logits), theta)
     is_sampled = NO if subsample is None else YES
     blank, nowhere = method.hessian.blank(theta), xp.full_like(theta, xp.nan)
-    first = _State(start, blank, nowhere, is_sampled, floor, NO, separating, NO, NO, NO)
+    reach = None if objective.uncentred is None else xp.ones((), theta)
+    first = _State(start, blank, nowhere, is_sampled, floor, NO, reach, separating, NO, NO, NO)
     end = while_loop(lambda state: ~state.finished, run.one_round, first)
 
     theta, loss, gradient, _ = end.progress.point
@@ -158,6 +162,8 @@ class _Run(NamedTuple):
             curvature = when(is_stale, by(objective.rows), curvature)
         else:
             curvature = by(objective.rows)()
+        if state.reach is not None:
+            state = state._replace(reach=reach_of_rows(curvature, objective.ridge))
         measured_at = xp.where(is_stale, theta, state.measured_at)
         return state._replace(curvature=curvature, measured_at=measured_at, is_sampled=is_sampled)
 
@@ -203,9 +209,8 @@ class _Run(NamedTuple):
     def judge(self, state: _State) -> _State:
         objective, point, curvature = self.objective, state.progress.point, state.curvature
         step = curvature.preconditioner.newton_step(point.gradient)
-        settled = (
-            curvature.trusted & self.error(state, point).is_settled(self.tol) & ~state.finished
-        )
+        is_close = self.error(state, point).is_settled(self.tol)
+        settled = curvature.trusted & is_close & ~state.finished
         if not self.method.is_exact:
             needs_probe = settled & ~state.is_near & ~state.by_ridge
             state = state._replace(floor=when(needs_probe, partial(self.probe, state), state.floor))
@@ -214,7 +219,8 @@ class _Run(NamedTuple):
         if self.method.seeks_separation:
             # Where a few rows' slopes are below the gradient's rounding, a step is short by luck.
             noise = xp.constant(np.sign(standard_normal(step.shape)), step)
-            noise = gradient_rounding(curvature, point) * curvature.preconditioner.unwhiten(noise)
+            noise = curvature.preconditioner.unwhiten(noise)
+            noise = noise * gradient_rounding(curvature, point, state.reach)
             move = move + self.move(state, noise, settled & (move <= MAX_MOVE))
         at_rest, converged = verdict(self.error(state, point), self.tol, settled, move)
         separating = state.separating
@@ -223,7 +229,9 @@ class _Run(NamedTuple):
                 objective, point.theta, step, curvature.mean, self.method.intercept
             )
         separated = (separating != 0).any()
-        hopeless = state.progress.stalled | ~curvature.trusted | (state.floor == 0)
+        # A damped Hessian can steer to where the columns are better conditioned, but not certify.
+        can_steer = self.method.hessian.can_steer(objective, curvature) & ~is_close
+        hopeless = state.progress.stalled | ~(curvature.trusted | can_steer) | (state.floor == 0)
         return state._replace(
             separating=separating,
             is_near=settled & (move <= MAX_MOVE),
@@ -234,7 +242,7 @@ class _Run(NamedTuple):
     def error(self, state: _State, point: Point) -> Error:
         step = state.curvature.preconditioner.newton_step(point.gradient) / state.floor
         return estimate_error(
-            state.curvature, point, step, self.method.intercept, self.method.spreads
+            state.curvature, point, step, self.method.intercept, self.method.spreads, state.reach
         )
 
     def ridge_floor(self, curvature: Curvature) -> Float[Array, ""]:

@@ -10,8 +10,10 @@ from jaxtyping import Array, Float
 from jaxreg.backend import xp
 from jaxreg.backend.linalg import cholesky_inverse
 from jaxreg.design.block import Block, Rows
-from jaxreg.design.sums import gram
+from jaxreg.design.sums import accurate_product, exact_sum, gram
+from jaxreg.maths.double_word import DoubleWord, add_double_words, exactly
 from jaxreg.maths.families import Family
+from jaxreg.precision import tiny
 
 Linear = Callable[[Float[Array, "d k"]], Float[Array, "d k"]]
 
@@ -52,6 +54,8 @@ class Objective:
     ridge: Float[Array, " d"]
     family: Family = field(metadata={"static": True})
     firth: Firth | None = None
+    # For an accurate float32 gradient: the rows before centring rounded them, and their centre.
+    uncentred: tuple[Rows, Float[Array, " d"]] | None = None
 
     def logits(self, block: Block, theta: Float[Array, "d k"]) -> Float[Array, "m K"]:
         return block.logits(self.family.expand(theta))
@@ -71,6 +75,8 @@ class Objective:
         return xp.where(block.weights[:, None] > 0, changes, 0).max()
 
     def evaluate(self, theta: Float[Array, "d k"]) -> Point:
+        if self.uncentred is not None:
+            return self.point(theta, self._accurate_sums(theta, *self.uncentred))
         return self.point(theta, self.rows.reduce(Evaluation(self, theta, False))[0])
 
     def evaluate_with_spreads(self, theta: Float[Array, "d k"]) -> tuple[Point, Array | None]:
@@ -126,6 +132,27 @@ class Objective:
     def _spreads(self, moments: tuple[Array, Array]) -> Float[Array, " d"]:
         mean, square = xp.astype(moments[0] / moments[1], self.ridge.dtype)
         return xp.sqrt(xp.maximum(square - mean**2, 1e-6 * square))
+
+    def _accurate_sums(self, theta: Array, raw: Rows, centre: Array) -> tuple[Array, Array, Array]:
+        """Where only a weak ridge holds a coefficient, the gradient's rounding would decide it."""
+
+        def visit(block: Block) -> tuple[DoubleWord, DoubleWord]:
+            block = block.written_out()
+            centred = block._replace(Z=block.Z - centre[None])
+            z = centred.transposed_logits(self.family.expand(theta))
+            loss, residuals, squares = self.at(z, block.y, block)
+            product = accurate_product(block.Z, residuals.T)
+            if self.family.num_free < self.family.num_logits:
+                # A row's residuals sum to zero. What rounding leaves must not reach a rare class.
+                shares = abs(residuals) / (abs(residuals).sum(0, keepdims=True) + tiny(z))
+                excess = exact_sum(residuals)[None] * shares
+                product = product.plus(exactly(-xp.matmul(block.Z.T, excess.T)))
+            return product, exactly(xp.stack([loss, squares]))
+
+        gradient, (scalars, _) = raw.reduce(visit, add_double_words)
+        of_intercept = DoubleWord(gradient.high[:1], gradient.low[:1])
+        gradient = gradient.plus(of_intercept.times(-centre[:, None])).normalised()
+        return scalars[0], gradient.high, scalars[1]
 
     def _information_root(self, firth: Firth, theta: Array) -> Float[Array, "d d"]:
         """What is left to whiten the information, after Firth's basis."""

@@ -43,6 +43,8 @@ class Problem:
     firth: bool = field(metadata={"static": True})
     optimizer: "optax.GradientTransformation | None" = field(metadata={"static": True})
     l1: Float[Array, " p"] | None = field(default=None, kw_only=True)
+    # Whether every l2 is known to be positive. No column can then be aliased or separate.
+    is_ridged: bool = field(default=False, kw_only=True, metadata={"static": True})
 
     @cached_property
     def shape(self) -> tuple[int, int]:

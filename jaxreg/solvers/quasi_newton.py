@@ -36,9 +36,9 @@ def solve_by_lbfgs(problem: Problem, rows: Dense, start: Theta) -> Outcome:
 
     is_exact = k == 1 or plan.is_joint
     # About how many steps cost as much as a Hessian that is taken from all the rows.
-    least = 0 if size else d * (n + d) // (50 * n * k)
+    least = 0 if size else d * (n + d) // (50 * n * k) + (0 if is_exact else 5)
     advance = partial(lbfgs, least=least, together=is_exact and size > 0)
-    hessian = HessianApproximation("once", plan.is_joint)
+    hessian = HessianApproximation("once", plan.is_joint, problem.intercept)
     objective = Objective(rows.cached(), problem.ridge, problem.family)
     # A subsample would miss the outlier that makes one of the spreads wide.
     point, spreads = objective.evaluate_with_spreads(start)

@@ -5,7 +5,7 @@ twice the working precision, on the uncentred data, removes the errors of the st
 """
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int
 
@@ -13,7 +13,7 @@ from jaxreg.backend import xp
 from jaxreg.backend.control import NO, count, while_loop
 from jaxreg.design.block import Block, Rows
 from jaxreg.design.dense import Dense
-from jaxreg.maths.double_word import DoubleWord, exactly
+from jaxreg.maths.double_word import DoubleWord, add_double_words, exactly
 from jaxreg.precision import epsilon
 from jaxreg.solvers.convergence import estimate_error
 from jaxreg.solvers.objective import Point, dot
@@ -101,10 +101,7 @@ def _evaluate(
         gradient = DoubleWord(high[:, None], low[:, None]).times(block.Z).sum(0)
         return gradient, exactly(xp.stack([dot(high, residuals.high), dot(high, high)]))
 
-    def add(a: tuple[DoubleWord, DoubleWord], b: tuple[DoubleWord, DoubleWord]) -> Any:
-        return tuple(map(DoubleWord.plus, a, b))
-
-    gradient, sums = raw.reduce(visit, add)
+    gradient, sums = raw.reduce(visit, add_double_words)
     if centring.centre is not None:
         of_intercept = DoubleWord(gradient.high[:1], gradient.low[:1])
         gradient = gradient.plus(of_intercept.times(-xp.prepend(0, centring.centre)))

@@ -94,6 +94,9 @@ def _smooth(problem: Problem, left_out: Array | bool = False) -> Solution:
         outcome = refine(problem, scaling, rows, ridge, curvature, problem.limit(50, can_run))
     else:
         spreads = objective.plain_spreads()
+        if has_hessian and ridge.dtype == np.float32 and not (problem.firth or problem.optimizer):
+            raw = replace(rows, centre=None).cached()
+            objective = replace(objective, uncentred=(raw, scaling.scaled_centre))
         outcome = _descend(problem, scaling, objective, hessian, spreads, null, can_run)
         assert outcome.separating is not None
         separating = outcome.separating * (1 if spreads is None else spreads[:, None])
@@ -119,7 +122,7 @@ def _examine_columns(
     # A penalty gives any column a unique coefficient, so only the others can be aliased.
     is_free = (problem.ridge == 0) & xp.logical_not(left_out)
     aliased, certain = extents == 0, YES
-    if len(factor) <= MAX_HESSIAN_SIZE:
+    if len(factor) <= MAX_HESSIAN_SIZE and not problem.is_ridged:
         free, is_refined = xp.where(is_free, factor, 0), problem.family.has_constant_curvature
         aliased, certain = aliased_columns(scaling, rows, free, is_refined)
         if factor.dtype == np.float32:
@@ -160,7 +163,7 @@ def _descend(
         intercept=problem.intercept,
         is_exact=is_exact,
         spreads=spreads,
-        seeks_separation=problem.family.can_separate and not problem.firth,
+        seeks_separation=problem.family.can_separate and not (problem.firth or problem.is_ridged),
     )
     if problem.firth or problem.optimizer is not None:
         preconditioner = hessian.measure(objective, null, hessian.blank(null)).preconditioner

@@ -40,6 +40,11 @@ class Standardisation(NamedTuple):
         d, k = theta.shape
         return Standardisation(centre, xp.ones(d, theta), xp.zeros(k, theta), xp.ones((), theta))
 
+    @property
+    def scaled_centre(self) -> Float[Array, " d"]:
+        """What is subtracted from each of the solver's columns, after its factor."""
+        return self.factor * (0 if self.centre is None else xp.prepend(0, self.centre))
+
     def step_to_user(self, step: Array) -> Array:
         """A change in the solver's parameters as a change in the user's, before `unit`."""
         return self._move_origin(step * self.factor[:, None], -1)
@@ -174,8 +179,8 @@ def aliased_columns(
     scaling: Standardisation, rows: Dense, factor: Float[Array, " d"], is_refined: bool = False
 ) -> tuple[Bool[Array, " d"], Bool[Array, ""]]:
     """`find_aliased`, for the columns multiplied by these factors."""
-    centre = xp.zeros_like(factor) if scaling.centre is None else xp.prepend(0, scaling.centre)
-    return find_aliased(rescale(scaling, rows, factor)[1].cached(), centre * factor, is_refined)
+    scaling, rows = rescale(scaling, rows, factor)
+    return find_aliased(rows.cached(), scaling.scaled_centre, is_refined)
 
 
 def shares(problem: Problem) -> Array:

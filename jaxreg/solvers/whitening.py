@@ -58,7 +58,15 @@ def is_well_conditioned(inflation: Float[Array, " d"]) -> Bool[Array, ""]:
 def whiten_once(rows: Rows, weigh: RowWeights, ridge: Float[Array, " d"]) -> Whitening:
     """One Gram matrix and one Cholesky factor: enough for well-conditioned columns."""
     data, total = rows.reduce(lambda block: (block.gram(h := weigh(block)), h.sum()))
-    return whiten_gram(rows, weigh, ridge, data, total)
+    whitening = whiten_gram(rows, weigh, ridge, data, total)
+    if ridge.dtype == np.float64:
+        return whitening
+
+    def damped() -> Array:
+        """Past the Gram matrix's rounding, so that it has a factor."""
+        return inverse_root(data + xp.diag(ridge), 10 * len(data) ** 0.5 * epsilon(data))[0]
+
+    return whitening._replace(basis=when(~whitening.trusted, damped, whitening.basis))
 
 
 def whiten_gram(
