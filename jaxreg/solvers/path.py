@@ -43,10 +43,14 @@ def _lasso_path(path: Problem) -> Solution:
     first = replace(path, **jax.tree.map(lambda x: x[0], _penalties(path)))
     scaling, rows, start = set_out(first)
     lasso = Lasso.of(first, scaling, rows.cached())
+    # The rows are checked once, and not for each penalty.
+    is_valid = first.is_valid()
+    unchecked = replace(path, y=xp.zeros(0, path.tol), weights=None, offset=None)
 
     def advance(warm: Warm, penalties: Penalties) -> tuple[Warm, Solution]:
-        problem = replace(path, **penalties)
+        problem = replace(unchecked, **penalties)
         outcome, warm = lasso.solve(problem, warm)
+        outcome = outcome._replace(converged=outcome.converged & is_valid)
         return warm, certify(problem, scaling, outcome)
 
     solutions: Solution = scan(advance, lasso.warm_at(first, start), _penalties(path))[1]

@@ -167,7 +167,8 @@ def _paths(
 
         def report(solution: Solution, l1: Array | None, l2: Array) -> tuple[Fit, Array]:
             fit, separating = as_fit(solution, replace(problem, l1=l1, l2=l2), spec)
-            return nan_unless_ok(fit, keep_failed), separating
+            # The fast method's fits are used only if all of them are OK.
+            return fit if solver is follow_fast else nan_unless_ok(fit, keep_failed), separating
 
         results = vmap(report, (int(separate), 0, 0))(solutions, l1, l2)
         in_order: tuple[Fit, Array] = jax.tree.map(lambda x: x[place], results)

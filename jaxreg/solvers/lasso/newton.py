@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.backend import xp
-from jaxreg.backend.control import NO, YES, count, when, while_loop
+from jaxreg.backend.control import NO, YES, count, select, when, while_loop
 from jaxreg.backend.xp import matmul
 from jaxreg.precision import epsilon
 from jaxreg.solvers.convergence import (
@@ -52,13 +52,10 @@ class Memory(NamedTuple):
         return Memory(Trial(point, infinity), model, tableau, x, NO)
 
     def with_more_ridge(self, change: Float[Array, " d"]) -> "Memory":
-        theta, loss, gradient, residual_norm = self.anchor.point
+        ((theta, loss, gradient, residual_norm), drift), model, tableau, x, is_factorised = self
         slope = change[:, None] * theta
         point = Point(theta, loss + dot(slope, theta) / 2, gradient + slope, residual_norm)
-        return self._replace(
-            anchor=self.anchor._replace(point=point),
-            is_factorised=self.is_factorised & (change == 0).all(),
-        )
+        return Memory(Trial(point, drift), model, tableau, x, is_factorised & ~change.any())
 
 
 class _State(NamedTuple):
@@ -87,8 +84,8 @@ class ProximalNewton(NamedTuple):
         end = while_loop(lambda state: ~state.finished, self._one_round, first)
 
         (point, _), model, tableau, x, _ = end.memory
-        theta = xp.where(end.converged, model.put(x, point.theta), point.theta)
-        loss = xp.where(end.converged, end.loss, point.loss) + self.penalised.penalty(theta)
+        theta = select(end.converged, model.put(x, point.theta), point.theta)
+        loss = select(end.converged, end.loss, point.loss) + self.penalised.penalty(theta)
         curvature = model.curvature(tableau.variances())
         outcome = Outcome(theta, loss, end.steps, end.converged, curvature)
         return outcome, end.memory
@@ -97,19 +94,17 @@ class ProximalNewton(NamedTuple):
         memory, is_fresh = self._refresh(state.memory)
         (point, _), model, tableau, x, _ = memory
         ridge, lasso = model.take(self.penalised.objective.ridge), model.take(self.penalised.lasso)
+        origin, slope = model.take(point.theta), model.take(point.gradient)
 
         def gradient_at(x: Array) -> Array:
-            step = x - model.take(point.theta)
-            return model.take(point.gradient) + matmul(model.hessian, step) + ridge * step
+            return slope + matmul(model.hessian, x - origin) + ridge * (x - origin)
 
-        diagonal = xp.diagonal(model.hessian) + ridge
+        diagonal = model.hessian.diagonal() + ridge
         movable = ~model.take(self._pinned(point.theta))
         quadratic = Quadratic(diagonal, lasso, movable, self._noise(memory))
         x, tableau, solved = minimise(quadratic, tableau, x, gradient_at(x))
-        memory = memory._replace(tableau=tableau, x=x)
-        gradient = gradient_at(x)
-        slopes = model.take(point.gradient) + gradient
-        loss = point.loss + dot(slopes, x - model.take(point.theta)) / 2
+        memory, gradient = Memory(memory.anchor, model, tableau, x, YES), gradient_at(x)
+        loss = point.loss + matmul(slope + gradient, x - origin) / 2
         loss = loss if self.penalised.objective.family.is_opaque else xp.maximum(loss, 0)
 
         step = model.put(x, point.theta) - point.theta
@@ -117,27 +112,31 @@ class ProximalNewton(NamedTuple):
         # If a set that was just chosen has no room for all that are in doubt, those in it decide.
         is_missing = self._is_missing_an_entry(memory, or_in_doubt=~is_fresh)
         at_rest, converged = self._judge(memory, step, solved & is_accurate & ~is_missing)
-        doubtful = doubtful_entries(quadratic, tableau, x, gradient, self.tol) & converged
-        pull = lasso * xp.sign(xp.where(x == 0, -gradient, x))
-        converged &= are_ties(self.penalised.objective, model, tableau, doubtful, pull)
-        # The nonzero columns themselves are too nearly collinear, or too many for the working set.
-        hopeless = is_fresh & ~(
-            rounding_share(matmul(tableau.variances(), diagonal), model.hessian) < 0.5
-        )
-        hopeless |= is_missing & ((x != 0).sum() > int(0.9 * len(x)))
+        doubtful = doubtful_entries(quadratic, tableau, x, gradient, self.tol)
+
+        def are_harmless() -> Flag:
+            pull = lasso * xp.sign(xp.where(x == 0, -gradient, x))
+            return are_ties(self.penalised.objective, model, tableau, doubtful, pull)
+
+        converged = when(converged & doubtful.any(), are_harmless, converged)
 
         def advance() -> tuple[Trial, Flag]:
+            """The next anchor, and whether to give up."""
+
             def along(size: Array) -> Theta:
                 return xp.where(size == 1, model.put(x, point.theta), point.theta + size * step)
 
-            return self.penalised.search(memory.anchor, along, model.origin)
+            (after, drift), moved = self.penalised.search(memory.anchor, along, model.origin)
+            # A step that failed, or a tableau that lost its digits, calls for a new model.
+            anchor = Trial(after, xp.where(moved & is_accurate, drift, xp.inf))
+            # The nonzero columns may be too nearly collinear, or too many for the working set.
+            can_solve = rounding_share(matmul(tableau.variances(), diagonal), model.hessian) < 0.5
+            is_full = is_missing & ((x != 0).sum() > int(0.9 * len(x)))
+            return anchor, is_full | (is_fresh & ~(moved & can_solve))
 
-        anchor, moved = when(~at_rest, advance, (memory.anchor, YES))
-        # A step that failed, or a tableau that lost its digits, calls for a new model.
-        is_spent = ~moved | ~is_accurate
-        anchor = anchor._replace(drift=xp.where(is_spent, xp.inf, anchor.drift))
-        finished = at_rest | hopeless | (~moved & is_fresh) | (state.steps + 1 >= self.limit)
-        return _State(memory._replace(anchor=anchor), loss, state.steps + 1, converged, finished)
+        anchor, finished = when(~at_rest, advance, (memory.anchor, YES))
+        memory, steps = Memory(anchor, model, tableau, x, YES), state.steps + 1
+        return _State(memory, loss, steps, converged, finished | (steps >= self.limit))
 
     def _refresh(self, memory: Memory) -> tuple[Memory, Flag]:
         """Measure the curvature again if it has drifted, or if the working set lacks an entry."""
@@ -145,20 +144,22 @@ class ProximalNewton(NamedTuple):
         objective, lasso = self.penalised.objective, self.penalised.lasso[:, None]
         is_stale = ~(drift <= _MAX_DRIFT) | self._is_missing_an_entry(memory, or_in_doubt=YES)
         is_pinned = self._pinned(point.theta)
-        is_needed = ((point.theta != 0) | (lasso == 0)) & ~is_pinned
+
+        def is_needed() -> Array:
+            return ((point.theta != 0) | (lasso == 0)) & ~is_pinned
 
         def remeasure() -> WorkingSet:
             urgency = xp.minimum(abs(point.gradient) / xp.where(lasso > 0, lasso, 1), 1e30)
-            priority = xp.where(is_needed, xp.inf, xp.where(is_pinned, -1, urgency))
+            priority = xp.where(is_needed(), xp.inf, xp.where(is_pinned, -1, urgency))
             return measure(objective, point.theta, choose(priority, len(x)))
 
         def factorise() -> tuple[Tableau, Array]:
             hessian = model.hessian + xp.diag(model.take(objective.ridge))
-            return sweep_all(hessian, model.take(is_needed)), model.take(point.theta)
+            return sweep_all(hessian, model.take(is_needed())), model.take(point.theta)
 
         model = when(is_stale, remeasure, model)
         tableau, x = when(is_stale | ~is_factorised, factorise, (tableau, x))
-        anchor = Trial(point, xp.where(is_stale, 0, drift))
+        anchor = Trial(point, select(is_stale, drift.dtype.type(0), drift))
         return Memory(anchor, model, tableau, x, YES), is_stale
 
     def _judge(self, memory: Memory, step: Theta, is_minimum: Flag) -> Verdict:
@@ -169,16 +170,17 @@ class ProximalNewton(NamedTuple):
         mismatch = rounding_share(tableau.inflation, model.hessian) + float(not model.is_complete)
         if not objective.family.has_constant_curvature:
             mismatch = mismatch + MAX_MOVE + 1.5 * drift
-        after = point._replace(theta=point.theta + step)
+        after = Point(point.theta + step, *point[1:])
         curvature = model.curvature(tableau.variances())
         error = estimate_error(curvature, after, mismatch * step, self.intercept, self.spreads)
-        is_near, move = is_minimum & error.is_settled(self.tol), xp.zeros_like(mismatch)
+        move: Array | float = 0.0
         if self.extents is not None:
+            is_near = is_minimum & error.is_settled(self.tol)
             bound = matmul(self.extents, abs(step)).max()
             is_loose = (bound > MAX_MOVE) | (not objective.family.has_steady_curvature)
             exactly = partial(largest_move, objective, point.theta, step)
             move = when(is_near & is_loose, exactly, bound)
-        return verdict(error, self.tol, is_near, move)
+        return verdict(error, self.tol, is_minimum, move)
 
     def _is_missing_an_entry(self, memory: Memory, or_in_doubt: Flag) -> Flag:
         """Whether an entry outside the working set fails its optimality condition, or may."""
@@ -196,7 +198,7 @@ class ProximalNewton(NamedTuple):
         norms = xp.sqrt(model.moments[1])[:, None]
         in_sums = point.residual_norm / xp.sqrt(model.total)
         in_logits = xp.norm(norms * point.theta)
-        in_model = xp.where(norms > 0, abs(point.gradient) / xp.where(norms > 0, norms, 1), 0)
+        in_model = abs(point.gradient) / xp.where(norms > 0, norms, xp.inf)
         return xp.multiply(8 * epsilon(norms), in_sums + in_logits + in_model.max())
 
     def _pinned(self, theta: Theta) -> Bool[Array, "d k"]:

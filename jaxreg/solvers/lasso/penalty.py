@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxreg.backend import xp
@@ -18,26 +19,37 @@ Scalar = Float[Array, ""]
 _MAX_TRIALS = 30
 
 
+def _argmax_in_jax(values: Array, axis: int = 0) -> Array:
+    """JAX's own does not compile in a float64 part of a float32 program."""
+    return lax.argmax(values == values.max(axis, keepdims=True), axis, np.int32)
+
+
+argmax = xp.either(lambda values, axis=0: values.argmax(axis), _argmax_in_jax)
+
+
 def least_slope(theta: Array, gradient: Array, lasso: Array) -> Array:
     """The subgradient nearest to zero. It vanishes at an optimum, and nowhere else."""
     at_zero = gradient - xp.minimum(xp.maximum(gradient, -lasso), lasso)
     return xp.where(theta == 0, at_zero, gradient + lasso * xp.sign(theta))
 
 
-def is_shiftable(lasso: Float[Array, " d"], ridge: Float[Array, " d"], k: int) -> Array:
+def _is_shiftable(lasso: Float[Array, " d"], ridge: Float[Array, " d"]) -> Array:
     """The rows of theta to which any one number can be added: softmax's unpenalised ones."""
-    return ((lasso == 0) & (ridge == 0) & (k > 1))[:, None]
+    return ((lasso == 0) & (ridge == 0))[:, None]
 
 
 def pinned(lasso: Float[Array, " d"], ridge: Float[Array, " d"], k: int) -> Bool[Array, "d k"]:
     """One entry in each shiftable row. Holding it still makes the others unique."""
-    return is_shiftable(lasso, ridge, k) & (xp.arange(k, lasso) == 0)[None]
+    if k == 1:
+        return xp.zeros((len(lasso), 1), lasso, bool)
+    return _is_shiftable(lasso, ridge) & (xp.arange(k, lasso) == 0)[None]
 
 
 def centred(theta: Theta, lasso: Float[Array, " d"], ridge: Float[Array, " d"]) -> Theta:
     """Theta, with each shiftable row summing to zero."""
-    shiftable = is_shiftable(lasso, ridge, theta.shape[1])
-    return xp.where(shiftable, theta - theta.mean(1, keepdims=True), theta)
+    if theta.shape[1] == 1:
+        return theta
+    return xp.where(_is_shiftable(lasso, ridge), theta - theta.mean(1, keepdims=True), theta)
 
 
 def least_penalised(theta: Theta, lasso: Float[Array, " d"], ridge: Float[Array, " d"]) -> Theta:
@@ -54,7 +66,7 @@ def least_penalised(theta: Theta, lasso: Float[Array, " d"], ridge: Float[Array,
     # Without a ridge the middle piece of an even row is flat, and its nearer end gives a zero.
     middle = xp.where(ridge > 0, theta.mean(1, keepdims=True), 0)
     shift = xp.sort(xp.concatenate([theta, middle + turns], axis=1), axis=1)[:, k, None]
-    nearest = xp.take_along_axis(theta, abs(theta - shift).argmin(1, keepdims=True), axis=1)
+    nearest = xp.take_along_axis(theta, argmax(-abs(theta - shift), 1)[:, None], axis=1)
     return theta - xp.where(lasso > 0, xp.where(ridge > 0, shift, nearest), 0)
 
 

@@ -5,20 +5,24 @@ nonzero coordinates. Those enter and leave one at a time, and each change update
 inverse by one outer product: the sweep operator of stepwise regression.
 """
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.backend import xp
-from jaxreg.backend.control import NO, cond, count, select, while_loop
+from jaxreg.backend.control import NO, cond, count, select, when, while_loop
 from jaxreg.backend.linalg import cholesky_inverse
 from jaxreg.backend.xp import matmul
 from jaxreg.precision import epsilon
-from jaxreg.solvers.lasso.penalty import least_slope
+from jaxreg.solvers.lasso.penalty import argmax, least_slope
 
 Vector = Float[Array, " m"]
 Square = Float[Array, "m m"]
+Index = Int[Array, ""]
+
+_NONE = count(-1)
 
 
 class Tableau(NamedTuple):
@@ -50,34 +54,6 @@ def sweep_all(hessian: Square, chosen: Bool[Array, " m"]) -> Tableau:
     return select(100 * epsilon(hessian) * inflation < 1, tableau, unswept)
 
 
-class _Pivot(NamedTuple):
-    """The outer product that sweeps one coordinate in or out."""
-
-    is_pivot: Bool[Array, " m"]
-    left: Vector
-    right: Vector
-
-    @staticmethod
-    def on(tableau: Tableau, index: Array, wanted: Array, diagonal: Vector) -> "_Pivot":
-        is_pivot = (xp.arange(len(diagonal), index) == index) & wanted
-        row, is_leaving = tableau.matrix[index], tableau.swept[index]
-        floor = epsilon(row) * diagonal[index]
-        pivot = xp.where(is_leaving, row[index], xp.maximum(row[index], floor))
-        row = xp.where(is_pivot, xp.where(is_leaving, 1, -1).astype(row.dtype), row)
-        return _Pivot(is_pivot, row, xp.where(wanted, row / pivot, 0))
-
-    def apply(self, tableau: Tableau, diagonal: Vector) -> Tableau:
-        if not (xp.is_jax(diagonal) or self.is_pivot.any()):
-            return tableau
-        kept = 1 - self.is_pivot.astype(diagonal.dtype)
-        matrix = tableau.matrix * kept[:, None]
-        matrix *= kept[None]
-        matrix -= self.left[:, None] * self.right[None]
-        after = Tableau(matrix, tableau.swept ^ self.is_pivot, tableau.inflation)
-        inflation = xp.maximum(tableau.inflation, matmul(after.variances(), diagonal))
-        return after._replace(inflation=inflation)
-
-
 class Quadratic(NamedTuple):
     """What stays fixed while the coordinates move."""
 
@@ -88,15 +64,22 @@ class Quadratic(NamedTuple):
     noise: Float[Array, ""]
 
 
-class _State(NamedTuple):
+class _Move(NamedTuple):
+    """Where a move ended, and the coordinate to sweep in or out there, or -1."""
+
     x: Vector
     gradient: Vector
-    tableau: Tableau
-    # It is applied at the start of the next round, where the matrix can be updated in place.
-    pivot: _Pivot
-    # The coordinate that moves, with the swept ones following; or -1 if they move alone.
-    driver: Int[Array, ""]
+    pivot: Index
+    # Its row of the tableau. Read beforehand, it lets the compiler update the matrix in place.
+    row: Vector
     has_arrived: Bool[Array, ""]
+
+
+class _State(NamedTuple):
+    move: _Move
+    tableau: Tableau
+    # The coordinate that moves, with the swept ones following; or -1 if they move alone.
+    driver: Index
     solved: Bool[Array, ""]
     moves: Int[Array, ""]
 
@@ -104,76 +87,102 @@ class _State(NamedTuple):
 def minimise(
     quadratic: Quadratic, tableau: Tableau, x: Vector, gradient: Vector
 ) -> tuple[Vector, Tableau, Bool[Array, ""]]:
-    """Descend from x, where the quadratic has this gradient. Says if it reached the minimum."""
+    """Descend from x, where the quadratic has this gradient. Says if it reached the minimum.
+
+    NumPy overwrites the tableau.
+    """
+    diagonal, lasso, movable, noise = quadratic
+    eps, limit = epsilon(x), count(4 * len(x) + 20)
+    squares = xp.maximum(diagonal, float(np.finfo(x.dtype).tiny) / eps**2)
+    norms, is_free = xp.sqrt(squares), lasso == 0
+
+    def most_promising(tableau: Tableau, x: Vector, gradient: Vector) -> Index:
+        """The unswept coordinate that is furthest from its optimality condition, or -1."""
+        violation = abs(least_slope(x, gradient, lasso)) / norms
+        # The share of a column that the swept ones cannot reproduce. With none, it can only tie.
+        own = tableau.matrix.diagonal() / squares
+        is_dependent = own < eps ** (2 / 3)
+        must_enter = is_free | ((x != 0) & ~is_dependent)
+        is_violated = violation > noise * xp.where(is_dependent, 2, own)
+        score = xp.where(must_enter, xp.inf, violation)
+        score = xp.where((must_enter | is_violated) & movable & ~tableau.swept, score, 0)
+        best = argmax(score)
+        return select(score[best] > 0, best, _NONE)
 
     def one_round(state: _State) -> _State:
-        tableau = state.pivot.apply(state.tableau, quadratic.diagonal)
-        candidate, exists = _most_promising(quadratic, tableau, state.x, state.gradient)
-        is_sound = epsilon(x) * tableau.inflation < 0.1
-        state = state._replace(
-            tableau=tableau,
-            driver=xp.where(state.has_arrived, candidate, state.driver),
-            solved=state.has_arrived & ~exists,
-            moves=xp.where(is_sound, state.moves + 1, limit),
-        )
-        return _move(quadratic, state, unfinished(state))
+        last, tableau, driver, _, moves = state
+        x, gradient = last.x, last.gradient
+        tableau = _sweep(tableau, last.pivot, last.row, diagonal)
+        driver = when(last.has_arrived, partial(most_promising, tableau, x, gradient), driver)
+        solved = last.has_arrived & (driver < 0)
+        moves = select(eps * tableau.inflation < 0.1, moves + 1, limit)
+        go = partial(_move, quadratic, tableau, x, gradient, driver)
+        return _State(when(~solved & (moves < limit), go, last), tableau, driver, solved, moves)
 
-    def unfinished(state: _State) -> Array:
-        return ~state.solved & (state.moves < limit)
-
-    limit = 4 * len(x) + 20
-    idle = _Pivot(xp.zeros_like(x, bool), xp.zeros_like(x), xp.zeros_like(x))
-    start = _State(x, gradient, tableau, idle, count(-1), NO, NO, count(0))
-    end = while_loop(unfinished, one_round, start)
-    return end.x, end.tableau, end.solved
+    start = _State(_Move(x, gradient, _NONE, x, NO), tableau, _NONE, NO, count(0))
+    end = while_loop(lambda state: ~state.solved & (state.moves < limit), one_round, start)
+    return end.move.x, end.tableau, end.solved
 
 
-def _move(quadratic: Quadratic, state: _State, wanted: Bool[Array, ""]) -> _State:
+def _move(
+    quadratic: Quadratic, tableau: Tableau, x: Vector, gradient: Vector, driver: Index
+) -> _Move:
     """Go downhill until the slope vanishes, or until a coordinate reaches zero and must leave."""
-    (x, gradient, tableau, _, driver, *_), (diagonal, lasso, _, _) = state, quadratic
-    swept, slope, is_driven = tableau.swept, least_slope(x, gradient, lasso), driver >= 0
-    positions = xp.arange(len(x), driver)
+    (diagonal, lasso, _, _), (matrix, swept, _) = quadratic, tableau
+
     # The tableau maps the changes of the swept gradients and the other coordinates to the rest.
-    push = xp.where(positions == driver, xp.where(slope > 0, -1, 1), 0).astype(x.dtype)
-    given = xp.where(is_driven, push, xp.where(swept, -slope, 0))
-    found = cond(
-        is_driven,
-        lambda: push[driver] * tableau.matrix[driver],
-        lambda: matmul(tableau.matrix, given),
-    )
-    dx, dg = xp.where(swept, -found, given), xp.where(swept, given, found)
+    def driven() -> tuple[Vector, Vector, Array]:
+        slope = least_slope(x[driver], gradient[driver], lasso[driver])
+        push = select(slope > 0, -one, one)
+        found = push * matrix[driver]
+        curvature = xp.maximum(matrix[driver, driver], epsilon(x) * diagonal[driver])
+        dx = xp.set_at(xp.where(swept, -found, 0), driver, push)
+        return dx, xp.where(swept, 0, found), abs(slope) / curvature
 
-    curvature = xp.maximum(push * dg, epsilon(x) * diagonal)[driver]
-    best = xp.where(is_driven, abs(slope[driver]) / curvature, 1)
+    def alone() -> tuple[Vector, Vector, Array]:
+        given = xp.where(swept, -least_slope(x, gradient, lasso), 0)
+        found = matmul(matrix, given)
+        return xp.where(swept, -found, 0), xp.where(swept, given, found), one
+
+    one = x.dtype.type(1)
+    dx, dg, best = cond(driver >= 0, driven, alone)
     # A swept coordinate at zero has the sign that its gradient opposes.
-    sign = xp.sign(xp.where(swept & (x == 0), -gradient, x))
-    room = xp.where((lasso > 0) & (sign * dx < 0), -x / xp.where(dx == 0, 1, dx), xp.inf)
-    blocker = room.argmin().astype(driver.dtype)
-    blocked = wanted & (room[blocker] < best)
-    length = xp.where(wanted, xp.minimum(room[blocker], best), 0)
-
-    leaves, enters = blocked & swept[blocker], wanted & is_driven & ~blocked
-    return state._replace(
-        x=xp.where(blocked & (positions == blocker), 0, x + length * dx),
-        gradient=gradient + length * dg,
-        pivot=_Pivot.on(tableau, xp.where(blocked, blocker, driver), leaves | enters, diagonal),
-        has_arrived=~leaves,
-    )
+    sign = xp.sign(xp.where(x == 0, -gradient, x))
+    room = xp.where((lasso > 0) & (sign * dx < 0), abs(x / dx), xp.inf)
+    blocker = argmax(-room)
+    is_blocked = room[blocker] < best
+    length = select(is_blocked, room[blocker], best)
+    x, leaves = x + length * dx, is_blocked & swept[blocker]
+    x = xp.set_at(x, blocker, select(is_blocked, 0 * one, x[blocker]))
+    pivot = select(is_blocked, select(leaves, blocker, _NONE), driver)
+    return _Move(x, gradient + length * dg, pivot, matrix[pivot].copy(), ~leaves)
 
 
-def _most_promising(
-    quadratic: Quadratic, tableau: Tableau, x: Vector, gradient: Vector
-) -> tuple[Int[Array, ""], Bool[Array, ""]]:
-    """The unswept coordinate that is furthest from its optimality condition, if any is."""
-    diagonal, lasso, movable, noise = quadratic
-    smallest = float(np.finfo(x.dtype).tiny) / epsilon(x) ** 2
-    norms = xp.sqrt(xp.maximum(diagonal, smallest))
-    violation = abs(least_slope(x, gradient, lasso)) / norms
-    # The share of a column that the swept ones cannot reproduce. With none, it can only tie them.
-    own = tableau.matrix.diagonal() / norms**2
-    is_dependent = own < epsilon(x) ** (2 / 3)
-    is_violated = violation > noise * xp.where(is_dependent, 2, own)
-    must_enter = (lasso == 0) | ((x != 0) & ~is_dependent)
-    score = xp.where(must_enter, xp.inf, xp.where(is_violated, violation, 0))
-    score = xp.where(movable & ~tableau.swept, score, 0)
-    return score.argmax().astype(np.int32), score.max() > 0
+def _sweep(tableau: Tableau, index: Index, row: Vector, diagonal: Vector) -> Tableau:
+    """Sweep one coordinate in or out, given its row; or none, for an index of -1."""
+    if not xp.is_jax(row) and index < 0:
+        return tableau
+    is_leaving, one = tableau.swept[index], row.dtype.type(1)
+    pivot = select(is_leaving, row[index], xp.maximum(row[index], epsilon(row) * diagonal[index]))
+    left = xp.set_at(row, index, select(is_leaving, one, -one))
+    matrix = _cleared(tableau.matrix, index)
+    matrix -= _outer(left, select(index < 0, 0 * one, left / pivot))
+    swept = xp.set_at(tableau.swept, index, is_leaving ^ (index >= 0))
+    inflation = matmul(Tableau(matrix, swept, one).variances(), diagonal)
+    return Tableau(matrix, swept, xp.maximum(tableau.inflation, inflation))
+
+
+def _clear_in_place(matrix: Any, index: Index) -> Any:
+    matrix[index] = matrix[:, index] = 0
+    return matrix
+
+
+def _clear_by_mask(matrix: Square, index: Index) -> Square:
+    is_hit = xp.arange(len(matrix), index) == index
+    return xp.where(is_hit[:, None] | is_hit[None], 0, matrix)
+
+
+# A matrix with zeros for one row and column.
+_cleared = xp.either(_clear_in_place, _clear_by_mask)
+# Only `dot` gives NumPy's outer product to BLAS.
+_outer = xp.either(lambda a, b: np.dot(a[:, None], b[None]), xp.outer)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxreg.backend import xp
-from jaxreg.backend.control import YES, when
+from jaxreg.backend.control import when
 from jaxreg.backend.xp import matmul
 from jaxreg.design.block import Block
 from jaxreg.precision import epsilon
@@ -26,12 +26,16 @@ def doubtful_entries(
 ) -> Bool[Array, " m"]:
     """The unswept entries that an error in their gradient could move by more than `tol`."""
     diagonal, lasso, movable, noise = quadratic
-    exists = movable & ~tableau.swept & (diagonal > 0)
-    norms = xp.sqrt(xp.where(diagonal > 0, diagonal, 1))
-    own = xp.diagonal(tableau.matrix) / norms**2
-    excess = xp.where(x == 0, abs(gradient) - lasso, 0) / norms + 2 * noise
-    largest = xp.where(lasso > 0, norms * abs(x), 0).max()
-    return xp.logical_and(exists & (own < 0.01), excess > tol * largest * xp.maximum(own, 0))
+    own = tableau.matrix.diagonal() / xp.where(diagonal > 0, diagonal, 1)
+    is_reproduced = movable & ~tableau.swept & (diagonal > 0) & (own < 0.01)
+
+    def could_move() -> Array:
+        norms = xp.sqrt(xp.where(diagonal > 0, diagonal, 1))
+        excess = xp.where(x == 0, abs(gradient) - lasso, 0) / norms + 2 * noise
+        largest = xp.where(lasso > 0, norms * abs(x), 0).max()
+        return xp.logical_and(is_reproduced, excess > tol * largest * xp.maximum(own, 0))
+
+    return when(is_reproduced.any(), could_move, is_reproduced)
 
 
 def are_ties(
@@ -48,26 +52,22 @@ def are_ties(
     The rows can show a curvature that is far below the rounding of their Gram matrix. It is taken
     at zero, where no row has lost its own by being well predicted.
     """
-
-    def is_flat() -> Array:
-        diagonal = xp.diagonal(model.hessian) + model.take(objective.ridge)
-        blend = np.random.default_rng(0).uniform(1, 2, len(diagonal)).astype(diagonal.dtype)
-        blend = blend * xp.where(pull < 0, -1, 1).astype(pull.dtype)
-        given = xp.where(doubtful, blend / xp.sqrt(xp.where(doubtful, diagonal, 1)), 0)
-        part = xp.where(tableau.swept, -matmul(tableau.matrix, given), given)
-        zeros = xp.zeros_like(model.origin)
-        # The tableau's own rounding would pass for curvature, until the rows correct it.
-        slope = model.take(objective.hessian_times(model.origin, model.put(part, zeros)))
-        slope = matmul(tableau.matrix, xp.where(tableau.swept, slope, 0))
-        part = part + xp.where(tableau.swept, slope, 0)
-        curvature = curvature_along(objective, zeros, model.put(part, zeros))
-        # With a nonzero entry for each row every step is flat, and only the penalty can decide.
-        rounding = max(4 * epsilon(part), 1e-11)
-        rise, least = matmul(pull, part), rounding * matmul(abs(pull), abs(part))
-        is_no_better = (abs(rise) <= least) | ((rise > 0) & (doubtful.sum() == 1))
-        return is_no_better & (curvature <= rank_cutoff(part) ** 2 * matmul(diagonal, part**2))
-
-    return when(doubtful.any(), is_flat, YES)
+    diagonal = xp.diagonal(model.hessian) + model.take(objective.ridge)
+    blend = np.random.default_rng(0).uniform(1, 2, len(diagonal)).astype(diagonal.dtype)
+    blend = blend * xp.where(pull < 0, -1, 1).astype(pull.dtype)
+    given = xp.where(doubtful, blend / xp.sqrt(xp.where(doubtful, diagonal, 1)), 0)
+    part = xp.where(tableau.swept, -matmul(tableau.matrix, given), given)
+    zeros = xp.zeros_like(model.origin)
+    # The tableau's own rounding would pass for curvature, until the rows correct it.
+    slope = model.take(objective.hessian_times(model.origin, model.put(part, zeros)))
+    slope = matmul(tableau.matrix, xp.where(tableau.swept, slope, 0))
+    part = part + xp.where(tableau.swept, slope, 0)
+    curvature = curvature_along(objective, zeros, model.put(part, zeros))
+    # With a nonzero entry for each row every step is flat, and only the penalty can decide.
+    rounding = max(4 * epsilon(part), 1e-11)
+    rise, least = matmul(pull, part), rounding * matmul(abs(pull), abs(part))
+    is_no_better = (abs(rise) <= least) | ((rise > 0) & (doubtful.sum() == 1))
+    return is_no_better & (curvature <= rank_cutoff(part) ** 2 * matmul(diagonal, part**2))
 
 
 def curvature_along(objective: Objective, theta: Theta, step: Theta) -> Float[Array, ""]:

@@ -45,7 +45,7 @@ class WorkingSet(NamedTuple):
 
     def curvature(self, variances: Float[Array, " m"]) -> Curvature:
         """What the convergence test needs, given the diagonal of the inverse Hessian."""
-        deviations = xp.sqrt(self.put(variances, xp.zeros_like(self.origin)).sum(1))
+        deviations = xp.sqrt(self.put(variances, xp.zeros(self.origin.shape, variances)).sum(1))
         mean, mean_square = self.moments / self.total
         return Curvature(Preconditioner(deviations), YES, self.total, mean, mean_square, deviations)
 
