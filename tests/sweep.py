@@ -26,6 +26,7 @@ class Case(NamedTuple):
     model: str
     penalty: str
     dtype: type
+    shape: str
     # What to change in the plan, so that methods meant for other shapes are tried too.
     forced: dict
     data: dict
@@ -44,26 +45,26 @@ def awkward(seed):
         lambda: 1.0 * (rng.permutation(ROWS) < rng.choice([3, 10, 60])),
     ]
     X = np.column_stack([kinds[kind]() for kind in rng.integers(4, size=COLUMNS)])
+    shape = "plain"
+    if penalty in ("lasso", "elastic"):
+        shape, X = _hard_for_a_lasso(np.random.default_rng([seed, 1]), X)
+    n, p = X.shape
     if rng.random() < 0.3:
         X[:, 1] = X[:, 0] + X[:, 1] * 10 ** rng.uniform(-2.5, 0)
     width = CLASSES if model == "softmax" else 1
-    z = (X - np.median(X, 0)) @ rng.normal(size=(COLUMNS, width)) * rng.choice([0, 0.3, 1, 3])
+    z = (X - np.median(X, 0))[:, :COLUMNS] @ rng.normal(size=(COLUMNS, width))
+    z = z * rng.choice([0, 0.3, 1, 3])
     offset = rng.normal(size=z.shape) * rng.choice([0, 0, 1])
     if model == "linear":
-        y = (
-            (z + offset)[:, 0]
-            + rng.normal(size=ROWS) * 10 ** rng.uniform(-3, 1)
-            + rng.choice([0, 50])
-        )
+        y = (z + offset)[:, 0] + rng.normal(size=n) * 10 ** rng.uniform(-3, 1) + rng.choice([0, 50])
     else:
-        z = np.column_stack([np.zeros(ROWS), z + offset])[:, -max(width, 2) :]
+        z = np.column_stack([np.zeros(n), z + offset])[:, -max(width, 2) :]
         y = (z + rng.gumbel(size=z.shape)).argmax(1)
-    units = 10 ** (rng.uniform(-3, 3, COLUMNS) * rng.choice([0, 1]))
+    units = 10 ** (rng.uniform(-3, 3, p) * rng.choice([0, 1]))
     data = {
-        "X": (X + rng.choice([0, 0, 1, 30, 1000], COLUMNS)) * units,
+        "X": (X + rng.choice([0, 0, 1, 30, 1000], p)) * units,
         "y": y,
-        "weights": np.exp(rng.normal(size=ROWS) * rng.choice([0, 1, 2, 4]))
-        * (rng.random(ROWS) > 0.03),
+        "weights": np.exp(rng.normal(size=n) * rng.choice([0, 1, 2, 4])) * (rng.random(n) > 0.03),
         "offset": offset if width > 1 else offset[:, 0],
         "l1": units * 10 ** rng.uniform(-6, -0.5) * (penalty in ("lasso", "elastic")),
         "l2": units**2 * 10 ** rng.uniform(-7, 0) * (penalty in ("ridge", "elastic")),
@@ -76,14 +77,30 @@ def awkward(seed):
         methods += [rough | {"method": "lbfgs", "is_joint": False}] * (model != "linear")
         methods += [{"method": "dual" if width == 1 else "row_space"}] * (penalty == "ridge")
     forced = methods[rng.integers(len(methods))] if rng.random() < 0.25 else {}
-    return Case(model, penalty, dtype, forced, {k: v.astype(dtype) for k, v in data.items()})
+    data = {k: v.astype(dtype) for k, v in data.items()}
+    return Case(model, penalty, dtype, shape, forced, data)
+
+
+def _hard_for_a_lasso(rng, X):
+    """Half of the time: far more columns than rows, columns all but equal, or one huge row."""
+    shape = rng.choice(["plain", "wide", "collinear", "outlier"], p=[0.5, 0.2, 0.2, 0.1]).item()
+    if shape == "wide":
+        X = rng.normal(size=(12, 80))
+    elif shape == "collinear":
+        copies = rng.integers(1, 4)
+        blends = X[:, :2] @ rng.choice([[1, 0], [-1, 0], [0.5, 0.5], [1, 1]], copies).T
+        X[:, -copies:] = blends + X[:, -copies:] * 10 ** rng.uniform(-6, -2)
+    elif shape == "outlier":
+        X[0] *= 1000
+    return shape, X
 
 
 def at_once(case):
     choose = plan.choose
 
     def forced(problem):
-        is_own = problem.X.shape[1] == COLUMNS  # The row-space method poses a problem of its own.
+        # The row-space method poses a problem of its own.
+        is_own = problem.X.shape[1] == case.data["X"].shape[1]
         return choose(problem)._replace(**case.forced if is_own else {})
 
     with mock.patch.object(plan, "choose", forced):
@@ -121,11 +138,11 @@ class Reference:
         self.target = y[:, None] == np.arange(CLASSES) if model == "softmax" else y[:, None]
 
     def standardised(self, fit):
-        theta = stacked(fit).reshape(COLUMNS + 1, -1).astype(WIDE)
+        theta = stacked(fit).reshape(len(self.l1), -1).astype(WIDE)
         return np.vstack([theta[0] + self.centre @ theta[1:], theta[1:] * self.spread[:, None]])
 
     def has_ties(self, dtype):
-        weighted = (np.sqrt(self.w)[:, None] * self.Z).astype(float)
+        weighted = (np.sqrt(self.w)[:, None] * self.Z)[self.w > 0].astype(float)
         return np.linalg.svd(weighted, compute_uv=False)[-1] < np.finfo(dtype).eps ** 0.85
 
     def _rows(self, theta):
@@ -143,7 +160,7 @@ class Reference:
         loss = np.log(np.exp(z).sum(1)) - (z * target).sum(1)
         return loss, np.where(target, -others, p)[:, -width:], hessians[:, -width:, -width:]
 
-    def _objective(self, theta):
+    def objective(self, theta):
         return self.w @ self._rows(theta)[0] + (self.l1 * abs(theta) + self.l2 * theta**2 / 2).sum()
 
     def optimum(self, theta):
@@ -157,7 +174,7 @@ class Reference:
             if k > 1:  # A row that can shift as a whole holds one entry still.
                 free[free.all(1) & (self.l2[:, 0] == 0) & (self.l1[:, 0] == 0), 0] = False
             scaled = (self.w[:, None, None] * hessians)[:, None] * self.Z[:, :, None, None]
-            hessian = (self.Z.T @ scaled.reshape(ROWS, -1)).reshape(d, d, k, k)
+            hessian = (self.Z.T @ scaled.reshape(len(scaled), -1)).reshape(d, d, k, k)
             hessian = hessian.transpose(0, 2, 1, 3).reshape(d * k, -1) + np.diag(self.l2.repeat(k))
             hessian += np.diag(hessian.diagonal() * 1e-17)
 
@@ -183,8 +200,8 @@ class Reference:
             if not np.isfinite(step).all():
                 return None
             room = np.where((self.l1 > 0) & (theta * step < 0), -theta / step, np.inf)
-            length, before = min(room.min(), 1), self._objective(theta)
-            while length > 1e-30 and self._objective(theta + length * step) > before + 1e-17:
+            length, before = min(room.min(), 1), self.objective(theta)
+            while length > 1e-30 and self.objective(theta + length * step) > before + 1e-17:
                 length /= 4
             theta = np.where(room <= length, 0, theta + length * step)
         return None
@@ -241,7 +258,8 @@ def sweep(seeds, run=at_once):
 if __name__ == "__main__":
     outcomes = sweep(range(*map(int, sys.argv[1:])))
     for outcome, errors in outcomes.items():
-        kinds = Counter(f"{c.model} {c.penalty} {c.dtype.__name__}" for c in map(awkward, errors))
+        cases = map(awkward, errors)
+        kinds = Counter(f"{c.shape} {c.model} {c.penalty} {c.dtype.__name__}" for c in cases)
         print(f"{outcome}: {len(errors)}, at worst {max(errors.values()):.2g} times tol")
         if outcome not in ("right", "ill-posed"):
             print(f"  {dict(kinds)}\n  seeds {list(errors)[:20]}")

@@ -1,4 +1,6 @@
+import itertools
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 
 import jax
@@ -10,7 +12,9 @@ from data import MODELS, K, N, P, fitter, reference, simulate, stacked
 from hypothesis import given
 from hypothesis import strategies as st
 from optimality import distance_to_optimum
+from scipy import sparse
 from sklearn.linear_model import ElasticNet
+from sweep import HAS_EXTENDED_PRECISION, Reference
 from ways import both_ways, both_ways_in_full, both_ways_optimised, both_ways_with
 
 import jaxreg
@@ -88,37 +92,101 @@ def test_ties_between_columns_and_between_classes_give_a_minimiser(way, dtype, s
     assert distance_to_optimum("softmax", fit, X, y, 0.002) < TOL[dtype]
 
 
+def assert_within_float32s_tol(fit, model, X, y, l1):
+    """Against the optimum for the same numbers, in extended precision."""
+    if not HAS_EXTENDED_PRECISION:
+        pytest.skip("This platform's longdouble is no wider than float64.")
+    n, p = X.shape
+    offset = np.zeros((n, K if model == "softmax" else 1))
+    exact = Reference(model, X, y, np.ones(n), offset, np.full(p, np.float32(l1)), np.zeros(p))
+    assert fit.status == Status.OK
+    assert fit.coef.dtype == np.float32
+    theta = exact.standardised(fit)
+    with np.errstate(all="ignore"):
+        best, errors = exact.optimum(theta)
+    assert exact.distance(theta, best, errors) <= 1e-3
+    assert fit.loss == pytest.approx(float(exact.objective(best)), rel=1e-3)
+
+
+def collinear(model, gap):
+    """Two columns that differ by `gap` of their spread, in float32."""
+    X, y = simulate(model)
+    X[:, 1] = X[:, 0] + gap * X[:, 1]
+    return X.astype(np.float32), y.astype(np.float32)
+
+
+@both_ways_with("model", ["linear", "logistic", "softmax"], quick=["linear"])
+def test_float32_converges_on_nearly_collinear_columns(way, model):
+    """Under the strong penalties the two columns compete, and under the weak one both enter."""
+    for gap, l1 in itertools.product([1e-2, 1e-3, 1e-4], [1e-2, 1e-4, 1e-8]):
+        X, y = collinear(model, gap)
+        assert_within_float32s_tol(fitter(model)(way(X), y, l1=l1), model, X, y, l1)
+
+
+def test_float32_converges_on_nearly_collinear_columns_that_are_sparse_or_streamed():
+    X, y = collinear("linear", 1e-4)
+    batches = [(X[:50], y[:50]), (X[50:], y[50:])]
+    for fit in (
+        jaxreg.fit_linear(sparse.csr_array(X), y, l1=1e-8),
+        jaxreg.fit_batches(batches, "linear", l1=1e-8),
+    ):
+        assert_within_float32s_tol(fit, "linear", X, y, 1e-8)
+
+
+def test_float32_is_not_ok_within_a_tol_that_it_cannot_hold():
+    fit = jaxreg.fit_linear(*collinear("linear", 1e-3), l1=1e-8, tol=1e-9, check=False)
+    assert fit.status == Status.NOT_CONVERGED
+
+
+@pytest.mark.slow
+def test_a_traced_float32_fit_converges_on_nearly_collinear_columns():
+    X, y = collinear("linear", 1e-3)
+    penalties = np.float32([[1e-8, 1e-2]])
+
+    def total(l1):
+        fit = jaxreg.fit_linear(X, y, l1=l1)
+        return fit.coef[0], fit
+
+    slopes, fits = jax.jit(jax.vmap(jax.vmap(jax.grad(total, has_aux=True))))(penalties)
+    for i, l1 in enumerate(penalties[0]):
+        assert_within_float32s_tol(jax.tree.map(itemgetter((0, i)), fits), "linear", X, y, l1)
+    hessian = np.cov(X.T.astype(float), bias=True)
+    expected = -np.linalg.solve(hessian, np.sign(fits.coef[0, 0]))[0]
+    assert slopes[0, 0] == pytest.approx(expected, rel=1e-3)
+
+
 @both_ways_in_full
-def test_float32_does_not_guess_between_nearly_collinear_columns(way):
+def test_float32_converges_on_the_powers_of_one_column(way):
     X = np.vander(np.linspace(1, 2, 40), 13)[:, :-1]
-    X, settled = (X / X.std(0)).astype(np.float32), []
-    for seed in range(100):
+    X = (X / X.std(0)).astype(np.float32)
+    for seed in range(30):
         rng = np.random.default_rng(seed)
         y = (X[:, :6] @ rng.normal(size=6) + rng.normal(size=40)).astype(np.float32)
-        for l1 in 10 ** rng.uniform(-3, 0, 8):
-            fit = jaxreg.fit_linear(way(X), y, l1=l1, check=False)
-            settled.append(fit.status == Status.OK)
-            if settled[-1]:
-                exact = jaxreg.fit_linear(X.astype(float), y.astype(float), l1=l1).coef
-                assert np.abs(np.asarray(fit.coef) - exact).max() <= 1e-3 * np.abs(exact).max()
-    assert np.mean(settled) > 0.8
+        for l1 in 10 ** rng.uniform(-3, 0, 4):
+            assert_within_float32s_tol(jaxreg.fit_linear(way(X), y, l1=l1), "linear", X, y, l1)
 
 
 @pytest.mark.parametrize("copies", [1, 2])
-def test_float32_does_not_guess_when_every_row_has_a_coefficient(copies):
+def test_float32_converges_when_every_row_has_a_coefficient(copies):
     """Any other column is then a blend of the nonzero ones, but only a copy of one is a tie."""
-    settled = []
-    for seed in range(60):
+    for seed in range(30):
         rng = np.random.default_rng(seed)
         X = np.tile(rng.normal(size=(15, 1000)).astype(np.float32), copies)
         y = (X[:, :10] @ rng.normal(size=10)).astype(np.float32)
-        fit = jaxreg.fit_linear(X, y, l1=0.003, check=False)
-        settled.append(fit.status == Status.OK)
-        if settled[-1]:
-            exact = jaxreg.fit_linear(X.astype(float), y.astype(float), l1=0.003)
-            got, wanted = (np.reshape(each.coef, (copies, -1)).sum(0) for each in (fit, exact))
-            assert np.abs(got - wanted).max() <= 1e-3 * np.abs(wanted).max()
-    assert np.mean(settled) > 0.7
+        fit = jaxreg.fit_linear(X, y, l1=0.003)
+        exact = jaxreg.fit_linear(X[:, :1000].astype(float), y.astype(float), l1=0.003).coef
+        got = np.reshape(fit.coef, (copies, -1)).sum(0)
+        assert np.abs(got - exact).max() <= 1e-3 * np.abs(exact).max()
+
+
+@both_ways_in_full
+def test_a_float32_path_converges_with_one_huge_row(way):
+    X, y = simulate("linear", n=100, p=20)
+    X[0], y[0] = 1000 * X[0], 1000 * y[0]
+    X, y = X.astype(np.float32), y.astype(np.float32)
+    path = jaxreg.fit_path(way(X), y, ratio=1e-7, length=30)
+    for i in range(1, 30):
+        assert_within_float32s_tol(path[i], "linear", X, y, path.l1[i])
 
 
 @both_ways_with("case", range(3))
@@ -128,10 +196,9 @@ def test_uneven_weights_and_heavy_tails_stay_within_tol(way, case):
         X, y, expected, spread = (cases[f"{name}{case}"] for name in ("X", "y", "coef", "sd"))
         options = {name: cases[f"{name}{case}"] for name in ("weights", "offset", "l1", "l2")}
     fit = jaxreg.fit_logistic(way(X), y, **options, check=False)
-    assert fit.status == Status.OK or X.dtype == np.float32
-    if fit.status == Status.OK:
-        error = np.abs((np.asarray(fit.coef) - expected) * spread).max()
-        assert error <= TOL[X.dtype.type] * np.abs(expected * spread).max()
+    assert fit.status == Status.OK
+    error = np.abs((np.asarray(fit.coef) - expected) * spread).max()
+    assert error <= TOL[X.dtype.type] * np.abs(expected * spread).max()
 
 
 @both_ways

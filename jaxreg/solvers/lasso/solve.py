@@ -1,18 +1,23 @@
 """The way into the L1 solvers, for one penalty or for each of a path in turn."""
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import NamedTuple, cast
 
+import jax
+import numpy as np
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float
 
 from jaxreg.backend import xp
 from jaxreg.backend.control import when
 from jaxreg.design.block import Rows
+from jaxreg.precision import epsilon, in_precision
 from jaxreg.solvers.lasso.matrix_free import OrthantNewton
 from jaxreg.solvers.lasso.newton import Memory, ProximalNewton
 from jaxreg.solvers.lasso.penalty import Penalised, centred, least_penalised
 from jaxreg.solvers.objective import Objective
 from jaxreg.solvers.problem import Outcome, Problem, Theta
-from jaxreg.solvers.standardisation import Standardisation
+from jaxreg.solvers.standardisation import Standardisation, rescale, standardise_rows
 
 _NEWTON_STEPS, _ORTHANT_STEPS = 100, 1000
 
@@ -84,12 +89,12 @@ class Lasso(NamedTuple):
                 is_full = ~outcome.converged & ((memory.x != 0).sum() > int(0.9 * len(memory.x)))
                 outcome, memory = when(is_full, by_orthants, (outcome, memory))
 
+        if problem.shape[1] == 1:
+            return outcome._replace(theta=scaling.to_user(outcome.theta)), Warm(ridge, memory)
         theta = least_penalised(outcome.theta, lasso, ridge)
-        if problem.shape[1] > 1:
-            saved = penalised.both_penalties(outcome.theta) - penalised.both_penalties(theta)
-            outcome = outcome._replace(loss=outcome.loss - saved)
+        saved = penalised.both_penalties(outcome.theta) - penalised.both_penalties(theta)
         theta = centred(scaling.to_user(theta), problem.lasso, problem.ridge)
-        return outcome._replace(theta=theta), Warm(ridge, memory)
+        return outcome._replace(theta=theta, loss=outcome.loss - saved), Warm(ridge, memory)
 
 
 def solve_lasso(
@@ -99,9 +104,34 @@ def solve_lasso(
     start: Theta,
     vetted: Array | None = None,
 ) -> Outcome:
-    """The outcome for a single penalty, in the user's units."""
+    """The outcome for a single penalty, in the user's units.
+
+    A problem is `vetted` by the safeguarded method, and so has defeated the fast one.
+    """
+    # A user's own loss may not be able to change its precision.
+    if vetted is not None and start.dtype == np.float32 and not problem.family.is_opaque:
+        # A rule for `vmap` would trace its float64 steps again, with float64 switched off.
+        run = sequential_vmap(_in_float64) if xp.is_jax(start) else _in_float64
+        return cast(Outcome, run(problem, scaling, start, vetted))
     lasso = Lasso.of(problem, scaling, rows)
     return lasso.solve(problem, lasso.warm_at(problem, start), vetted)[0]
+
+
+def _in_float64(problem: Problem, scaling: Standardisation, start: Theta, vetted: Array) -> Outcome:
+    """Settle what float32's rounding hid. X widens a block at a time, as it is scaled."""
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
+        wide, scaling, start = in_precision(np.float64, (replace(problem, X=None), scaling, start))
+        wide = replace(wide, X=problem.X)
+        # The columns keep their centre, and in float64 the responses need none.
+        own, rows = standardise_rows(replace(wide, intercept=False), problem.plan.is_matrix_free)
+        room = 4 * (problem.shape[1] - 1)
+        rows = replace(rows, centre=scaling.centre, intercept=problem.intercept, workspace=room)
+        own, rows = rescale(own._replace(centre=scaling.centre), rows, scaling.factor)
+        start = own.from_user(scaling.to_user(start))
+        outcome = solve_lasso(wide, own, rows.cached(), start, vetted)
+        can_hold = problem.tol >= epsilon(problem.tol)
+        outcome = outcome._replace(converged=outcome.converged & can_hold)
+        return in_precision(np.float32, outcome)
 
 
 def _ridge(problem: Problem, scaling: Standardisation) -> Float[Array, " d"]:
