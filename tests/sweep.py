@@ -166,7 +166,7 @@ class Reference:
     def optimum(self, theta):
         """The optimum and its standard errors, by Newton's method within orthants; or None."""
         (d, k), theta = theta.shape, theta.copy()
-        for _ in range(150):
+        for steps in range(150):
             _, residuals, hessians = self._rows(theta)
             weighted = self.w[:, None] * residuals
             gradient = self.Z.T @ weighted + self.l2 * theta
@@ -185,7 +185,10 @@ class Reference:
                 return step
 
             step = newton_step(free, sign)
-            if abs(step).max() <= 1e-10 * max(abs(theta[1:]).max(), 1e-4):
+            # Columns that are all but equal leave even this precision no more digits.
+            if abs(step).max() <= (1e-10 if steps < 100 else 1e-8) * max(
+                abs(theta[1:]).max(), 1e-4
+            ):
                 after = gradient + (hessian @ step.ravel()).reshape(d, k)
                 entering = ~free * (self.l1 > 0) * np.maximum(abs(after) - self.l1 * (1 + 1e-13), 0)
                 if not entering.any():

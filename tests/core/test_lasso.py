@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from optimality import distance_to_optimum
 from scipy import sparse
 from sklearn.linear_model import ElasticNet
-from sweep import HAS_EXTENDED_PRECISION, Reference
+from sweep import HAS_EXTENDED_PRECISION, Reference, sweep
 from ways import both_ways, both_ways_in_full, both_ways_optimised, both_ways_with
 
 import jaxreg
@@ -177,6 +177,12 @@ def test_float32_converges_when_every_row_has_a_coefficient(copies):
         exact = jaxreg.fit_linear(X[:, :1000].astype(float), y.astype(float), l1=0.003).coef
         got = np.reshape(fit.coef, (copies, -1)).sum(0)
         assert np.abs(got - exact).max() <= 1e-3 * np.abs(exact).max()
+
+
+@pytest.mark.skipif(not HAS_EXTENDED_PRECISION, reason="It needs a wider longdouble.")
+def test_a_flat_loss_is_no_tie_if_the_penalty_slopes():
+    """Without a Hessian, this wide fit comes to rest with more nonzero coefficients than rows."""
+    assert list(sweep([574])) == ["right"]
 
 
 @both_ways_in_full

@@ -79,7 +79,8 @@ class OrthantNewton(NamedTuple):
         scale = curvature.deviations[:, None]
         margin = (abs(point.gradient) - lasso) * scale / _size(point, curvature)
         may_move = ((theta != 0) | (margin > -2 * negligible)) & (scale > 0)
-        probe = partial(model.inflation, may_move, objective, theta)
+        pull = lasso * xp.sign(xp.where(theta == 0, -point.gradient, theta))
+        probe = partial(model.inflation, may_move, objective, theta, pull)
         inflation = when(is_near, probe, xp.ones_like(tol))
         # One probe can miss a column that is nearly constant on the rows that have curvature.
         with_intercept = curvature.mean_square / spreads(curvature, self.intercept) ** 2
@@ -112,8 +113,12 @@ class _Model(NamedTuple):
     damping: Float[Array, ""]
     slope: Theta
 
-    def inflation(self, free: Array, objective: Objective, theta: Theta) -> Float[Array, ""]:
-        """About how many times the free columns' ties magnify rounding. Exact ties do no harm.
+    def inflation(
+        self, free: Array, objective: Objective, theta: Theta, pull: Theta
+    ) -> Float[Array, ""]:
+        """About how many times the free columns' ties magnify rounding.
+
+        An exact tie does no harm, if the penalty, whose slopes are `pull`, is flat along it too.
 
         For a random r and x = (H + damping)⁻¹ r, x'Hx estimates the trace of H's pseudo-inverse. A
         second solve brings out any direction that is flatter than the damping.
@@ -131,7 +136,9 @@ class _Model(NamedTuple):
             flattest = solve(x / xp.norm(x))
             flattest = root.unwhiten(flattest / xp.norm(flattest))
             curvature = curvature_along(objective, theta, flattest)
-            return xp.where(curvature <= rank_cutoff(x) ** 2, 0, 1 / curvature)
+            least, rise = rank_cutoff(x) ** 2, abs((pull * flattest).sum())
+            is_level = rise <= epsilon(x) ** 0.5 * abs(root.whiten(xp.where(free, pull, 0))).max()
+            return xp.where((curvature <= least) & is_level, 0, 1 / xp.maximum(curvature, least))
 
         x = solve(probe)
         trace = curvature_along(objective, theta, root.unwhiten(x))
