@@ -1,8 +1,8 @@
-# Each target sets up .venv with what it needs. PYTHON picks the interpreter, 3.11 or newer.
+# Each target sets up .venv with what it needs. PYTHON picks the interpreter, 3.14 or newer.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-NEWER_PYTHONS ?= python3.12 python3.13 python3.14 $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[2-9]*/bin/python
+NEWER_PYTHONS ?= python3.15 $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[5-9]*/bin/python
 # The tests give each core a process, and BLAS's own threads would then only wait for each other.
 ONE_THREAD := OPENBLAS_NUM_THREADS=1
 PYTEST := $(ONE_THREAD) $(BIN)/pytest --numprocesses auto --dist worksteal
@@ -37,7 +37,7 @@ test-docs: $(VENV)/has-docs
 test-sweep: $(VENV)/has-test
 	printf '%s\n' "0 10000" "10000 20000" | $(ONE_THREAD) xargs -L 1 -P 2 $(BIN)/python tests/sweep.py
 
-# A newer Python gets a newer JAX, so the core's tests run there too.
+# The benchmark's peers hold back Python and NumPy, so the core's tests run on the newest too.
 test-newer: | $(BIN)/python
 	@current=$$($(BIN)/python -c "import sys; print(sys.version_info[:2])"); \
 	for python in $(NEWER_PYTHONS); do \
@@ -54,7 +54,6 @@ test-wheel:
 test-install:
 	$(PYTHON) tests/installation.py wheel sdist git
 
-# Needs Python 3.11 or 3.12, for which the oldest dependencies were built.
 test-oldest:
 	$(PYTHON) tests/installation.py oldest
 

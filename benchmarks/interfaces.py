@@ -32,8 +32,8 @@ def _fitter(model: Model) -> Any:
     return jaxreg.fit_linear if model == "linear" else jaxreg.fit_logistic
 
 
-def _their_estimator(model: Model, C: float = 1) -> Any:
-    classifier = linear_model.LogisticRegression(C=C, solver="newton-cholesky", tol=1e-5)
+def _their_estimator(model: Model, alpha: float = 1) -> Any:
+    classifier = linear_model.LogisticRegression(alpha=alpha, solver="newton-cholesky", tol=1e-5)
     return linear_model.Ridge(0) if model == "linear" else classifier
 
 
@@ -43,7 +43,7 @@ def _our_prediction(model: Model, X: Any, y: Any) -> Call:
 
 
 def _their_prediction(model: Model, X: Any, y: Any) -> Call:
-    fit = _their_estimator(model, np.inf).fit(X, y)
+    fit = _their_estimator(model, 0).fit(X, y)
     return partial(fit.predict, X) if model == "linear" else lambda: fit.predict_proba(X)[:, 1]
 
 

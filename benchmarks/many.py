@@ -78,7 +78,7 @@ def _fit_resamples(solver: str, data: Resampled) -> Solve:
     X, y = data.problem.X, data.problem.y
 
     def loop(tol: float) -> np.ndarray:
-        model, fits = LogisticRegression(C=np.inf, solver=solver, tol=tol, max_iter=MAX_STEPS), []
+        model, fits = LogisticRegression(alpha=0, solver=solver, tol=tol, max_iter=MAX_STEPS), []
         for times in data.counts:
             drawn = np.flatnonzero(times)
             model.fit(X[drawn], y[drawn], sample_weight=times[drawn])

@@ -62,7 +62,7 @@ def _sklearn(problem: Problem) -> Solve:
         # While no coefficient moves, saga stops before its intercept has settled.
         rows = [np.append(np.zeros(X.shape[1]), special.logit(y.mean()))]
         for l1 in grid[1:]:
-            model.set_params(C=1 / (l1 * len(y))).fit(X, y)
+            model.set_params(alpha=l1 * len(y)).fit(X, y)
             rows.append(np.append(model.coef_, model.intercept_))
         return np.array(rows)
 
@@ -225,11 +225,11 @@ def _folds(problem: Problem) -> np.ndarray:
 
 def _sklearn_cv(solver: str, problem: Problem) -> Solve:
     folds = _folds(problem)
-    Cs = 1 / (RIDGES * np.count_nonzero(folds))
+    alphas = RIDGES * np.count_nonzero(folds)
     settings = {"cv": PredefinedSplit(folds), "scoring": "neg_log_loss", "max_iter": 5000}
 
     def solve(tol: float) -> np.ndarray:
-        model = LogisticRegressionCV(Cs=Cs, solver=solver, tol=tol, **settings)
-        return model.fit(problem.X, problem.y).coefs_paths_[1][0]
+        model = LogisticRegressionCV(alphas=alphas, solver=solver, tol=tol, **settings)
+        return model.fit(problem.X, problem.y).coefs_paths_[0, :, 0]
 
     return solve

@@ -54,10 +54,10 @@ def looped(peer: Peer) -> Peer:
 
 
 def _sklearn_logistic(solver: str, problem: Problem) -> Solve:
-    C = 1 / (problem.l2 * problem.rows) if problem.l2 else np.inf
+    alpha = problem.l2 * problem.rows
 
     def solve(tol: float) -> tuple[Any, Any]:
-        model = LogisticRegression(C=C, solver=solver, tol=tol, max_iter=MAX_STEPS)
+        model = LogisticRegression(alpha=alpha, solver=solver, tol=tol, max_iter=MAX_STEPS)
         model.fit(problem.X, problem.y)
         return model.coef_.T, model.intercept_
 

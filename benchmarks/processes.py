@@ -90,7 +90,7 @@ class Worker:
             if not self._pipe.poll(None if limit == math.inf else limit):
                 return self.close()
             reply = self._pipe.recv()
-        except (EOFError, OSError):
+        except EOFError, OSError:
             raise WorkerError("The process died.") from None
         if isinstance(reply, WorkerError):
             raise reply

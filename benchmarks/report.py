@@ -113,4 +113,6 @@ def table(rows: Iterable[Cells]) -> str:
     lines = [header, *([record.get(name, "") for name in header] for record in records)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    return "\n".join(
+        f"| {' | '.join(map(str.ljust, line, widths, strict=False))} |" for line in lines
+    )

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from itertools import zip_longest
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,6 @@ from jaxreg.backend.programs import holds_tracer, is_traced, run_at_once
 from jaxreg.backend.xp import astype, holds_jax
 from jaxreg.errors import InputError
 from jaxreg.labels import check_columns, check_rows, to_numpy
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _EPSILON = {np.dtype(kind): float(np.finfo(kind).eps) for kind in (np.float32, np.float64)}
 _TINY = {np.dtype(kind): float(np.finfo(kind).tiny) for kind in (np.float32, np.float64)}
@@ -67,7 +64,7 @@ def refuse_rounding(name: str, values: Any) -> None:
         return
     with np.errstate(all="ignore"):
         columns = np.asarray(values, float).reshape(len(values), -1)
-        known = {"axis": 0, "where": np.abs(columns) < np.finfo(np.float32).max}
+        known: dict[str, Any] = {"axis": 0, "where": np.abs(columns) < np.finfo(np.float32).max}
         error = np.abs(columns - columns.astype(np.float32)).max(initial=0, **known)
         spread = columns.max(initial=-np.inf, **known) - columns.min(initial=np.inf, **known)
     # A spread far below even float32's rounding is the rounding of a constant.
@@ -79,12 +76,12 @@ def refuse_rounding(name: str, values: Any) -> None:
         )
 
 
-def in_precision(dtype: Any, tree: T) -> T:
+def in_precision[T](dtype: Any, tree: T) -> T:
     """The same pytree, with its floating-point arrays in this type."""
     return cast(T, jax.tree.map(lambda x: astype(x, dtype) if x.dtype.kind == "f" else x, tree))
 
 
-def in_float64(compute: Callable[[], T]) -> T:
+def in_float64[T](compute: Callable[[], T]) -> T:
     """Run a concrete computation with float64 available, whatever JAX's setting.
 
     With x64 off the results are NumPy arrays, as float64 JAX arrays would warn at every use.
@@ -95,12 +92,12 @@ def in_float64(compute: Callable[[], T]) -> T:
         return cast(T, jax.tree.map(_to_numpy, compute()))
 
 
-def run_in(dtype: np.dtype[Any], compute: Callable[[], T]) -> T:
+def run_in[T](dtype: np.dtype[Any], compute: Callable[[], T]) -> T:
     """Run a concrete computation whose working precision is `dtype`."""
     return in_float64(compute) if dtype == np.float64 else compute()
 
 
-def as_result(values: T, dtype: Any) -> T:
+def as_result[T](values: T, dtype: Any) -> T:
     """A pytree of NumPy arrays, as the kind of array that `run_in` would return."""
     if stays_numpy(dtype):
         return cast(T, jax.tree.map(lambda x: x[()], values))
@@ -147,7 +144,7 @@ def _as_array(name: str, value: Any) -> Any:
     return as_numpy(name, value) if is_foreign else value
 
 
-def keeps_precision(function: Callable[P, T]) -> Callable[P, T]:
+def keeps_precision[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Run a concrete call in float64 if it has float64 input or integer features (`X`, `x`)."""
     names = list(inspect.signature(function).parameters)
 

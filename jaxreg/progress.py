@@ -2,14 +2,12 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TextIO, TypeVar
-
-T = TypeVar("T")
+from typing import TextIO
 
 DELAY_SECONDS = 2.0
 
 
-def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
+def track[T](items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
     """Yield the items, under a bar once they have taken a while. Logs and pipes get no bar.
 
     JAX returns before it has computed, so wait for each item's result to make the bar truthful.

@@ -1,5 +1,6 @@
 import gc
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import jax
@@ -12,6 +13,8 @@ if not jax.config.jax_compilation_cache_dir:
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 # On a GPU, the first worker would otherwise reserve most of its memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The benchmark's peers cannot be installed on every Python.
+collect_ignore_glob = [] if find_spec("glum") else ["*benchmarks.py"]
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
@@ -28,10 +31,7 @@ def pytest_configure(config):
     if config.getoption("--quick-compile"):
         chosen = config.option.markexpr
         config.option.markexpr = f"({chosen}) and not optimised" if chosen else "not optimised"
-        flags = "--xla_backend_optimization_level=0"
-        if jax.__version_info__ < (0, 11):
-            flags += " --xla_cpu_use_fusion_emitters=false"
-        os.environ["XLA_FLAGS"] = flags
+        os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 
 
 def pytest_report_header():

@@ -101,7 +101,7 @@ def test_sorting_keeps_the_problem(fits):
 @pytest.mark.parametrize("name", ["wide", "softmax", "one_vs_rest", "ols"])
 def test_the_optimum_agrees_with_scikit_learn(name):
     problem = tiny(name)
-    model = LogisticRegression(C=1 / (0.05 * 300), solver="newton-cholesky", tol=1e-13)
+    model = LogisticRegression(alpha=0.05 * 300, solver="newton-cholesky", tol=1e-13)
     model = {"ols": Ridge(0), "one_vs_rest": OneVsRestClassifier(model)}.get(name, model)
     model.fit(problem.X, problem.y)
     parts = getattr(model, "estimators_", [model])

@@ -57,7 +57,7 @@ def test_the_classifier_replaces_scikit_learns(model, class_weight):
 
 def test_the_classifiers_elastic_net():
     X, y = simulate("logistic")
-    parameters = {"C": 0.15, "l1_ratio": 0.8}
+    parameters = {"alpha": 1 / 0.15, "l1_ratio": 0.8}
     expected = linear_model.LogisticRegression(
         solver="saga", tol=1e-12, max_iter=10_000, random_state=0, **parameters
     )
@@ -139,8 +139,10 @@ def test_selection_keeps_all_that_a_lasso_keeps():
 
 def test_alpha_is_the_reciprocal_of_c():
     X, y = simulate("logistic")
-    for alpha, C in [(20, 0.05), (0, 1e30)]:
-        assert_same_coefficients(LogisticRegression(alpha=alpha).fit(X, y), theirs(C=C).fit(X, y))
+    for alpha, C in [(20, 0.05), (0, np.inf)]:
+        expected = theirs(alpha=alpha).fit(X, y)
+        assert_same_coefficients(LogisticRegression(alpha=alpha).fit(X, y), expected)
+        assert_same_coefficients(LogisticRegression(C=C).fit(X, y), expected)
 
 
 def test_a_search_over_a_pipeline_on_a_frame():
@@ -171,7 +173,7 @@ def test_folds_of_text_compile_nothing():
         return cross_val_score(pipeline, texts, y, cv=3, scoring="neg_log_loss")
 
     with compilations() as compiled:
-        assert_allclose(scores(LogisticRegression(C=10)), scores(theirs(C=10)), rtol=1e-6)
+        assert_allclose(scores(LogisticRegression(C=10)), scores(theirs(alpha=0.1)), rtol=1e-6)
     assert compiled == []
 
 

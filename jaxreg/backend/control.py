@@ -5,7 +5,7 @@ work that none of its members needs.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,6 @@ from jaxtyping import Array, Bool
 
 from jaxreg.backend.xp import either, holds_jax, is_jax, set_at, where
 
-A = TypeVar("A")
-T = TypeVar("T")
 Flag = Bool[Array, ""]
 
 # Unlike Python's own Booleans, these can be negated with `~`.
@@ -29,7 +27,7 @@ def count(number: int) -> Array:
     return cast(Array, np.int32(number))
 
 
-def while_loop(goes_on: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
+def while_loop[T](goes_on: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
     if holds_jax(state):
         return lax.while_loop(goes_on, step, state)
     while goes_on(state):
@@ -37,7 +35,7 @@ def while_loop(goes_on: Callable[[T], Any], step: Callable[[T], T], state: T) ->
     return state
 
 
-def repeat(times: Any, step: Callable[[Any, T], T], state: T) -> T:
+def repeat[T](times: Any, step: Callable[[Any, T], T], state: T) -> T:
     """`step(index, state)`, a number of times that may be traced."""
     if holds_jax((times, state)):
         return cast(T, lax.fori_loop(0, times, step, state))
@@ -46,7 +44,7 @@ def repeat(times: Any, step: Callable[[Any, T], T], state: T) -> T:
     return state
 
 
-def scan(step: Callable[[T, Any], tuple[T, Any]], carry: T, stacked: Any) -> tuple[T, Any]:
+def scan[T](step: Callable[[T, Any], tuple[T, Any]], carry: T, stacked: Any) -> tuple[T, Any]:
     if holds_jax((carry, stacked)):
         return lax.scan(step, carry, stacked)
     results = []
@@ -56,12 +54,12 @@ def scan(step: Callable[[T, Any], tuple[T, Any]], carry: T, stacked: Any) -> tup
     return carry, stack(results)
 
 
-def one_by_one(function: Callable[[A], T], stacked: A) -> T:
+def one_by_one[A, T](function: Callable[[A], T], stacked: A) -> T:
     """`function` of each member along the first axis, in turn."""
     return cast(T, scan(lambda _, member: (None, function(member)), None, stacked)[1])
 
 
-def vmap(function: Callable[..., T], in_axes: Any = 0, out_axes: int = 0) -> Callable[..., T]:
+def vmap[T](function: Callable[..., T], in_axes: Any = 0, out_axes: int = 0) -> Callable[..., T]:
     """`jax.vmap`, with one axis, or None, for each argument. NumPy takes the members in turn."""
 
     def mapped(*arguments: Any) -> T:
@@ -78,12 +76,12 @@ def vmap(function: Callable[..., T], in_axes: Any = 0, out_axes: int = 0) -> Cal
     return mapped
 
 
-def vectorised(function: Callable[..., T]) -> Callable[..., T]:
+def vectorised[T](function: Callable[..., T]) -> Callable[..., T]:
     """`vmap` of a function that broadcasts, so that NumPy can take all the members at once."""
     return cast(Callable[..., T], either(function, jax.vmap(function)))
 
 
-def in_lockstep(
+def in_lockstep[T, A](
     goes_on: Callable[[T], Bool[Array, " b"]], step: Callable[[A, T], T], members: A, state: T
 ) -> T:
     """A loop for each member along the first axis, whose steps are taken together.
@@ -105,7 +103,7 @@ def in_lockstep(
     return state
 
 
-def select_members(flags: Bool[Array, " b"], chosen: T, otherwise: T) -> T:
+def select_members[T](flags: Bool[Array, " b"], chosen: T, otherwise: T) -> T:
     """`select` for each member along the first axis."""
 
     def pick(a: Array, b: Array) -> Array:
@@ -114,40 +112,40 @@ def select_members(flags: Bool[Array, " b"], chosen: T, otherwise: T) -> T:
     return cast(T, jax.tree.map(pick, chosen, otherwise))
 
 
-def _unstack(stacked: T, axis: int = 0) -> list[T]:
+def _unstack[T](stacked: T, axis: int = 0) -> list[T]:
     leaves, structure = jax.tree.flatten(stacked)
     leaves = [np.moveaxis(leaf, axis, 0) if axis else leaf for leaf in leaves]
     return [jax.tree.unflatten(structure, member) for member in zip(*leaves, strict=True)]
 
 
-def stack(members: list[T], axis: int = 0) -> T:
+def stack[T](members: list[T], axis: int = 0) -> T:
     """Pytrees of NumPy arrays, as `vmap` would return them."""
     if len(members) == 1 and not axis:
         return cast(T, jax.tree.map(lambda leaf: np.asarray(leaf)[None], members[0]))
     return cast(T, jax.tree.map(lambda *leaves: np.stack(leaves, axis), *members))
 
 
-def placeholder(function: Callable[[A], T], argument: A) -> T:
+def placeholder[A, T](function: Callable[[A], T], argument: A) -> T:
     """What a loop's state holds until `function` first fills it. JAX needs its shapes."""
     if not holds_jax(argument):
         return cast(T, None)
     return cast(T, jax.tree.map(jnp.zeros_like, jax.eval_shape(function, argument)))
 
 
-def select(condition: Flag, chosen: T, otherwise: T) -> T:
+def select[T](condition: Flag, chosen: T, otherwise: T) -> T:
     """`where` for pytrees."""
     if not is_jax(condition):
         return chosen if condition else otherwise
     return cast(T, jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise))
 
 
-def cond(condition: Flag, chosen: Callable[[], T], otherwise: Callable[[], T]) -> T:
+def cond[T](condition: Flag, chosen: Callable[[], T], otherwise: Callable[[], T]) -> T:
     if not is_jax(condition):
         return chosen() if condition else otherwise()
     return cast(T, lax.cond(condition, chosen, otherwise))
 
 
-def when(needed: Flag, compute: Callable[[], T], otherwise: T) -> T:
+def when[T](needed: Flag, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` if needed. A batch skips it unless some member needs it."""
     if not is_jax(needed):
         return compute() if needed else otherwise
@@ -168,7 +166,7 @@ def _(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
 any_member = either(lambda flag: flag, _any_member)
 
 
-def retry(function: Callable[[A], T], argument: A, failed: Flag, result: T) -> T:
+def retry[A, T](function: Callable[[A], T], argument: A, failed: Flag, result: T) -> T:
     """`function(argument)` in place of a failed result. A batch retries its failures one by one."""
     if not is_jax(failed):
         return function(argument) if failed else result

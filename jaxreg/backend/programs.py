@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -11,8 +11,6 @@ from jax.extend.backend import get_backend
 from jax.extend.core import get_opaque_trace_state
 
 from jaxreg.backend.xp import holds_jax
-
-T = TypeVar("T")
 
 # A program holds up to 1,500 memory maps, and Linux ends a process that has about 65,000.
 MAX_PROGRAMS = 24
@@ -44,13 +42,13 @@ def is_traced(*values: Any) -> bool:
     return get_opaque_trace_state() != _OUTSIDE_TRACES and (holds_tracer(values) or is_staged())
 
 
-def run_at_once(function: Callable[..., T], *arrays: Any, **static: Any) -> T:
+def run_at_once[T](function: Callable[..., T], *arrays: Any, **static: Any) -> T:
     """As in JAX, overflow and NaN are for the code to detect, and raise no warning."""
     with np.errstate(all="ignore"):
         return function(*arrays, **static)
 
 
-def run_compiled(function: Callable[..., T], /, *arrays: Any, **static: Any) -> T:
+def run_compiled[T](function: Callable[..., T], /, *arrays: Any, **static: Any) -> T:
     """`function` as one program. Its keyword arguments are static."""
     global _num_programs
     if _num_programs > MAX_PROGRAMS:
@@ -68,7 +66,7 @@ def run_compiled(function: Callable[..., T], /, *arrays: Any, **static: Any) -> 
     return cast(T, result)
 
 
-def traced_once(function: Callable[..., T]) -> Callable[..., T]:
+def traced_once[T](function: Callable[..., T]) -> Callable[..., T]:
     """A part of many programs, which JAX need not trace anew for each."""
 
     @functools.wraps(function)
@@ -78,7 +76,7 @@ def traced_once(function: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-def with_wide_vectors(function: Callable[..., T]) -> Callable[..., T]:
+def with_wide_vectors[T](function: Callable[..., T]) -> Callable[..., T]:
     """For a program bound by exponentials, as XLA by default uses half of a 512-bit register."""
     _compiler_options[function] = {"xla_cpu_prefer_vector_width": 512}
     return function

@@ -7,15 +7,16 @@ wait: one runs at a time, and once all are waiting, the calling thread answers t
 import threading
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 from jaxreg.backend.programs import run_at_once
 
-T = TypeVar("T")
 Ask = Callable[[Any], Any]
 
 
-def take_turns(fits: Sequence[Callable[[Ask], T]], one_pass: Callable[[list[Any]], Any]) -> list[T]:
+def take_turns[T](
+    fits: Sequence[Callable[[Ask], T]], one_pass: Callable[[list[Any]], Any]
+) -> list[T]:
     """The result of each fit. `one_pass` answers the requests of all those that are waiting."""
     threads = [_FitThread(fit) for fit in fits]
     try:

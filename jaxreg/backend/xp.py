@@ -8,7 +8,7 @@ import builtins  # The functions below take the names of some.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,6 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-T = TypeVar("T")
 Function = Callable[..., Array]
 
 inf, nan = math.inf, math.nan
@@ -103,11 +102,11 @@ def astype(x: Any, dtype: Any) -> Array:
     return cast(Array, x.astype(dtype) if x.dtype != dtype or is_jax(x) else x)
 
 
-def stop_gradient(tree: T) -> T:
+def stop_gradient[T](tree: T) -> T:
     return lax.stop_gradient(tree) if holds_jax(tree) else tree
 
 
-class custom_jvp(jax.custom_jvp[T]):  # noqa: N801
+class custom_jvp[T](jax.custom_jvp[T]):  # noqa: N801
     """`jax.custom_jvp`, which NumPy arrays go straight through."""
 
     def __call__(self, *arguments: Any, **options: Any) -> T:

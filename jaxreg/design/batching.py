@@ -4,7 +4,7 @@ Left to itself, `vmap` copies a shared X for each member, and holds all of their
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,6 @@ from jaxtyping import Array, Bool, Float
 from jaxreg.backend.xp import holds_jax, is_jax
 from jaxreg.design.mesh import auto_axes, explicit_axes, mesh_of, on_each_device
 from jaxreg.design.shards import count_shards, joined, map_shards
-
-A = TypeVar("A")
-T = TypeVar("T")
 
 
 @custom_vmap
@@ -42,7 +39,7 @@ def rows_in_use(X: Array, weights: Float[Array, " n"] | None) -> Bool[Array, " n
     return None if in_use.all() else in_use
 
 
-def in_chunks(function: Callable[[A], T], chunk_size: Callable[[A], int]) -> Callable[[A], T]:
+def in_chunks[A, T](function: Callable[[A], T], chunk_size: Callable[[A], int]) -> Callable[[A], T]:
     """Make `vmap(function)` work through its batch in chunks, which bounds its memory.
 
     `chunk_size` receives a Boolean for each array of the argument: whether it is batched.
@@ -60,7 +57,7 @@ def in_chunks(function: Callable[[A], T], chunk_size: Callable[[A], int]) -> Cal
     return _with_rule(function, rule, holds_jax)
 
 
-def _map_chunks_of_shards(
+def _map_chunks_of_shards[A, T](
     mapped: Callable[[A], T], argument: A, batched: A, size: int, count: int
 ) -> T:
     """A batch that the compiler may have split is chunked within each part, which moves nothing."""
@@ -76,12 +73,14 @@ def _map_chunks_of_shards(
     return joined(map_shards(of_shard, members, shards))
 
 
-def _members(argument: A, batched: A) -> A:
+def _members[A](argument: A, batched: A) -> A:
     """The batched arrays, with None in place of the shared ones."""
     return cast(A, jax.tree.map(lambda x, flag: x if flag else None, argument, batched))
 
 
-def _map_chunks(mapped: Callable[[A], T], argument: A, batched: A, size: int, count: int) -> T:
+def _map_chunks[A, T](
+    mapped: Callable[[A], T], argument: A, batched: A, size: int, count: int
+) -> T:
     length = -(-size // count)
 
     @jax.jit
@@ -105,7 +104,9 @@ def _map_chunks(mapped: Callable[[A], T], argument: A, batched: A, size: int, co
     return cast(T, lax.fori_loop(0, count, store, empty))
 
 
-def across_devices(function: Callable[[A], T], features: Callable[[A], Any]) -> Callable[[A], T]:
+def across_devices[A, T](
+    function: Callable[[A], T], features: Callable[[A], Any]
+) -> Callable[[A], T]:
     """Make `vmap(function)` give each device its own members of a sharded batch.
 
     `features` picks X out of the argument. Auto axes do not say what they split. They are taken to
@@ -132,7 +133,7 @@ def across_devices(function: Callable[[A], T], features: Callable[[A], Any]) -> 
     return _with_rule(function, rule, is_on_a_mesh)
 
 
-def _with_rule(
+def _with_rule[A, T](
     function: Callable[[A], T], rule: Callable[..., Any], applies: Callable[[A], bool]
 ) -> Callable[[A], T]:
     def call(argument: A) -> T:

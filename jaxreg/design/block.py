@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import jax
 import numpy as np
@@ -15,15 +15,13 @@ from jaxreg.backend.platform import for_platform, is_accelerator
 from jaxreg.backend.xp import matmul, row_major
 from jaxreg.design.sums import GRADIENT_RUN, HESSIAN_RUN, exact_sum, gram, sum_over_rows
 
-T = TypeVar("T")
-
 _MAX_PAIRWISE_PRODUCTS = 2**24
 _PANEL_COLUMNS, FEW_COLUMNS = 1024, 20
 # A compiled matrix product wakes other threads. Up to this much work, single columns are quicker.
 _TINY_GRAM = 2**21
 
 
-def add(a: T, b: T) -> T:
+def add[T](a: T, b: T) -> T:
     return cast(T, jax.tree.map(xp.add, a, b))
 
 
@@ -33,7 +31,7 @@ class Rows(Protocol):
     What a pass returns does not grow with the number of rows.
     """
 
-    def reduce(self, visit: Callable[["Block"], T], combine: Callable[[T, T], T] = add) -> T:
+    def reduce[T](self, visit: Callable[["Block"], T], combine: Callable[[T, T], T] = add) -> T:
         """Combine `visit(block)` over the blocks. Zeros must change nothing in `combine`."""
 
 
@@ -45,7 +43,7 @@ class Block(NamedTuple):
     weights: Float[Array, " m"]
     offset: Float[Array, "m K"] | None
 
-    def reduce(self, visit: Callable[["Block"], T], combine: Callable[[T, T], T] = add) -> T:
+    def reduce[T](self, visit: Callable[["Block"], T], combine: Callable[[T, T], T] = add) -> T:
         return visit(self)
 
     def times(self, coef: Float[Array, "d K"]) -> Float[Array, "m K"]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,6 @@ from jaxreg.backend.platform import for_platform
 from jaxreg.design.block import Block, Bordered, Rows, add
 from jaxreg.design.shards import ShardedBlock, combined, count_shards, joined, map_shards
 from jaxreg.design.sums import GRADIENT_RUN, HESSIAN_RUN
-
-T = TypeVar("T")
 
 CENTRE_ROWS = 16
 _BLOCK_ELEMENTS = 2**19
@@ -55,7 +53,7 @@ class Dense:
     # Whether these are one device's rows out of several devices'.
     is_shard: bool = field(default=False, kw_only=True, metadata={"static": True})
 
-    def reduce(self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
+    def reduce[T](self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
         if self.num_shards > 1:
             return combined(self.each_shard(lambda rows: rows.reduce(visit, combine)), combine)
         if self.num_blocks == 1:
@@ -144,7 +142,7 @@ class Dense:
     def num_shards(self) -> int:
         return 1 if self.is_shard else count_shards(self.X)
 
-    def each_shard(self, function: Callable[["Dense"], T]) -> T:
+    def each_shard[T](self, function: Callable[["Dense"], T]) -> T:
         """`function` of each device's rows, stacked."""
         per_row = {"X": self.X, "y": self.y, "offset": self.offset, "in_use": self.in_use}
         if self.weights.ndim:
@@ -182,7 +180,7 @@ class Reversible(NamedTuple):
 
     rows: Dense
 
-    def reduce(self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
+    def reduce[T](self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
         rows, n, count = self.rows, len(self.rows.X), self.rows.num_blocks
         if rows.num_shards > 1:
             totals = rows.each_shard(lambda shard: Reversible(shard).reduce(visit, combine))

@@ -6,7 +6,7 @@ along an Auto axis only the compiler does.
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +16,6 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxreg.backend.xp import holds_jax, is_jax
 
-T = TypeVar("T")
 Axes = tuple[str, ...]
 
 _NO_MESH = AbstractMesh((), ())
@@ -47,7 +46,7 @@ def size_of(mesh: AbstractMesh, axes: Axes) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
-def partitioned(function: Callable[..., T], *arguments: Any, per_row: Any = False) -> T:
+def partitioned[T](function: Callable[..., T], *arguments: Any, per_row: Any = False) -> T:
     """`function(*arguments)`, leaving it to the compiler to split the work among the devices.
 
     Explicit axes that split an argument are Auto meanwhile, so a sum over rows needs no annotation.
@@ -63,7 +62,7 @@ def partitioned(function: Callable[..., T], *arguments: Any, per_row: Any = Fals
         return function(*arguments)
 
 
-def on_each_device(
+def on_each_device[T](
     function: Callable[..., T], arguments: tuple[Any, ...], dimensions: Any, axes: Axes
 ) -> T:
     """Run `function` on each device's part of the arguments, and join the results' first axes.

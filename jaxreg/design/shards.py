@@ -7,7 +7,7 @@ compiler gives each shard to the device that holds it. If they lie otherwise, on
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 from jax import lax
@@ -18,8 +18,6 @@ from jaxreg.design.block import Block, add
 from jaxreg.design.mesh import gathered, mesh_of, size_of
 from jaxreg.design.sums import GRADIENT_RUN
 
-T = TypeVar("T")
-
 
 def count_shards(x: Array) -> int:
     """A multiple of the number of parts that the first axis is split into, whatever that is."""
@@ -29,18 +27,18 @@ def count_shards(x: Array) -> int:
     return math.gcd(len(x), size_of(mesh, mesh.auto_axes))
 
 
-def map_shards(function: Callable[[Any], T], per_row: Any, count: int) -> T:
+def map_shards[T](function: Callable[[Any], T], per_row: Any, count: int) -> T:
     """`function` of each shard of the arrays in `per_row`, stacked."""
     shards = jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), per_row)
     return jax.vmap(function)(shards)
 
 
-def joined(stacked: T) -> T:
+def joined[T](stacked: T) -> T:
     """The shards' rows, one after another."""
     return cast(T, jax.tree.map(lambda x: lax.collapse(x, 0, 2), stacked))
 
 
-def combined(stacked: T, combine: Callable[[T, T], T]) -> T:
+def combined[T](stacked: T, combine: Callable[[T, T], T]) -> T:
     """The shards' results as one. Only a sum can be taken without gathering them all."""
     if combine is add:
         return cast(T, jax.tree.map(lambda x: x.sum(0, dtype=x.dtype), stacked))
@@ -55,7 +53,7 @@ class ShardedBlock(Block):
 
     __slots__ = ()
 
-    def reduce(self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
+    def reduce[T](self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
         return combined(map_shards(visit, Block(*self), count_shards(self.Z)), combine)
 
     def transposed_times(

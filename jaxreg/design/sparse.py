@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -15,8 +15,6 @@ from jaxreg.design.compressed import Compressed, Entries, Pieces
 from jaxreg.design.dense import CENTRE_ROWS, Dense, harmless, safe_centre
 from jaxreg.design.sums import GRADIENT_RUN, sum_over_rows
 
-T = TypeVar("T")
-
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class Densified(Dense):
 
     X: Compressed  # type: ignore[assignment]
 
-    def reduce(self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
+    def reduce[T](self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
         def fill_and_visit(block: Block) -> T:
             return visit(self._fill(block))
 
@@ -74,7 +72,7 @@ class Sparse(Dense):
 
     X: Compressed  # type: ignore[assignment]
 
-    def reduce(self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
+    def reduce[T](self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
         return visit(self.whole())
 
     def cached(self) -> Rows:

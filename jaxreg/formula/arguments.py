@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TypeAlias
 
 import numpy as np
 
@@ -18,8 +17,8 @@ from jaxreg.formula.syntax import Factor, columns_in, parse_formula, parse_offse
 from jaxreg.formula.vetting import vet_groups, vet_labels
 from jaxreg.models.schemes import MODELS, ModelName
 
-Offset: TypeAlias = str | Mapping[Level, str] | None
-Reference: TypeAlias = Level | Mapping[str, Level] | None
+type Offset = str | Mapping[Level, str] | None
+type Reference = Level | Mapping[str, Level] | None
 
 
 def specify(

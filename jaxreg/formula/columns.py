@@ -3,7 +3,7 @@
 import datetime
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from jaxreg.errors import InputError
 from jaxreg.formula.messages import listing, suggestion
 
-Level: TypeAlias = str | bool | int | float
+type Level = str | bool | int | float
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +35,8 @@ class Categories:
         return all(isinstance(level, bool) for level in self.levels)
 
 
-Values: TypeAlias = NDArray[Any] | Categories
-Columns: TypeAlias = dict[str, Values]
+type Values = NDArray[Any] | Categories
+type Columns = dict[str, Values]
 
 
 def is_missing(values: Values) -> NDArray[np.bool_]:

@@ -1,7 +1,7 @@
 """Expressions such as ``log(income / 1000)`` as plain trees, and their values on columns."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +29,7 @@ class Call:
     """A transform's arguments as written; after :func:`learn`, what it learnt."""
 
 
-Expression: TypeAlias = Column | Call | Level
+type Expression = Column | Call | Level
 
 
 def columns_of(expression: Expression) -> list[str]:

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -16,9 +16,9 @@ from jaxreg.errors import InputError
 from jaxreg.formula.columns import Categories, Level, Values, as_level, is_missing
 from jaxreg.formula.messages import listing, suggestion
 
-DataFrame: TypeAlias = Any
+type DataFrame = Any
 """A pandas or polars data frame. As input, a dictionary of columns counts as pandas."""
-Series: TypeAlias = Any
+type Series = Any
 """A pandas or polars series."""
 
 _NUMERIC_OBJECTS = ("integer", "floating", "mixed-integer-float", "decimal", "empty")
@@ -221,7 +221,7 @@ def _from_pandas(series: pd.Series, name: str) -> Values:
             return floats
     try:
         codes, uniques = series.array.factorize()
-    except (TypeError, NotImplementedError):
+    except TypeError, NotImplementedError:
         raise InputError(f"Column {name!r} holds lists or records, not single values.") from None
     return _categories(codes, uniques.tolist(), declared=False)
 

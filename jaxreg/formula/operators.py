@@ -7,7 +7,7 @@ and ``(x - u)**2`` are both ``x``. Whatever would vanish is refused.
 import itertools
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from formulaic.parser import DefaultFormulaParser
 from formulaic.parser.types import Token
@@ -17,7 +17,7 @@ from jaxreg.errors import InputError
 MAX_PRODUCTS = 100_000
 """The most products that one crossing may take."""
 
-Terms: TypeAlias = dict[frozenset[str], tuple[str, ...]]
+type Terms = dict[frozenset[str], tuple[str, ...]]
 """The codes of each term's factors, as a set and in the order written."""
 
 _PARSER = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.TWOSIDED)

@@ -142,7 +142,9 @@ def _text_table(table: Table) -> str:
 
     def line(row: Row, own: list[int]) -> str:
         gaps = [" " * (width - size) for width, size in zip(widths, own, strict=True)]
-        return "  ".join([row[0] + gaps[0], *map(operator.add, gaps[1:], row[1:])]).rstrip()
+        return "  ".join(
+            [row[0] + gaps[0], *map(operator.add, gaps[1:], row[1:], strict=False)]
+        ).rstrip()
 
     lines = [
         line(row, own) if len(row) > 1 else f"{row[0]}:"

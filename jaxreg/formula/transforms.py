@@ -5,14 +5,14 @@ the complex step, by which marginal effects are differentiated.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from formulaic.transforms import basis_spline, cyclic_cubic_spline, natural_cubic_spline
 from numpy.typing import NDArray
 
-Numbers: TypeAlias = NDArray[Any]
-State: TypeAlias = dict[str, Any]
+type Numbers = NDArray[Any]
+type State = dict[str, Any]
 
 MAX_BASIS = 100
 """The most columns in a polynomial or spline."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,8 +28,6 @@ from jaxreg.models.schemes import MODELS
 from jaxreg.models.sparse import read_any_features
 from jaxreg.models.values import check_values, require
 from jaxreg.solvers.plan import MAX_HESSIAN_SIZE
-
-T = TypeVar("T")
 
 _ELEMENTS_PER_CHUNK, _SMALL = 2**22, 2**16
 
@@ -134,7 +132,7 @@ def estimate_of(given: Given) -> Estimate:
     return Estimate(Params(coef, intercept), aliased, YES, penalty)
 
 
-def run(
+def run[T](
     program: Callable[..., T],
     given: Given,
     extra: Any = None,

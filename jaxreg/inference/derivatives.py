@@ -7,7 +7,7 @@ used, so the rule here finds them first, as constants, and differentiates the re
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +18,8 @@ from jaxtyping import Array, Bool
 
 from jaxreg.maths.failures import nan_if_failed
 
-A = TypeVar("A")
-K = TypeVar("K")
-T = TypeVar("T")
 
-
-def differentiable(
+def differentiable[A, T, K](
     function: Callable[[A], T],
     search: Callable[[A], tuple[K, Bool[Array, ""]]],
     with_known: Callable[[A, K], T],
@@ -60,7 +56,7 @@ def differentiable(
     return wrapped
 
 
-def _batched_with(arguments: Any, result: T) -> T:
+def _batched_with[T](arguments: Any, result: T) -> T:
     """The same, with a leading axis for each `vmap` of any argument.
 
     JAX batches a function and its rule apart, and takes it that their results' axes agree.

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 from jaxtyping import Array, Bool, Float, Int
@@ -36,8 +36,6 @@ from jaxreg.solvers.convergence import estimate_error
 from jaxreg.solvers.objective import Point, dot
 from jaxreg.solvers.preconditioner import Curvature, Preconditioner
 from jaxreg.solvers.whitening import find_aliased
-
-T = TypeVar("T")
 
 # In squared standard errors. A fit that is further from the optimum, and by more than its
 # tolerance, was made from other data.
@@ -207,10 +205,10 @@ class _Passes:
         )
         self.owners = jax.tree.map(lambda x: x[0], starts) if self.is_shared else starts
 
-    def _each_hessian(self, function: Callable[..., T]) -> Callable[..., T]:
+    def _each_hessian[T](self, function: Callable[..., T]) -> Callable[..., T]:
         return vmap(function) if self.is_separate and not self.is_shared else function
 
-    def reduce(self, visit: Callable[[Block], T]) -> T:
+    def reduce[T](self, visit: Callable[[Block], T]) -> T:
         return self.samples.reduce(partial(over_blocks, self.coordinates, self.spec, visit))
 
     def first(self, sample: Sample) -> tuple[_Sums, _Counts, Array, Array]:

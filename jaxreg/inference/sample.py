@@ -1,7 +1,7 @@
 """The rows that were fitted, and the centred and scaled coordinates that they are read in."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -23,8 +23,6 @@ from jaxreg.solvers.standardisation import (
     value_range,
 )
 
-T = TypeVar("T")
-
 
 class Sample(NamedTuple):
     """Rows in memory. The weights are those that were fitted: frequencies times precisions."""
@@ -42,7 +40,7 @@ class Sample(NamedTuple):
     def first(self) -> "Sample":
         return self
 
-    def reduce(self, visit: Callable[["Sample"], T], combine: Callable[[T, T], T] = add) -> T:
+    def reduce[T](self, visit: Callable[["Sample"], T], combine: Callable[[T, T], T] = add) -> T:
         return visit(self)
 
     @property
@@ -72,7 +70,7 @@ class Samples(Protocol):
     def first(self) -> Sample:
         """Some of the rows, to choose coordinates by."""
 
-    def reduce(self, visit: Callable[[Sample], T], combine: Callable[[T, T], T] = add) -> T:
+    def reduce[T](self, visit: Callable[[Sample], T], combine: Callable[[T, T], T] = add) -> T:
         """One pass over all of the rows."""
 
 
@@ -157,7 +155,7 @@ def standardised(
     return rows(X, y, weights / weight_unit, offset, in_use, *layout, lenient=lenient)
 
 
-def over_blocks(
+def over_blocks[T](
     coordinates: Coordinates, spec: Spec, visit: Callable[[Block], T], sample: Sample
 ) -> T:
     """The sum of `visit` over blocks of the standardised rows."""

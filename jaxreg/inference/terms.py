@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -17,9 +17,6 @@ from jaxreg.inference.hessian import is_all
 from jaxreg.inference.information import Fits, Information
 from jaxreg.inference.sample import Sample, own_rows, standardised
 from jaxreg.models.program import Spec
-
-C = TypeVar("C")
-T = TypeVar("T")
 
 _BLOCK_ELEMENTS = 2**16
 
@@ -45,7 +42,7 @@ def row_axes(sample: Sample) -> Axes:
     return auto_axes(mesh_of(sample.X), len(sample.X)) if xp.is_jax(sample.X) else ()
 
 
-def on_shards(
+def on_shards[C](
     function: Callable[..., C], sample: Sample, information: Information, *per_row: Array
 ) -> C:
     """`function(sample, information, *per_row)` of each device's rows, joined on the first axis."""
@@ -66,7 +63,7 @@ def block_length(n: int, information: Information) -> int:
     return math.ceil(n / math.ceil(n / longest))
 
 
-def scan_rows(
+def scan_rows[T, C](
     of_fit: Callable[[Terms, Fits], T],
     visit: Callable[[C, T, Int[Array, " b"]], tuple[C, Any]],
     start: C,
@@ -101,7 +98,7 @@ def scan_rows(
     return carry, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:n], emitted)
 
 
-def for_each_fit(
+def for_each_fit[T](
     function: Callable[[Terms, Fits], T],
     rows: Int[Array, " b"] | slice,
     exists: Bool[Array, " b"] | None,

@@ -51,7 +51,7 @@ def exactly(x: Array) -> DoubleWord:
 
 
 def add_double_words(a: tuple[DoubleWord, ...], b: tuple[DoubleWord, ...]) -> Any:
-    return tuple(map(DoubleWord.plus, a, b))
+    return tuple(map(DoubleWord.plus, a, b, strict=False))
 
 
 def _halves(x: Array) -> tuple[Array, Array]:

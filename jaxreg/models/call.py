@@ -77,7 +77,7 @@ class Options(TypedDict, total=False):
     l1: ArrayLike | None
     l2: ArrayLike | None
     intercept: bool
-    optimizer: "Optimizer | None"
+    optimizer: Optimizer | None
     init: Params | Fit | None
     tol: ArrayLike | None
     max_steps: ArrayLike | None

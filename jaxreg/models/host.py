@@ -7,7 +7,7 @@ them would take a thousand times as long as running them, and XLA sorts slowly o
 import functools
 import inspect
 from collections.abc import Callable, Hashable
-from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,17 +20,14 @@ from jaxreg.labels import check_columns, check_rows
 from jaxreg.models.arrays import as_numbers
 from jaxreg.precision import refuse_rounding
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
-Values: TypeAlias = Any
+type Values = Any
 """A NumPy array or a JAX one."""
 
 _STATIC = ("average", "bins", "num_classes", "strategy")
 _MEASUREMENTS = {"X", "y", "predicted", "score", "values"}
 
 
-def on_host(function: Callable[P, T]) -> Callable[P, T]:
+def on_host[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Pass ``function`` arrays of one library and, Booleans aside, of one floating-point type.
 
     A concrete call computes in NumPy's float64, and answers in the caller's precision and library.
@@ -63,7 +60,7 @@ def on_host(function: Callable[P, T]) -> Callable[P, T]:
     return wrapper
 
 
-def _in_jax(given: dict[str, Any], body: Callable[..., T], options: Any, dtype: Any) -> T:
+def _in_jax[T](given: dict[str, Any], body: Callable[..., T], options: Any, dtype: Any) -> T:
     with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
         return body(**jax.tree.map(lambda x: _convert(jnp, x, dtype), given), **dict(options))
 
@@ -96,7 +93,7 @@ def _precision(leaves: list[Any]) -> Any:
     return jax.dtypes.canonicalize_dtype(np.float64) if from_jax else np.float64
 
 
-def _as_given(result: T, leaves: list[Any]) -> T:
+def _as_given[T](result: T, leaves: list[Any]) -> T:
     dtype = _precision(leaves)
     from_jax = any(map(is_jax, leaves))
     to_jax = from_jax and jax.dtypes.canonicalize_dtype(dtype) == dtype

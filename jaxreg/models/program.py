@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -29,7 +29,6 @@ from jaxreg.solvers.shared import solve_together
 
 if TYPE_CHECKING:
     import optax
-T = TypeVar("T")
 
 
 class Spec(NamedTuple):
@@ -64,13 +63,13 @@ class Spec(NamedTuple):
         expected = self.family.for_inference()
         return self if expected is self.family else self._replace(model=expected)
 
-    def run(self, program: Callable[..., T], *arrays: Any, **static: Any) -> T:
+    def run[T](self, program: Callable[..., T], *arrays: Any, **static: Any) -> T:
         """`program(*arrays, spec=self, **static)`, at once or compiled, and in this precision."""
         if self.at_once:
             return run_at_once(program, *arrays, spec=self, **static)
         return run_in(self.dtype, partial(run_compiled, program, *arrays, spec=self, **static))
 
-    def returned(self, result: T) -> T:
+    def returned[T](self, result: T) -> T:
         """A result in the kind of array that this precision calls for, however it was run."""
         return as_result(result, self.dtype) if self.at_once else result
 
@@ -174,7 +173,7 @@ def as_problem(inputs: Inputs, spec: Spec) -> Problem:
     )
 
 
-def for_each_fit(function: Callable[[Problem], T], problem: Problem, spec: Spec) -> T:
+def for_each_fit[T](function: Callable[[Problem], T], problem: Problem, spec: Spec) -> T:
     """`function` of the problem, or stacked, of each response, class or pair of classes."""
     if not spec.has_separate_fits:
         return function(problem)

@@ -1,7 +1,7 @@
 """The result of a fit."""
 
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,8 +11,6 @@ from jaxreg.design.mesh import gathered
 from jaxreg.labels import hash_names
 from jaxreg.maths.losses import Params
 from jaxreg.models.schemes import ModelKey, Scheme, scheme_for
-
-F = TypeVar("F", bound="Fit")
 
 
 @jax.tree_util.register_dataclass
@@ -87,7 +85,7 @@ def scheme_of(fit: Fit) -> Scheme:
     return scheme_for(fit.model, fit.coef.shape[np.ndim(fit.status) + 1 :])
 
 
-def labelled(fit: F, names: list[Any], offset: Any) -> F:
+def labelled[F: "Fit"](fit: F, names: list[Any], offset: Any) -> F:
     """The fit or batch, with what later data are checked against."""
     hashes, has_offset = np.zeros(fit.aliased.shape, np.int32), np.zeros(fit.status.shape, bool)
     if names:

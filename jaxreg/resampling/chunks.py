@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -21,8 +21,6 @@ from jaxreg.errors import InputError
 from jaxreg.models.program import Spec
 from jaxreg.precision import run_in
 from jaxreg.progress import track
-
-T = TypeVar("T")
 
 CHUNK_ELEMENTS = 2**18
 """The numbers in one of a chunk's working arrays, which should stay in the cache."""
@@ -71,14 +69,14 @@ def chunk_size(total: int, elements_each: int, spec: Spec) -> int:
     return -(-total // count)
 
 
-def each(function: Callable[[Array], T], chunk: Array) -> T:
+def each[T](function: Callable[[Array], T], chunk: Array) -> T:
     """`vmap`, unless the chunk has one member, whose program is then shorter and can branch."""
     if len(chunk) > 1:
         return vmap(function)(chunk)
     return cast(T, jax.tree.map(lambda x: xp.asarray(x)[None], function(chunk[0])))
 
 
-def over_chunks(
+def over_chunks[T](
     program: Callable[..., T],
     spec: Spec,
     size: int,
@@ -138,7 +136,7 @@ def _as_rows(columns: Array, numbers: Array, spec: Spec) -> Array:
     return columns[:, numbers].T
 
 
-def side_by_side(compute: Callable[[Any], T], chunks: Any) -> Iterator[T]:
+def side_by_side[T](compute: Callable[[Any], T], chunks: Any) -> Iterator[T]:
     """Compiled chunks in threads, since their operations are too short to share among cores.
 
     With two for each core, one can compute while the other waits for Python.

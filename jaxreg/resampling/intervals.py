@@ -93,7 +93,9 @@ def _of_params(params: Params, aliased: Values, level: Any) -> BootstrapInterval
     is_aliased = is_aliased & ~(abs(params.coef) > 0).any(0)
     coef = jax.tree.map(lambda figure: xp.where(is_aliased, xp.nan, figure), coef[:3])
     lacks = [xp.isnan(values).any(tuple(range(1, values.ndim))) for values in params]
-    return BootstrapInterval(*map(Params, coef, intercept), (lacks[0] | lacks[1]).sum())  # type: ignore[call-arg]
+    return BootstrapInterval(
+        *map(Params, coef, intercept, strict=False), (lacks[0] | lacks[1]).sum()
+    )  # type: ignore[call-arg]
 
 
 @on_host

@@ -1,7 +1,7 @@
 """Formula models as records. The training rows are never among them."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from jaxreg.formula.columns import Level
 from jaxreg.formula.model import Model
@@ -19,8 +19,6 @@ from jaxreg.saving.encodings import (
 )
 from jaxreg.saving.fits import read_fit, read_inference, write_fit, write_inference
 from jaxreg.saving.records import Document, Record
-
-T = TypeVar("T")
 
 # narwhals imports the library that is named, so a file may name only these.
 _FRAMES = ("pandas", "polars", "pyarrow", "modin", "cudf")
@@ -142,5 +140,5 @@ def _write_named(values: Mapping[str, Any]) -> list[Document]:
     return [{"name": name, "value": value} for name, value in values.items()]
 
 
-def _read_named(record: Record, read: Callable[[Record], T]) -> dict[str, T]:
+def _read_named[T](record: Record, read: Callable[[Record], T]) -> dict[str, T]:
     return {item["name"].text(): read(item["value"]) for item in record.items()}

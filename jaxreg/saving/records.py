@@ -2,17 +2,15 @@
 
 import math
 from collections.abc import Callable, Collection
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from typing import Any, NoReturn
 
 import numpy as np
 
 from jaxreg.errors import FormatError
 
-T = TypeVar("T")
-
-Document: TypeAlias = dict[str, Any]
+type Document = dict[str, Any]
 """What JSON holds, and arrays. Its keys belong to the format, so users' names are values."""
-Shape: TypeAlias = tuple[int | None, ...]
+type Shape = tuple[int | None, ...]
 """None stands for any length."""
 
 _DTYPES = {
@@ -46,7 +44,7 @@ class Record:
             self.refuse(f"has {len(values)} items, but must have {limit}")
         return [Record(value, f"{self.place}[{i}]") for i, value in enumerate(values)]
 
-    def optional(self, read: Callable[..., T], *arguments: Any) -> T | None:
+    def optional[T](self, read: Callable[..., T], *arguments: Any) -> T | None:
         return None if self.value is None else read(self, *arguments)
 
     def text(self) -> str:

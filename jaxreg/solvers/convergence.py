@@ -4,6 +4,7 @@ The Newton step estimates the distance to the optimum. It is measured on standar
 against the largest standardised coefficient, so that no choice of units can fool it.
 """
 
+import math
 from typing import NamedTuple
 
 from jaxtyping import Array, Bool, Float
@@ -104,7 +105,7 @@ def gradient_rounding(
     if reach is None:
         return (in_sums + in_logits) * epsilon(magnitude)
     # What accurate sums leave is independent from column to column, and does not add up.
-    in_sums /= 4**SLICE_BITS * len(magnitude) ** 0.5
+    in_sums /= math.sqrt(len(magnitude)) * 2.0 ** (2 * SLICE_BITS)
     in_residuals = 4 * point.residual_norm / xp.sqrt(curvature.total)
     return (in_sums + (in_logits + in_residuals) * reach) * epsilon(magnitude)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -18,9 +18,6 @@ from jaxreg.errors import Status
 from jaxreg.solvers.fast import fast
 from jaxreg.solvers.problem import Problem, Solution, Solver
 from jaxreg.solvers.safeguarded import safeguarded
-
-A = TypeVar("A")
-T = TypeVar("T")
 
 
 def solve(problem: Problem) -> Solution:
@@ -48,7 +45,7 @@ def or_safeguarded(problem: Problem, attempt: Solution) -> Solution:
     return retry(safeguarded, problem, attempt.status != Status.OK.value, attempt)
 
 
-def unless_it_fails(
+def unless_it_fails[T](
     attempt: Callable[[], T], status_of: Callable[[T], Array], otherwise: Callable[[], T]
 ) -> T:
     """The fallback for a direct call, which compiles the second program only if it is needed."""
@@ -56,7 +53,7 @@ def unless_it_fails(
     return otherwise() if np.count_nonzero(np.asarray(status_of(result))) else result
 
 
-def with_failures_redone(
+def with_failures_redone[T, A](
     results: T, failed: Bool[Array, " b"], redo: Callable[[A, Any], T], shared: A
 ) -> T:
     """The fallback for a batch. `redo(shared, numbers)` gives those members' results anew."""

@@ -4,7 +4,7 @@ import contextlib
 import operator
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -22,14 +22,13 @@ from jaxreg.solvers.steps import Advance, IsClose, Progress
 # It is slow to import, and whoever has an optimizer has done so.
 if TYPE_CHECKING:
     import optax
-Tree = TypeVar("Tree")
-Optimizer: TypeAlias = "optax.GradientTransformation | optax.MultiSteps"
+type Optimizer = optax.GradientTransformation | optax.MultiSteps
 
 # What optax raises for parameters or arguments that an optimizer cannot take.
 _MISFITS = (AttributeError, IndexError, KeyError, TypeError, ValueError)
 
 
-def descend(
+def descend[Tree](
     loss: Callable[[Tree], Array], params: Tree, optimizer: Optimizer, steps: int
 ) -> tuple[Tree, Float[Array, " steps"]]:
     """Take ``steps`` steps of an optax optimizer on any loss of any pytree.
@@ -67,7 +66,7 @@ def descend(
     return run(params) if is_traced else keeps_precision(run)(params)
 
 
-def _descend(
+def _descend[Tree](
     loss: Callable[[Tree], Array], optimizer: Optimizer, steps: int, params: Tree
 ) -> tuple[Tree, Float[Array, " steps"]]:
     def step(state: tuple[Tree, Any], _: None) -> tuple[tuple[Tree, Any], Array]:
@@ -149,7 +148,7 @@ def _in_optax() -> Iterator[None]:
         raise InputError(f"This optimizer cannot step these parameters: {error}") from error
 
 
-def _update(
+def _update[Tree](
     optimizer: Optimizer,
     loss: Callable[[Tree], Array],
     params: Tree,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,8 +13,6 @@ from jaxreg.design.dense import Dense
 from jaxreg.solvers.fast import fast
 from jaxreg.solvers.objective import Evaluation, plain_moments
 from jaxreg.solvers.problem import Problem, Solution
-
-T = TypeVar("T")
 
 
 def solve_together(problems: Sequence[Problem]) -> list[Solution]:
@@ -38,7 +36,7 @@ class _SharingProblem(Problem):
 class _SharedRows(Dense):
     ask: Ask
 
-    def reduce(self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
+    def reduce[T](self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
         if isinstance(visit, Evaluation):
             return cast(T, self.ask((Dense(**fields_of(self, Dense)), visit)))
         return super().reduce(visit, combine)

@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 import numpy as np
 from jaxtyping import ArrayLike
@@ -24,8 +23,6 @@ from jaxreg.models.inputs import read_scalar
 from jaxreg.models.result import Fit
 from jaxreg.precision import in_precision
 from jaxreg.streaming.source import Batch, Batches, Source
-
-T = TypeVar("T")
 
 
 def infer_batches(
@@ -103,7 +100,7 @@ class _Stream:
         self._passes = itertools.chain([itertools.chain([first], rest)], later)
         self._errors = np.geterr()
 
-    def reduce(self, visit: Callable[[Sample], T], combine: Callable[[T, T], T] = add) -> T:
+    def reduce[T](self, visit: Callable[[Sample], T], combine: Callable[[T, T], T] = add) -> T:
         # The caller's code, which reads the batches, keeps the caller's own warnings.
         with np.errstate(**self._errors):
             parts = (run_at_once(visit, _as_sample(block)) for block in next(self._passes))

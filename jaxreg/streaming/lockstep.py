@@ -1,7 +1,7 @@
 """Passes over a source, which several fits can share."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,8 +11,6 @@ from jaxreg.backend.turns import Ask, take_turns
 from jaxreg.design.block import add
 from jaxreg.precision import in_precision
 from jaxreg.streaming.source import Batch
-
-T = TypeVar("T")
 
 # Systems limit the threads of a process.
 MAX_THREADS = 1024
@@ -42,7 +40,9 @@ def answer(blocks: Iterable[Batch], requests: Sequence[Request]) -> list[Any]:
         return [jax.tree.map(lambda x, y: x.astype(y.dtype), totals[i], firsts[i]) for i in totals]
 
 
-def in_lockstep(fits: Sequence[Callable[[Ask], T]], read: Callable[[], Iterable[Batch]]) -> list[T]:
+def in_lockstep[T](
+    fits: Sequence[Callable[[Ask], T]], read: Callable[[], Iterable[Batch]]
+) -> list[T]:
     """The result of each fit, given a way to ask for passes over `read()`."""
     settings = np.geterr()
 

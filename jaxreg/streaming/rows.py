@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -18,8 +18,6 @@ from jaxreg.solvers.shared import fields_of
 from jaxreg.solvers.standardisation import power_of_two
 from jaxreg.streaming.lockstep import Request, answer
 from jaxreg.streaming.source import Batch
-
-T = TypeVar("T")
 
 
 class Stream(NamedTuple):
@@ -78,7 +76,7 @@ class Streamed(Dense):
     problem: StreamedProblem
     ask: Ask
 
-    def reduce(self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
+    def reduce[T](self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
         given, held = self.problem, replace(Dense(**fields_of(self, Dense)), in_use=None)
         # The shifts are read off the row nearest zero, from which they took no digits.
         at = np.where(self.each_weight > 0, abs(given.y), np.inf).argmin()

@@ -88,7 +88,7 @@ class Source:
 
     def blocks(
         self, is_compared: bool = True, were_finite: Callable[[], bool] | None = None
-    ) -> Generator[Batch, None, None]:
+    ) -> Generator[Batch]:
         """One pass over the rows that have weight. With an identity link, y comes less its offset.
 
         A block may share the source's memory, so it holds only until the next one is read. A pass

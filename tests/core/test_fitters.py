@@ -48,7 +48,7 @@ def test_all_options_together(way, model, intercept):
 @pytest.mark.parametrize("model", ["linear", "logistic", "softmax"])
 def test_penalty_is_scikit_learns_up_to_the_number_of_rows(model):
     X, y = simulate(model)
-    peer = Ridge(0.1 * N) if model == "linear" else LogisticRegression(C=1 / (0.1 * N), tol=1e-12)
+    peer = Ridge(0.1 * N) if model == "linear" else LogisticRegression(alpha=0.1 * N, tol=1e-12)
     fit = fitter(model)(X, y, weights=ONES, l2=0.1)
     assert_same(fit.coef, np.squeeze(peer.fit(X, y).coef_.T), 1e-6)
 

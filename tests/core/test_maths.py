@@ -425,7 +425,7 @@ def test_the_softmax_family_keeps_its_digits_in_the_tails(array, classes):
         return [float(value) for value in [-mp.log(p[y]), *slopes, *bends]]
 
     with mp.workdps(400):
-        expected = np.array(list(map(exact, z.T, y.tolist(), direction.T))).T
+        expected = np.array(list(map(exact, z.T, y.tolist(), direction.T, strict=False))).T
     family, (z, y, direction) = Categorical(classes), (array(x, float) for x in (z, y, direction))
     loss, gradient = family.loss_and_gradient(z, y)
     bend = family.hessian_times(z, y, direction)

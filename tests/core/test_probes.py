@@ -66,16 +66,17 @@ def test_so_do_more_columns_than_rows_and_many_blocks_of_rows(shape):
 def test_and_their_gradients_under_vmap():
     X, y = low_rank("logistic")
 
-    def first_logit(l2):
-        return jaxreg.linear_predictor(jaxreg.fit_logistic(X, y, l2=l2).params, X[:1])[0]
+    def first_logit(shift, l2):
+        fit = jaxreg.fit_logistic(X, y, l2=l2, offset=shift * y)
+        return jaxreg.linear_predictor(fit.params, X[:1])[0]
 
-    def exactly(l2):
-        theta = optimum("logistic", X, y, l2=l2)
+    def exactly(shift, l2):
+        theta = optimum("logistic", X, y, l2=l2, offset=shift * y.astype(float))
         return theta[0] + (X[0] - X.mean(0, dtype=float)) @ theta[1:]
 
     penalties = np.array([1e-2, 1e-6])
-    slopes = jax.jit(jax.vmap(jax.grad(first_logit)))(penalties)
-    expected = [(exactly(l2 + 5e-7) - exactly(l2 - 5e-7)) / 1e-6 for l2 in penalties]
+    slopes = jax.jit(jax.vmap(jax.grad(first_logit)))(np.zeros(2), penalties)
+    expected = [(exactly(1e-3, l2) - exactly(-1e-3, l2)) / 2e-3 for l2 in penalties]
     np.testing.assert_allclose(slopes, expected, rtol=1e-2)
 
 

@@ -230,7 +230,11 @@ def _evaluate(family: Custom, z: Array, y: Array) -> _Values:
     blocks = np.zeros((2, max(-(-z.size // length), 1) * length))
     blocks[0, : z.size], blocks[1, : z.size] = z.ravel(), y.ravel()
     with jax.enable_x64(True):
-        parts = list(map(partial(run_compiled, _kernel, family), *blocks.reshape(2, -1, length)))
+        parts = list(
+            map(
+                partial(run_compiled, _kernel, family), *blocks.reshape(2, -1, length), strict=False
+            )
+        )
     with np.errstate(over="ignore"):
         whole: Any = [np.concatenate(x, dtype=z.dtype) for x in zip(*parts, strict=True)]
     return _Values(*(x[: z.size].reshape(z.shape) for x in whole))
