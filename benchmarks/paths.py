@@ -230,6 +230,6 @@ def _sklearn_cv(solver: str, problem: Problem) -> Solve:
 
     def solve(tol: float) -> np.ndarray:
         model = LogisticRegressionCV(alphas=alphas, solver=solver, tol=tol, **settings)
-        return model.fit(problem.X, problem.y).coefs_paths_[0, :, 0]
+        return model.fit(problem.X, problem.y).coefs_paths_[0, 0, :, 0]
 
     return solve
