@@ -1,22 +1,24 @@
 """A user's own loss. Whatever the solvers know of other families must here be measured."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, Bool, Float
 
 from jaxreg.backend import xp
 from jaxreg.backend.control import YES, count, while_loop
-from jaxreg.backend.programs import run_compiled, traced_once
+from jaxreg.backend.programs import holds_tracer, run_compiled, traced_once
 from jaxreg.errors import InputError
 from jaxreg.maths.families.family import Logits, OneLogit, PerRow, Transposed
 from jaxreg.maths.special import huge
-from jaxreg.precision import captured_tracers, epsilon
+from jaxreg.precision import epsilon
 
 Loss = Callable[[Array, Array], Any]
 
@@ -44,7 +46,8 @@ class Custom(OneLogit):
     ----------
     loss
         A pure JAX function ``loss(z, y)`` of one row's linear predictor and response, which gives
-        one number. It may not close over traced values. Each new function compiles anew.
+        one number. The variables that it closes over are read now, and may not be traced. Each
+        new function, or new value of those, compiles anew.
     is_likelihood
         Whether it is a negative log-likelihood, up to a term in ``y`` alone. Classical standard
         errors and :func:`~jaxreg.influence` hold only then, and are otherwise refused.
@@ -61,13 +64,25 @@ class Custom(OneLogit):
 
     function: Loss
     is_likelihood: bool
+    # The loss as it was traced in each precision, and what tells that from a later trace of it.
+    _traces: dict[Any, Any] = field(compare=False, repr=False)
+    _fingerprint: tuple[str | bytes, ...] = field(repr=False)
 
     has_steady_curvature, is_opaque = False, True
 
     def __init__(self, loss: Loss, is_likelihood: bool = False) -> None:
-        _check(loss)
+        traces = {dtype: _trace(loss, dtype) for dtype in map(np.dtype, ("float64", "float32"))}
+        wide = traces[np.dtype("float64")]
+        fingerprint = str(wide), *(np.asarray(x).tobytes() for x in wide.consts)
         object.__setattr__(self, "function", loss)
         object.__setattr__(self, "is_likelihood", bool(is_likelihood))
+        object.__setattr__(self, "_traces", traces)
+        object.__setattr__(self, "_fingerprint", fingerprint)
+        with jax.enable_x64(True), _as_input_error():
+            jax.eval_shape(_by_autodiff, self, np.zeros(1), np.zeros(1))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Custom, (self.function, self.is_likelihood)
 
     def __str__(self) -> str:
         return "custom"
@@ -179,7 +194,7 @@ def _trial_logits(y: Array) -> Array:
 
 def _by_autodiff(family: Custom, z: Float[Array, " m"], y: Float[Array, " m"]) -> _Values:
     def value(z: Array, y: Array) -> Array:
-        return jnp.asarray(family.function(z, y), z.dtype)
+        return jnp.asarray(jaxpr_as_fun(family._traces[z.dtype])(z, y)[0], z.dtype)
 
     def slope(z: Array, y: Array) -> tuple[Array, Array]:
         return jax.value_and_grad(value)(z, y)[::-1]
@@ -240,23 +255,29 @@ def _evaluate(family: Custom, z: Array, y: Array) -> _Values:
     return _Values(*(x[: z.size].reshape(z.shape) for x in whole))
 
 
-def _check(loss: Any) -> None:
-    def trial() -> Any:
-        return loss(jnp.zeros(()), jnp.zeros(()))
-
-    try:
+def _trace(loss: Any, dtype: np.dtype[Any]) -> Any:
+    """The loss with its constants as they are now. JAX's caches would miss a later change."""
+    with jax.enable_x64(dtype == np.float64), _as_input_error():
         hash(loss)
-        with jax.enable_x64(True):
-            result = jax.eval_shape(trial)
-    except TypeError as error:
-        raise InputError(
-            "loss must be a hashable function loss(z, y) that JAX can trace in float64: write it "
-            f"with jax.numpy, and with jnp.where in place of if. Trying it gave: {error}"
-        ) from error
+        number = jax.ShapeDtypeStruct((), dtype)
+        trace, result = jax.make_jaxpr(partial(loss), return_shape=True)(number, number)
     if getattr(result, "shape", None) != () or result.dtype.kind != "f":
         raise InputError(f"loss must give one float for one z and y, but gives {result}.")
-    if captured_tracers(trial):
+    if holds_tracer(trace.consts):
         raise InputError(
             "loss closes over a traced value. Only the data, weights, offset and penalties of a "
             "fit can be traced, so a constant of the loss must be an ordinary number."
         )
+    return trace
+
+
+@contextmanager
+def _as_input_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise InputError(
+            "loss must be a hashable function loss(z, y) of two scalars, which JAX can trace in "
+            "float64 and differentiate twice: write it with jax.numpy, and with jnp.where in place "
+            f"of if. Trying it gave: {error}"
+        ) from error
