@@ -143,6 +143,31 @@ def test_draws_have_the_mean_and_the_covariance():
     assert (one.coef[:, 0] != one.coef[:, 1]).all()
 
 
+def test_a_draw_needs_one_key():
+    posterior = laplace(jaxreg.fit_linear(X, Y), X, Y)
+    for key in (0, rng, jax.random.split(jax.random.key(0))):
+        with pytest.raises(InputError, match="key must be one random key"):
+            posterior.draw(key)
+
+
+def test_prediction_errors_take_one_row_or_any_leading_axes():
+    frame = pd.DataFrame(X, columns=["a", "b", "c"])
+    posterior = laplace(jaxreg.fit_linear(frame, Y, l2=0.1), frame, Y, l2=0.1)
+    covariance = inverse_hessian(X, np.ones(N), 0.1, N)
+    wanted = np.sqrt((with_ones(X) @ covariance * with_ones(X)).sum(1))
+    assert_allclose(jaxreg.prediction_se(posterior, X.reshape(4, -1, P)), wanted.reshape(4, -1))
+    assert_allclose(jaxreg.prediction_se(posterior, frame.iloc[1]), wanted[1], strict=True)
+    by_row = jax.vmap(lambda row: jaxreg.prediction_se(posterior, row))(X)
+    assert_allclose(by_row, wanted, rtol=1e-5)
+    for rows, message in [
+        (frame.iloc[1][::-1], "'c' is column 0"),
+        (X[:, 0], "needs 3 columns"),
+        (sparse.csr_array(X), "must be a dense array"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            jaxreg.prediction_se(posterior, rows)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_wrong_ridge_shows_even_where_it_hardly_moves_the_optimum(dtype):
     design, y = np.c_[X, X[:, 0]].astype(dtype), LABELS.astype(dtype)

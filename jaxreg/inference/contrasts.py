@@ -1,5 +1,6 @@
 """Combinations of the parameters: their standard errors, and joint tests of them."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -12,6 +13,8 @@ from jaxreg.distributions.functions import f_logsf
 from jaxreg.errors import InputError
 from jaxreg.inference.factors import gram_root, whitened
 from jaxreg.inference.result import MAX_SATURATED_SHARE, Inference, is_saturated, stacked
+from jaxreg.labels import check_columns
+from jaxreg.models.arrays import as_numbers
 from jaxreg.models.host import Values, nan_unless, on_host
 
 _ROWS_PER_BLOCK = 4096
@@ -23,7 +26,7 @@ class WaldTest(NamedTuple):
     Attributes
     ----------
     statistic
-        F for a linear model, and chi-squared for a classifier.
+        F for a linear model, and otherwise chi-squared.
     df
         How many restrictions were tested.
     df_denominator
@@ -49,13 +52,13 @@ class WaldTest(NamedTuple):
     log_p_value: Float[Values, "*batch"]
 
 
-@on_host
-def prediction_se(inference: Inference, X: Values) -> Float[Values, "n ..."]:
+def prediction_se(inference: Inference, X: Values) -> Float[Values, "..."]:
     """The standard error of the linear predictor at each row of ``X``.
 
-    That is the mean response of a linear model, and the log-odds of a classifier. The shape is
-    ``(n,)``, or ``(n, m)`` for several outcomes. A row that holds NaN gives NaN, as does one whose
-    robust error would rest on a single row or cluster.
+    That is the mean response of a linear model, and the log-odds of a logistic one. ``X`` is dense:
+    one row, or rows along any leading axes. The result keeps those, and adds one for several
+    outcomes. A row that holds NaN gives NaN, as does one whose robust error would rest on a single
+    row or cluster.
 
     Examples
     --------
@@ -65,9 +68,18 @@ def prediction_se(inference: Inference, X: Values) -> Float[Values, "n ..."]:
     >>> jaxreg.prediction_se(inference, [[2.5], [10.0]]).round(4).tolist()
     [0.4743, 3.2171]
     """
+    # A pandas row has its columns' names in its index.
+    check_columns(inference, X.to_frame().T if hasattr(X, "iloc") and X.ndim == 1 else X)
+    return _prediction_se(inference, as_numbers("X", X))
+
+
+@on_host
+def _prediction_se(inference: Inference, X: Values) -> Float[Values, "..."]:
     _, q = _outcomes_and_parameters(inference)
-    if X.shape[1:] != (q - 1,):
-        raise InputError(f"X has shape {X.shape}, but needs shape (n, {q - 1}).")
+    if X.shape[-1:] != (q - 1,):
+        raise InputError(f"X has shape {X.shape}, but needs {q - 1} columns along its last axis.")
+    shape = *X.shape[:-1], *inference.estimate.intercept.shape
+    X = X.reshape(math.prod(X.shape[:-1]), q - 1)
     root, bread = inference.root, inference.bread
     if not xp.is_jax(X) and bread is not None and not bread.any():
         bread = None
@@ -86,7 +98,7 @@ def prediction_se(inference: Inference, X: Values) -> Float[Values, "n ..."]:
         se = jax.lax.map(errors, X[:, None], batch_size=_ROWS_PER_BLOCK)
     else:
         se = np.concatenate([errors(x) for x in np.array_split(X, 1 + len(X) // _ROWS_PER_BLOCK)])
-    return se.reshape(len(X), *inference.estimate.intercept.shape)
+    return se.reshape(shape)
 
 
 @on_host

@@ -39,7 +39,7 @@ def infer(
 ) -> Inference:
     """Standard errors, tests and confidence intervals for an unpenalised fit.
 
-    Linear models get t tests, and classifiers normal ones. Softmax and baseline fits are reported
+    Linear models get t tests, and the others normal ones. Softmax and baseline fits are reported
     as contrasts with class 0. At most 4,096 parameters may share one covariance matrix.
 
     Like the fitters, it runs at once on NumPy arrays and is compiled for JAX's. It works under

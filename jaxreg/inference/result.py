@@ -60,9 +60,9 @@ class Inference:
     df_residual
         ``nobs`` less the parameters of one fit. For baseline, one for each, on its own rows.
     df_test
-        The degrees of freedom of the t tests. Infinite in a classifier, whose tests are normal.
+        The degrees of freedom of the t tests. Infinite unless the model is linear.
     dispersion
-        The residual variance of each linear response, and 1 in a classifier.
+        The residual variance of each linear response, and 1 in other models and a posterior.
     num_clusters
         How many clusters have any weight, or 0 without clustering.
     estimated
@@ -128,7 +128,13 @@ class Inference:
             raise InputError("This is a batch of results: map over it with jax.vmap.")
         m, _, r = self.root.shape
         dtype = jax.dtypes.canonicalize_dtype(self.root.dtype)
-        return _drawn(self, jax.random.normal(key, (1 if self.joint else m, 1, r), dtype))
+        try:
+            noise = jax.random.normal(key, (1 if self.joint else m, 1, r), dtype)
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                "key must be one random key, such as jax.random.key(0). For many, use jax.vmap."
+            ) from error
+        return _drawn(self, noise)
 
 
 def uncentred(
