@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from benchmarks import interfaces, many, streaming
+from benchmarks import interfaces, many, probes, streaming
 from benchmarks.contest import Contest, Peer
 from benchmarks.data import Real, Simulation
 from benchmarks.fits import Fit, Groups
@@ -126,6 +126,7 @@ WORKLOADS: dict[str, Contest] = {
     "cv": CrossValidation(Simulation("logistic", 20_000, 100), compiled_goal=3),
     **{name: Fit(data, peers, compiled_goal=2) for name, (data, peers) in _OTHERS.items()},
     **interfaces.WORKLOADS,
+    **probes.WORKLOADS,
     "formula": Formulas("logistic", 500),
     "formula_ols": Formulas("linear", 500),
     "formula_tall": Formulas("logistic", 1_000_000),

@@ -162,6 +162,17 @@ def test_the_judge_handles_columns_as_they_come(name):
     assert problem.accuracy(theta, problem.solve()).error < 1e-7
 
 
+def test_probes_of_layers_are_judged_against_each_layers_optimum():
+    contest = replace(small_version("probe_layers"), rows=100, l2=0.05)
+    problem = contest.draw(DataOptions())
+    assert (problem.X.shape, problem.X.dtype) == ((8, 100, 16), np.float32)
+    optima = np.array([replace(problem, X=X).solve() for X in problem.X])
+    judge = contest.judge(problem, None)
+    assert judge((optima[:, :-1], optima[:, -1])).error < 1e-7
+    optima[3] *= 1.01
+    assert judge((optima[:, :-1], optima[:, -1])).gap > REQUIRED_GAP
+
+
 def test_zipf_text_is_uneven_in_its_rows_and_its_columns():
     X, _ = sparse.simulate_text(2000, 50_000, True, DataOptions())
     lengths, counts = np.diff(X.indptr), np.bincount(X.indices)
@@ -323,12 +334,15 @@ def small_version(name):
     contest = WORKLOADS[name]
     if name in ("lasso", "lasso_quick", "logistic_lasso", "cv"):
         return replace(contest, data=replace(contest.data, rows=300, features=4))
+    if name.startswith(("probe", "head")):
+        return replace(contest, width=16 if name.startswith("probe") else 4)
     return replace(contest, rows=300) if name.startswith("formula") else contest
 
 
 _AGREEING = [
     *(name for name in WORKLOADS if name.endswith("_small") and WORKLOADS[name].goal),
     *("groups", "formulas", "formula_ols", "lasso", "cv", "stream", "ols_growth"),
+    "probe_broad",
 ]
 _SLOW = ["logistic_lasso", "script", "stream_ols"]
 
@@ -359,7 +373,9 @@ def test_the_sparse_judge_measures_both_sides_coefficients(local, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["grad_small", "infer_jit_small", "compile", "lasso"])
+@pytest.mark.parametrize(
+    "name", ["grad_small", "infer_jit_small", "compile", "lasso", "head_ridge", "head_softmax"]
+)
 def test_both_sides_of_a_compiled_workload_agree(name, local):
     [row] = small_version(name).run(DataOptions(), 1, compiled=True)
     assert max(map(float, row[ACCURACY].split(","))) < (1e-8 if name == "lasso" else 1e-4)
