@@ -21,8 +21,9 @@ from benchmarks.sparse import SparseFit
 
 # Left out: liblinear and statsmodels' penalised fits, which have another objective or no
 # tolerance, and scikit-learn's stochastic solvers, which need far longer to reach this accuracy.
+# glum's L-BFGS does not run on SciPy 1.18.
 _NEWTON = [sklearn_logistic("newton-cholesky"), sklearn_logistic("newton-cg"), glum("irls-ls")]
-_PENALISED = [*_NEWTON, sklearn_logistic("lbfgs"), glum("lbfgs")]
+_PENALISED = [*_NEWTON, sklearn_logistic("lbfgs")]
 _UNPENALISED = [*_PENALISED, statsmodels("newton"), statsmodels("lbfgs")]
 _LEAST_SQUARES = [
     *map(sklearn_linear, ["cholesky", "sparse_cg", "lstsq"]),

@@ -444,7 +444,7 @@ X0, Y0 = simulate("logistic")
         ([(X0, Y0), (X0[:, :2], Y0)], {}, r"In batch 1: X is of shape \(rows, 2\)"),
         ([(X0, Y0, None, Y0), (X0, Y0)], {}, "In batch 1: offset is absent"),
         ([(X0.astype("f4"), Y0), (X0, Y0)], {}, "In batch 1: these values need float64"),
-        ([(X0, Y0)], {"model": "probit"}, "model must be"),
+        ([(X0, Y0)], {"model": "tobit"}, "model must be"),
         ([(X0, Y0)], {"weights": Y0}, "weights must come in the batches"),
         ([(X0, Y0)], {"optimizer": optax.sgd(1)}, "no optimizer"),
         ([(X0, Y0)] * 5 + [None], {"l2": -1}, "l2 is -1"),

@@ -287,14 +287,15 @@ def test_dot_keeps_predictors_that_only_resemble_an_index(survey):
 
 @both_readers
 def test_separator_at_the_end_of_each_line_changes_nothing(survey, read):
-    text = survey[["minutes", "age"]].to_csv(index=False, lineterminator=",\n")
+    text = survey[["minutes", "age"]].to_csv(index=False, lineterminator="\n").replace("\n", ",\n")
     assert list(design("minutes ~ .", read(io.StringIO(text)))) == ["age"]
 
 
 @pytest.mark.parametrize("first", ["income", "region"])
 def test_columns_shifted_by_a_last_separator_are_refused(survey, first):
     frame = survey[[first, "minutes", "age", "street"]]
-    text = frame.to_csv(index=False, lineterminator=",\n").replace(",\n", "\n", 1)
+    text = frame.to_csv(index=False, lineterminator="\n")
+    text = text.replace("\n", ",\n").replace(",\n", "\n", 1)
     with pytest.raises(InputError, match="index_col=False"):
         design("minutes ~ age", pd.read_csv(io.StringIO(text)))
     for other in (frame.set_index(first), frame.sample(300, replace=True, random_state=0)):

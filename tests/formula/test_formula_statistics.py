@@ -186,7 +186,9 @@ def test_held_out_evaluation(survey):
     model = formula.logistic(MULTI, train)
     evaluation, p, predicted = model.evaluate(test), model.predict_proba(test), model.predict(test)
     close(evaluation.confusion, metrics.confusion_matrix(test["mode"], predicted))
-    scores = metrics.precision_recall_fscore_support(test["mode"], predicted, zero_division=np.nan)
+    scores = metrics.precision_recall_fscore_support(
+        test["mode"], predicted, average=None, zero_division=np.nan
+    )
     close(evaluation.by_class()[["precision", "recall", "f1"]].T, scores[:3])
     close(
         pick(evaluation, "nobs log_loss auc"),

@@ -13,7 +13,7 @@ from jaxreg.design.block import Block
 from jaxreg.precision import epsilon
 from jaxreg.solvers.conjugate import solve_whitened, standard_normal
 from jaxreg.solvers.convergence import Error, estimate_error, move_if, spreads, verdict
-from jaxreg.solvers.lasso.penalty import Penalised, Trial, argmax, least_penalised, least_slope
+from jaxreg.solvers.lasso.penalty import Penalised, Trial, least_penalised, least_slope
 from jaxreg.solvers.lasso.ties import curvature_along
 from jaxreg.solvers.objective import Objective, Point
 from jaxreg.solvers.preconditioner import Curvature, Preconditioner
@@ -214,5 +214,5 @@ def _free_entries(theta: Theta, slope: Theta, lasso: Array, is_shiftable: Array)
     """Those that may move. A softmax row that could move as a whole holds its idlest one still."""
     free = (theta != 0) | (slope != 0) | (lasso == 0)
     urgency = xp.where((theta == 0) | (lasso == 0), abs(slope), xp.inf)
-    is_idlest: Array = np.arange(theta.shape[1])[None] == argmax(-urgency, 1)[:, None]
+    is_idlest: Array = np.arange(theta.shape[1])[None] == urgency.argmin(1, keepdims=True)
     return free & ~(is_shiftable & free.all(1, keepdims=True) & is_idlest)

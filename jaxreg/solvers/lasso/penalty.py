@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxreg.backend import xp
@@ -17,14 +16,6 @@ from jaxreg.solvers.problem import Theta
 Scalar = Float[Array, ""]
 
 _MAX_TRIALS = 30
-
-
-def _argmax_in_jax(values: Array, axis: int = 0) -> Array:
-    """JAX's own does not compile in a float64 part of a float32 program."""
-    return lax.argmax(values == values.max(axis, keepdims=True), axis, np.int32)
-
-
-argmax = xp.either(lambda values, axis=0: values.argmax(axis), _argmax_in_jax)
 
 
 def least_slope(theta: Array, gradient: Array, lasso: Array) -> Array:
@@ -66,7 +57,7 @@ def least_penalised(theta: Theta, lasso: Float[Array, " d"], ridge: Float[Array,
     # Without a ridge the middle piece of an even row is flat, and its nearer end gives a zero.
     middle = xp.where(ridge > 0, theta.mean(1, keepdims=True), 0)
     shift = xp.sort(xp.concatenate([theta, middle + turns], axis=1), axis=1)[:, k, None]
-    nearest = xp.take_along_axis(theta, argmax(-abs(theta - shift), 1)[:, None], axis=1)
+    nearest = xp.take_along_axis(theta, abs(theta - shift).argmin(1, keepdims=True), axis=1)
     return theta - xp.where(lasso > 0, xp.where(ridge > 0, shift, nearest), 0)
 
 

@@ -1,11 +1,9 @@
 """The way into the L1 solvers, for one penalty or for each of a path in turn."""
 
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-import jax
 import numpy as np
-from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float
 
 from jaxreg.backend import xp
@@ -108,30 +106,28 @@ def solve_lasso(
 
     A problem is `vetted` by the safeguarded method, and so has defeated the fast one.
     """
-    # A user's own loss may not be able to change its precision.
-    if vetted is not None and start.dtype == np.float32 and not problem.family.is_opaque:
-        # A rule for `vmap` would trace its float64 steps again, with float64 switched off.
-        run = sequential_vmap(_in_float64) if xp.is_jax(start) else _in_float64
-        return cast(Outcome, run(problem, scaling, start, vetted))
+    # A compiled program may have no float64, and a user's own loss may not be able to change to it.
+    can_widen = not (xp.is_jax(start) or problem.family.is_opaque)
+    if vetted is not None and start.dtype == np.float32 and can_widen:
+        return _in_float64(problem, scaling, start, vetted)
     lasso = Lasso.of(problem, scaling, rows)
     return lasso.solve(problem, lasso.warm_at(problem, start), vetted)[0]
 
 
 def _in_float64(problem: Problem, scaling: Standardisation, start: Theta, vetted: Array) -> Outcome:
     """Settle what float32's rounding hid. X widens a block at a time, as it is scaled."""
-    with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
-        wide, scaling, start = in_precision(np.float64, (replace(problem, X=None), scaling, start))
-        wide = replace(wide, X=problem.X)
-        # The columns keep their centre, and in float64 the responses need none.
-        own, rows = standardise_rows(replace(wide, intercept=False), problem.plan.is_matrix_free)
-        room = 4 * (problem.shape[1] - 1)
-        rows = replace(rows, centre=scaling.centre, intercept=problem.intercept, workspace=room)
-        own, rows = rescale(own._replace(centre=scaling.centre), rows, scaling.factor)
-        start = own.from_user(scaling.to_user(start))
-        outcome = solve_lasso(wide, own, rows.cached(), start, vetted)
-        can_hold = problem.tol >= epsilon(problem.tol)
-        outcome = outcome._replace(converged=outcome.converged & can_hold)
-        return in_precision(np.float32, outcome)
+    wide, scaling, start = in_precision(np.float64, (replace(problem, X=None), scaling, start))
+    wide = replace(wide, X=problem.X)
+    # The columns keep their centre, and in float64 the responses need none.
+    own, rows = standardise_rows(replace(wide, intercept=False), problem.plan.is_matrix_free)
+    room = 4 * (problem.shape[1] - 1)
+    rows = replace(rows, centre=scaling.centre, intercept=problem.intercept, workspace=room)
+    own, rows = rescale(own._replace(centre=scaling.centre), rows, scaling.factor)
+    start = own.from_user(scaling.to_user(start))
+    outcome = solve_lasso(wide, own, rows.cached(), start, vetted)
+    can_hold = problem.tol >= epsilon(problem.tol)
+    outcome = outcome._replace(converged=outcome.converged & can_hold)
+    return in_precision(np.float32, outcome)
 
 
 def _ridge(problem: Problem, scaling: Standardisation) -> Float[Array, " d"]:

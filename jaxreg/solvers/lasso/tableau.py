@@ -16,7 +16,7 @@ from jaxreg.backend.control import NO, cond, count, select, when, while_loop
 from jaxreg.backend.linalg import cholesky_inverse
 from jaxreg.backend.xp import matmul
 from jaxreg.precision import epsilon
-from jaxreg.solvers.lasso.penalty import argmax, least_slope
+from jaxreg.solvers.lasso.penalty import least_slope
 
 Vector = Float[Array, " m"]
 Square = Float[Array, "m m"]
@@ -106,7 +106,7 @@ def minimise(
         is_violated = violation > noise * xp.where(is_dependent, 2, own)
         score = xp.where(must_enter, xp.inf, violation)
         score = xp.where((must_enter | is_violated) & movable & ~tableau.swept, score, 0)
-        best = argmax(score)
+        best = score.argmax().astype(np.int32)
         return select(score[best] > 0, best, _NONE)
 
     def one_round(state: _State) -> _State:
@@ -149,7 +149,7 @@ def _move(
     # A swept coordinate at zero has the sign that its gradient opposes.
     sign = xp.sign(xp.where(x == 0, -gradient, x))
     room = xp.where((lasso > 0) & (sign * dx < 0), abs(x / dx), xp.inf)
-    blocker = argmax(-room)
+    blocker = room.argmin().astype(np.int32)
     is_blocked = room[blocker] < best
     length = select(is_blocked, room[blocker], best)
     x, leaves = x + length * dx, is_blocked & swept[blocker]
