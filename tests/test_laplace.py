@@ -130,7 +130,7 @@ def test_with_no_penalty_it_is_the_classical_covariance():
 def test_draws_have_the_mean_and_the_covariance():
     posterior = laplace(jaxreg.fit_multiclass(X, CLASSES, l2=0.1), X, CLASSES, l2=0.1)
     draws = jax.jit(jax.vmap(posterior.draw))(jax.random.split(jax.random.key(0), 20_000))
-    flat = np.concatenate([draws.intercept[:, None], draws.coef], 1).mT.reshape(20_000, -1)
+    flat = np.concatenate([draws.intercept[:, None], draws.coef], 1).mT[:, 1:].reshape(20_000, -1)
     centre = np.r_[[posterior.estimate.intercept], posterior.estimate.coef].T.ravel()
     white = np.linalg.solve(np.linalg.cholesky(posterior.covariance), (flat - centre).T)
     assert_allclose(white @ white.T / 20_000, np.eye(8), atol=0.04)
@@ -141,6 +141,15 @@ def test_draws_have_the_mean_and_the_covariance():
     one = laplace(fit, X, y, l2=0.1).draw(jax.random.key(0))
     assert_array_equal(one.intercept, 0)
     assert (one.coef[:, 0] != one.coef[:, 1]).all()
+
+
+@pytest.mark.parametrize("scheme", ["softmax", "baseline", "one_vs_rest"])
+def test_a_draw_from_a_sharp_posterior_predicts_as_the_fit_does(scheme):
+    weights = np.full(N, 1e12)
+    fit = jaxreg.fit_multiclass(X, CLASSES, scheme=scheme, weights=weights, l2=0.1)
+    drawn = laplace(fit, X, CLASSES, weights, l2=0.1).draw(jax.random.key(0))
+    wanted = jaxreg.predict_proba(fit, X)
+    assert_allclose(jaxreg.predict_proba(drawn, X, model=scheme), wanted, rtol=1e-4)
 
 
 def test_a_draw_needs_one_key():

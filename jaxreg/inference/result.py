@@ -81,6 +81,8 @@ class Inference:
         directions that one row or cluster fits exactly. If there are none, it is zeros or None.
     column_hashes
         The fit's, for :func:`prediction_se` to check a frame against.
+    is_relative
+        Whether the outcomes are contrasts with class 0.
 
     Examples
     --------
@@ -112,6 +114,7 @@ class Inference:
     joint: bool = field(metadata={"static": True})
     bread: Float[Values, "*batch 2 m q s"] | None = None
     column_hashes: Int[Values, "*batch p"] | None = None
+    is_relative: bool = field(default=False, metadata={"static": True})
 
     @property
     def covariance(self) -> Float[Values, "*batch mq mq"]:
@@ -121,7 +124,8 @@ class Inference:
     def draw(self, key: PRNGKeyArray) -> Params:
         """Parameters from the normal distribution about :attr:`estimate` with this covariance.
 
-        For many draws, ``vmap`` over keys. Aliased coefficients stay 0, and outcomes whose
+        They have the fit's shapes, ready for :func:`predict`: softmax and baseline get zeros for
+        class 0. For many draws, ``vmap`` over keys. Aliased coefficients stay 0, and outcomes whose
         covariance with each other is unknown are drawn independently.
         """
         if self.root.ndim != 3:
@@ -191,4 +195,7 @@ def _drawn(result: Inference, noise: Values) -> Params:
     shift = (uncentred(result.root, result.centre) * noise).sum(2)
     shift = xp.where(estimated & ~has_error(estimated, result.centre, result.bread), xp.nan, shift)
     shift = shift.T.reshape(-1, *intercept.shape)
-    return Params(coef + shift[1:], intercept + shift[0])
+    coef, intercept = coef + shift[1:], intercept + shift[0]
+    if result.is_relative:
+        return Params(xp.prepend(0, coef, axis=1), xp.prepend(0, intercept))
+    return Params(coef, intercept)

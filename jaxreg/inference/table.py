@@ -61,7 +61,8 @@ def tabulate(
 
 def _assemble(fields: tuple[Any, ...], given: Given, cov: Covariance, joint: bool) -> Inference:
     columns, level, (estimate, *others, bread) = fields
-    arguments: Any = estimate, *columns, level, *others, cov, joint, bread, given.fit.column_hashes
+    labels = given.fit.column_hashes, given.spec.scheme.is_relative
+    arguments: Any = estimate, *columns, level, *others, cov, joint, bread, *labels
     return Inference(*arguments)
 
 

@@ -111,6 +111,7 @@ def read_inference(record: Record, fit: Fit) -> Inference:
         joint=record["joint"].flag(),
         bread=record["bread"].array("float", (2, m, p + 1, None)) if record.has("bread") else None,
         column_hashes=fit.column_hashes,
+        is_relative=scheme_of(fit).is_relative,
     )
 
 
