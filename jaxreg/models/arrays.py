@@ -34,8 +34,7 @@ def as_numbers(name: str, value: Any) -> Numbers:
     elif isinstance(value, np.ma.MaskedArray):
         array = np.ma.filled(value.astype(np.result_type(value, np.float32)), np.nan)
     elif is_sparse(value):
-        hint = " Only fitting and prediction take a sparse X." if name == "X" else ""
-        raise InputError(f"{name} is sparse, but must be a dense array.{hint}")
+        raise InputError(f"{name} is sparse, but must be a dense array.")
     elif isinstance(value, list | tuple) and holds_tracer(value):
         array = jnp.asarray(value)
     else:

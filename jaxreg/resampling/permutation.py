@@ -21,7 +21,7 @@ from jaxreg.models.result import Fit
 from jaxreg.models.schemes import MODELS, ModelLike
 from jaxreg.models.values import check_values
 from jaxreg.precision import epsilon
-from jaxreg.resampling.calls import fit_null, unsharded, with_precisions
+from jaxreg.resampling.calls import fit_null, refuse_derivatives, unsharded, with_precisions
 from jaxreg.resampling.chunks import chunk_size, over_chunks, read_count
 from jaxreg.resampling.draws import are_counts, list_rows, listed_length, read_key
 from jaxreg.resampling.scores import Null, score_statistic, without_tested
@@ -129,7 +129,9 @@ def permutation_test(
     if call.spec.has_separate_fits:
         raise InputError("y must be one response. To test each of several, use jax.vmap.")
     tested, traced = _read_columns(columns, call.inputs.X.shape[1]), is_traced(key, call.inputs)
-    if not traced:
+    if traced:
+        refuse_derivatives(call.inputs)
+    else:
         check_values(call.inputs, call.spec)
     call, frequencies = with_precisions(call.compiled(True) if traced else call, None)
     listed_rows, spec = _observations(call, frequencies, tested), call.spec

@@ -31,7 +31,7 @@ from jaxreg.models.program import Spec, as_problem, fit_by
 from jaxreg.models.result import Fit
 from jaxreg.models.schemes import ModelLike
 from jaxreg.precision import as_result
-from jaxreg.resampling.calls import fit_null, unsharded, with_precisions
+from jaxreg.resampling.calls import fit_null, refuse_derivatives, unsharded, with_precisions
 from jaxreg.resampling.chunks import chunk_size, each, for_warm_starts, for_whole_fits, over_chunks
 from jaxreg.solvers.fallback import solve_fast, solve_safeguarded, with_failures_redone
 from jaxreg.solvers.plan import can_warm_start
@@ -156,6 +156,8 @@ def screen(
     others = {"offset": offset, "var_weights": var_weights, "clusters": clusters}
     check_rows(candidates=candidates, X=X, y=y, weights=weights, **others)
     traced = is_traced([x for x in given if isinstance(x, jax.Array)])
+    if traced:
+        refuse_derivatives(given)
     at_once = not (traced or xp.holds_jax((candidates, X)))
     candidates, X = _read_columns(candidates, X, intercept, traced)
     options = Options(weights=weights, offset=offset, intercept=intercept)
