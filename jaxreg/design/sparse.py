@@ -90,7 +90,7 @@ class Sparse(Dense):
         if self.in_use is not None and not self.lenient:
             values = xp.where(in_use, values, 0)
         Z: Any = replace(stored, values=values)
-        block = _SparseBlock(Z, self.y, xp.broadcast_to(self.weights, self.y.shape), self.offset)
+        block = _SparseBlock(Z, self.y, xp.broadcast_to(self.weights, len(self.y)), self.offset)
         return Bordered.around(block) if self.intercept else block
 
 
