@@ -35,7 +35,7 @@ class InputError(ValueError):
     >>> import jaxreg
     >>> jaxreg.fit_logistic([[0.0], [1.0], [2.0]], [0, 2, 1])
     Traceback (most recent call last):
-    jaxreg.errors.InputError: y[1] is 2, but labels must be 0 or 1. ...
+    jaxreg.errors.InputError: y[1] is 2, but labels must be 0 or 1, ...
     """
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,12 +22,12 @@ from jaxreg.inference.sample import Differentiated, Sample
 from jaxreg.labels import check_columns, check_offset, check_rows
 from jaxreg.maths.losses import Params
 from jaxreg.models.arrays import Numbers, cast, cast_features, runs_at_once, working_dtype
-from jaxreg.models.inputs import Inputs, read_offset, read_per_row
+from jaxreg.models.inputs import Inputs, read_offset, read_per_row, read_responses
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
 from jaxreg.models.schemes import MODELS
 from jaxreg.models.sparse import read_any_features
-from jaxreg.models.values import check_values, require
+from jaxreg.models.values import are_proportions, check_values, require
 from jaxreg.solvers.plan import MAX_HESSIAN_SIZE
 
 _ELEMENTS_PER_CHUNK, _SMALL = 2**22, 2**16
@@ -60,7 +61,9 @@ def read(
         raise InputError("X has no rows, so there is nothing to fit.")
     if X.shape[1] != p:
         raise InputError(f"X has {X.shape[1]} columns, but the fit was made with {p}.")
-    y = read_per_row("y", y, (n, *outputs) if MODELS[fit.model].takes_columns else (n,))
+    scheme = MODELS[fit.model]
+    y = read_responses(y, scheme, n) if scheme.is_multiclass else y
+    y = read_per_row("y", y, (n,) if scheme.is_multiclass and y.ndim == 1 else (n, *outputs))
     offset = read_offset(offset, (n, *outputs))
     named = ("weights", weights), ("var_weights", var_weights)
     kinds: Any = {name: read_per_row(name, w, (n,)) for name, w in named if w is not None}
@@ -93,6 +96,16 @@ def _product(weights: list[Numbers], traced: bool) -> Any:
     a, b = (jnp.asarray(x) if stay else gathered(x) for x in weights)
     dropped = (a == 0) | (b == 0)
     return xp.where(dropped, 0, a) * xp.where(dropped, 0, xp.where(a < 0, abs(b), b))
+
+
+def needing_proportions(given: Given) -> Given:
+    """The same call, for formulas that take y's variance from the model. A trace fails its fit."""
+    fit, (_, y, weights, *_) = given.fit, given.sample
+    holds = are_proportions(y, weights, given.spec.scheme, given.traced)
+    if holds is True:
+        return given
+    status = xp.where(holds, fit.status, np.int32(Status.INVALID_INPUT))
+    return given._replace(fit=replace(fit, status=status))
 
 
 def require_room(given: Given, joint: bool = False) -> None:

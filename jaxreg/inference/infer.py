@@ -8,7 +8,7 @@ from jaxtyping import ArrayLike
 
 from jaxreg.backend import xp
 from jaxreg.errors import InputError
-from jaxreg.inference.call import read, require_room
+from jaxreg.inference.call import needing_proportions, read, require_room
 from jaxreg.inference.clusters import read_clusters
 from jaxreg.inference.result import Covariance, Inference
 from jaxreg.inference.sandwich import NO_ROW
@@ -56,6 +56,7 @@ def infer(
     cov
         ``"classical"`` trusts the model's variances. ``"HC0"`` to ``"HC3"`` allow any variances,
         and ``"cluster"`` also any dependence within clusters. A Firth fit takes only the first.
+        Probabilities in ``y`` need a sandwich, unless their weights make them whole counts.
         A row or cluster with a parameter to itself leaves no residual to judge it by. HC2 and HC3
         then refuse, and the others give NaN for the errors and tests that rest on it.
     var_weights
@@ -91,6 +92,7 @@ def infer(
     given = read(fit, X, y, weights, offset, var_weights, level, traced_labels)
     joint = check_options(given.spec, cov, clusters, level, joint)
     require_room(given, joint)
+    given = needing_proportions(given) if cov == "classical" else given
     ordered = None if clusters is None else read_clusters(clusters, len(given.sample.X))
 
     inference, obstacles = summarise(given, ordered, level, cov, joint)

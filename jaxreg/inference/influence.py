@@ -7,7 +7,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxreg.backend import xp
 from jaxreg.errors import InputError
-from jaxreg.inference.call import read, require_room, run
+from jaxreg.inference.call import needing_proportions, read, require_room, run
 from jaxreg.inference.information import Estimate, Fits, Information
 from jaxreg.inference.leverage import leverage
 from jaxreg.inference.sample import Sample
@@ -70,7 +70,7 @@ def influence(
     if not given.spec.family.is_likelihood:
         raise InputError("influence needs a likelihood: Custom(loss, is_likelihood=True).")
     require_room(given)
-    return given.spec.returned(run(_influence, given, per_row=True))
+    return given.spec.returned(run(_influence, needing_proportions(given), per_row=True))
 
 
 def _influence(

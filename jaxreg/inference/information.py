@@ -163,7 +163,9 @@ def measure(
         if thorough:
             bases, (root, accurate) = passes.whiten(hessian, root, accurate)
     if spec.firth:
-        bias = passes.reduce(partial(_firth_scores, starts, root, spec))
+        scores: Any = partial(_firth_scores, spec)
+        scores = vmap(scores, (0, 0, None)) if passes.is_separate else scores
+        bias = passes.reduce(partial(scores, starts, root))
         sums = sums._replace(gradient=sums.gradient - bias / coordinates.weight_unit)
 
     conclude: Any = partial(_conclude, estimate, coordinates, spec)
@@ -342,8 +344,9 @@ def _sums(block: Block, spec: Spec, with_hessian: bool, with_loss: bool, start: 
     )
 
 
-def _firth_scores(start: _Start, root: Array, spec: Spec, rows: Block) -> Float[Array, "d 1"]:
+def _firth_scores(spec: Spec, start: _Start, root: Array, rows: Block) -> Float[Array, "d 1"]:
     """The gradient of half the log-determinant of the information."""
+    rows = own_rows(rows, start.number, spec)
     slope, _ = spec.family.curvature_slopes(rows.logits(start.theta))
     reach = (rows.times(root[:, 0]) ** 2).sum(1) * rows.weights
     return rows.transposed_times(reach[:, None] * slope) / 2

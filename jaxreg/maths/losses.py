@@ -19,6 +19,9 @@ from jaxreg.maths.links import (
 from jaxreg.maths.special import huge
 from jaxreg.precision import as_float, keeps_precision
 
+# How far from 1 probabilities may sum: enough for those that were rounded to bfloat16, or printed.
+SUM_TOLERANCE = 0.01
+
 
 class Params(NamedTuple):
     """The parameters of a linear predictor.
@@ -84,8 +87,8 @@ def squared_loss(z: ArrayLike, y: ArrayLike) -> Float[Array, "..."]:
 def logistic_loss(z: ArrayLike, y: ArrayLike) -> Float[Array, "..."]:
     r"""Each row's negative log-likelihood, :math:`-y \ln \sigma(z) - (1 - y) \ln \sigma(-z)`.
 
-    The logits ``z`` may come from any predictor. A label outside [0, 1] gives NaN, and if
-    that loss is masked out, a gradient of 0.
+    The logits ``z`` may come from any predictor, and ``y`` may be a label or a probability. A
+    ``y`` outside [0, 1] gives NaN, and if that loss is masked out, a gradient of 0.
 
     Examples
     --------
@@ -97,7 +100,7 @@ def logistic_loss(z: ArrayLike, y: ArrayLike) -> Float[Array, "..."]:
     y = _responses(y, z.shape, z)
     is_label = (y >= 0) & (y <= 1)
     y = xp.where(is_label, y, 0)
-    loss = -_weighted(y, log_sigmoid(z)) - _weighted(1 - y, log_sigmoid(-z))
+    loss = -weighted_log(y, log_sigmoid(z)) - weighted_log(1 - y, log_sigmoid(-z))
     return nan_if_failed(loss, is_label)
 
 
@@ -105,20 +108,28 @@ def logistic_loss(z: ArrayLike, y: ArrayLike) -> Float[Array, "..."]:
 def softmax_loss(z: ArrayLike, y: ArrayLike, axis: int = -1) -> Float[Array, "..."]:
     r"""Each row's negative log-likelihood, :math:`-\ln \operatorname{softmax}(z)_y`.
 
-    The K logits lie along ``axis``. A label that is not one of 0 to K - 1 gives NaN, and if
-    that loss is masked out, a gradient of 0.
+    The K logits lie along ``axis``. A ``y`` of their shape holds probabilities, and the loss is
+    the cross-entropy :math:`-\sum_k y_k \ln \operatorname{softmax}(z)_k`. A label that is not one
+    of 0 to K - 1 gives NaN, and so do probabilities that are negative or do not sum to 1 within
+    0.01. If that loss is masked out, its gradient is 0.
 
     Examples
     --------
     >>> import jax.numpy as jnp, jaxreg
     >>> round(float(jaxreg.softmax_loss(jnp.zeros(3), 2)), 4)  # ln 3
     1.0986
+    >>> round(float(jaxreg.softmax_loss(jnp.log(jnp.array([1.0, 4.0])), [0.5, 0.5])), 4)  # ln 2.5
+    0.9163
     """
     z = as_class_logits(z, axis)
-    y = _responses(y, z.max(axis).shape, z)
-    observed = is_class(y, z.shape[axis], axis)
-    loss = -class_sum(_weighted(observed.astype(z.dtype), log_softmax(z, axis)), axis)
-    return nan_if_failed(loss.squeeze(axis), observed.any(axis))
+    if np.shape(y) == z.shape:
+        shares = _responses(y, z.shape, z)
+    else:
+        shares = is_class(_responses(y, z.max(axis).shape, z), z.shape[axis], axis).astype(z.dtype)
+    is_valid = is_distribution(shares, axis)
+    shares = xp.where(xp.expand_dims(is_valid, axis), shares, 0)
+    loss = -class_sum(weighted_log(shares, log_softmax(z, axis)), axis)
+    return nan_if_failed(loss.squeeze(axis), is_valid)
 
 
 @keeps_precision
@@ -159,10 +170,12 @@ def likelihood(
         return xp.exp(log_likelihood(params, X, y, weights))
     z = linear_predictor(params, X)
     y = _responses(y, z.shape, z)
-    is_label = (y == 0) | (y == 1)
+    is_label = (y >= 0) & (y <= 1)
     y = xp.where(is_label, y, 0)
-    # For y in {0, 1} this is p^y (1 - p)^(1 - y), with derivatives that survive p = 0.
-    probability = y * sigmoid(z) + (1 - y) * sigmoid(-z)
+    # One label's probability, times a power of the odds, has derivatives that survive p = 0.
+    is_one = (y == 1) | ((y > 0) & (z > 0))
+    log_odds, other = xp.where(is_one, z, -z), xp.where(is_one, 1 - y, y)
+    probability = sigmoid(log_odds) * xp.exp(-weighted_log(other, log_odds))
     return nan_if_failed(xp.prod(probability), is_label.all())
 
 
@@ -252,6 +265,11 @@ def is_class(y: Array, num_classes: int, axis: int = -1) -> Array:
     return y == xp.arange(num_classes, y).reshape(shape)
 
 
+def is_distribution(shares: Array, axis: int) -> Array:
+    """Whether these are probabilities along the axis."""
+    return (shares >= 0).all(axis) & (abs(shares.sum(axis) - 1) <= SUM_TOLERANCE)
+
+
 def _responses(y: ArrayLike, shape: tuple[int, ...], z: Array, name: str = "y") -> Array:
     """Refuse to broadcast: labels of shape (n, 1) against n logits would make n² losses."""
     y = xp.asarray(y) if hasattr(y, "dtype") else xp.constant(y, z)
@@ -260,6 +278,6 @@ def _responses(y: ArrayLike, shape: tuple[int, ...], z: Array, name: str = "y") 
     return y.astype(z.dtype) if y.dtype.kind in "biu" else as_float(y)
 
 
-def _weighted(share: Array, log_p: Array) -> Array:
+def weighted_log(share: Array, log_p: Array) -> Array:
     """``share * log_p``, where 0 ln 0 is 0: an impossible outcome that did not happen is free."""
-    return share * xp.where((share == 0) & (log_p == -xp.inf), 0, log_p)
+    return share * xp.where((share == 0) & xp.isinf(log_p), 0, log_p)

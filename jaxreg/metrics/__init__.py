@@ -3,6 +3,9 @@
 The truth comes first, and classes are numbered from 0. ``weights`` are frequencies: 3 equals three
 copies of the row, and 0 equals deleting it, whatever it holds. A bad value raises
 :class:`~jaxreg.InputError`, or gives NaN under a trace. A ratio of 0 to 0 is NaN.
+
+The true classes may be given as probabilities: of class 1 of two, or in a column for each class. A
+row then counts as one row of each class, with those shares of its weight.
 """
 
 from jaxreg.metrics.labels import (

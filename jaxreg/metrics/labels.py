@@ -62,17 +62,20 @@ def confusion_matrix(
     [[1.0, 1.0], [0.0, 2.0]]
     """
     rows = ScoredRows(y, predicted, weights)
+    if num_classes is None and y.ndim > 1:
+        num_classes = y.shape[1]
     if num_classes is None and xp.is_jax(y):
         raise InputError("num_classes is needed when the labels are traced.")
     if num_classes is not None and not (
         isinstance(num_classes, int | np.integer) and num_classes >= 2
     ):
         raise InputError(f"num_classes is {num_classes!r}, but must be an integer, at least 2.")
-    y = rows.labels("y", y, num_classes or _MOST_INFERRED_CLASSES)
+    y, shares = rows.truth(y, num_classes or _MOST_INFERRED_CLASSES)
     predicted = rows.labels("predicted", predicted, num_classes or _MOST_INFERRED_CLASSES)
     size = int(num_classes or max(y.max(), predicted.max(), 1) + 1)
-    cell = y.astype(int) * size + predicted.astype(int)
-    return totals(cell, rows.weights, size**2).reshape(size, size)
+    cell = y.astype(int) * size + predicted.astype(int)[:, None]
+    parts = rows.weights[:, None] * shares
+    return totals(cell.ravel(), parts.ravel(), size**2).reshape(size, size)
 
 
 @on_host
@@ -110,8 +113,9 @@ def accuracy(y: Values, predicted: Values, *, weights: Values | None = None) -> 
     0.75
     """
     rows = ScoredRows(y, predicted, weights)
-    right = rows.labels("y", y, math.inf) == rows.labels("predicted", predicted, math.inf)
-    return rows.mean(right)
+    y, shares = rows.truth(y, math.inf)
+    is_right = y == rows.labels("predicted", predicted, math.inf)[:, None]
+    return rows.mean(xp.where(is_right, shares, 0).sum(1))
 
 
 @on_host
@@ -197,7 +201,7 @@ def _averaged(
     if average not in get_args(Average):
         raise InputError(f"average is {average!r}, but must be one of {get_args(Average)}.")
     if average == "binary" and xp.is_jax(y):
-        num_classes = num_classes or 2
+        num_classes = num_classes or (2 if y.ndim == 1 else None)
     scores = classification_scores(confusion_matrix(y, predicted, num_classes, weights=weights))
     values, support = getattr(scores, name), scores.support
     if average == "binary" and len(values) > 2:

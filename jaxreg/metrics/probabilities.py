@@ -52,13 +52,17 @@ def log_loss(y: Values, probability: Values, *, weights: Values | None = None) -
     0.6931
     """
     rows = ScoredRows(y, probability, weights)
-    y, probability = _checked(rows, y, probability)
     if probability.ndim == 1:
-        positive = y == 1
-        hit, miss = xp.where(positive, probability, 1), xp.where(positive, 0, probability)
-        return -rows.mean(xp.log(hit) + xp.log1p(-miss))
-    hit = xp.take_along_axis(probability, y.astype(int)[:, None], axis=1)[:, 0]
-    return -rows.mean(xp.log(xp.where(rows.counted, hit, 1)))
+        y, probability = _binary(rows, y, probability)
+        # An outcome that was ruled out and did not happen is free.
+        hit = xp.where((y == 0) & (probability == 0), 1, probability)
+        miss = xp.where((y == 1) & (probability == 1), 0, probability)
+        return -rows.mean(y * xp.log(hit) + (1 - y) * xp.log1p(-miss))
+    probability = rows.probabilities("probability", probability)
+    classes, shares = rows.truth(y, probability.shape[1])
+    hits = xp.take_along_axis(probability, classes.astype(int), axis=1)
+    is_free = (hits == 0) & ((shares == 0) | ~rows.counted[:, None])
+    return -rows.mean((shares * xp.log(xp.where(is_free, 1, hits))).sum(1))
 
 
 @on_host
@@ -77,12 +81,13 @@ def brier_score(
     0.125
     """
     rows = ScoredRows(y, probability, weights)
-    y, probability = _checked(rows, y, probability)
     if probability.ndim == 1:
-        return rows.mean((probability - y) ** 2)
-    happened = y[:, None] == xp.arange(probability.shape[1], y)
-    errors = probability - happened.astype(y.dtype)
-    return rows.mean(xp.einsum("nk,nk->n", errors, errors, optimize=False))
+        y, probability = _binary(rows, y, probability)
+        return rows.mean((probability - y) ** 2 + y * (1 - y))
+    probability = rows.probabilities("probability", probability)
+    happened = rows.share_of_each(y, probability.shape[1])
+    errors = probability - happened
+    return rows.mean((errors**2 + happened * (1 - happened)).sum(1))
 
 
 @on_host
@@ -122,7 +127,7 @@ def calibration_curve(
     if probability.ndim != 1:
         raise InputError(f"probability has shape {probability.shape}, but needs one value per row.")
     rows = ScoredRows(y, probability, weights)
-    y, probability = _checked(rows, y, probability)
+    y, probability = _binary(rows, y, probability)
     if strategy == "uniform":
         weight, positive = rows.weights, rows.weights * y
         # In single precision, so that 0.3 lies on the same side of an edge in both precisions.
@@ -130,7 +135,7 @@ def calibration_curve(
         index = xp.searchsorted(edges, probability.astype(np.float32))
     else:
         # A tie's weight all arrives at one of its rows, which is binned by its middle rank.
-        false, true, threshold = sweep(y == 1, probability, rows)
+        false, true, threshold = sweep(y, probability, rows)
         above = (false + true)[::-1]
         weight, positive, probability = -xp.diff(above), -xp.diff(true[::-1]), threshold[:0:-1]
         rank = above[0] - (above[1:] + above[:-1]) / 2
@@ -140,6 +145,6 @@ def calibration_curve(
     return Calibration(predicted, totals(index, positive, bins) / total, total)
 
 
-def _checked(rows: ScoredRows, y: Values, probability: Values) -> tuple[Values, Values]:
+def _binary(rows: ScoredRows, y: Values, probability: Values) -> tuple[Values, Values]:
     probability = rows.probabilities("probability", probability)
-    return rows.labels("y", y, 2 if probability.ndim == 1 else probability.shape[1]), probability
+    return rows.share_of_ones(y, probability.shape), probability

@@ -71,7 +71,8 @@ def roc_curve(y: Values, score: Values, *, weights: Values | None = None) -> Roc
 def roc_auc(y: Values, score: Values, *, weights: Values | None = None) -> Float[Values, "..."]:
     """The area under the ROC curve: the chance that a positive row outscores a negative one.
 
-    A tie counts half. Scores of shape ``(n, K)`` give each class's area against the rest.
+    A tie counts half. Scores of shape ``(n, K)`` give each class's area against the rest, or
+    each label's if ``y`` has a column for each.
 
     Examples
     --------
@@ -83,12 +84,12 @@ def roc_auc(y: Values, score: Values, *, weights: Values | None = None) -> Float
         return _area(_binary_sweep(y, score, weights))
     rows = ScoredRows(y, score, weights)
     score = rows.numbers("score", score, rows.per_row("score", score))
-    y = rows.labels("y", y, score.shape[1])
+    y = rows.share_of_ones(y, score.shape) if y.ndim > 1 else rows.share_of_each(y, score.shape[1])
 
-    def against_rest(label: Values, column: Values) -> Values:
-        return _area(sweep(y == label, column, rows))
+    def against_rest(share: Values, column: Values) -> Values:
+        return _area(sweep(share, column, rows))
 
-    return vmap(against_rest)(xp.arange(score.shape[1], y), xp.row_major(score.T))
+    return vmap(against_rest)(xp.row_major(y.T), xp.row_major(score.T))
 
 
 @on_host
@@ -146,15 +147,13 @@ def cost_threshold(
     return share * _check_costs(false_positive_cost, false_negative_cost)
 
 
-def sweep(positive: Values, score: Float[Values, " n"], rows: ScoredRows) -> Sweep:
+def sweep(y: Float[Values, " n"], score: Float[Values, " n"], rows: ScoredRows) -> Sweep:
     """Lower a threshold through the scores, taking in tied rows all at once."""
     # Rows of zero weight tie with the lowest score, and so add no threshold of their own.
     score = xp.where(rows.counted, score, xp.where(rows.counted, score, xp.inf).min())
     order = xp.argsort(-score, stable=False)
     threshold = xp.prepend(xp.inf, score[order])
-    # One gather serves both classes: the sign carries the label.
-    signed = xp.where(positive, rows.weights, -rows.weights)[order]
-    false, true = (xp.prepend(0, xp.maximum(w, 0).cumsum()) for w in (-signed, signed))
+    false, true = (xp.prepend(0, (rows.weights * share)[order].cumsum()) for share in (1 - y, y))
 
     ends_a_tie = xp.append(threshold[1:] != threshold[:-1], True)
     ends = xp.where(ends_a_tie, xp.arange(len(threshold), score, int), len(threshold))
@@ -164,7 +163,7 @@ def sweep(positive: Values, score: Float[Values, " n"], rows: ScoredRows) -> Swe
 
 def _binary_sweep(y: Values, score: Values, weights: Values | None) -> Sweep:
     rows = ScoredRows(y, score, weights)
-    return sweep(rows.labels("y", y, 2) == 1, rows.numbers("score", score, y.shape), rows)
+    return sweep(rows.share_of_ones(y, y.shape[:1]), rows.numbers("score", score, y.shape), rows)
 
 
 def _area(counts: Sweep) -> Float[Values, ""]:

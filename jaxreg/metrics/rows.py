@@ -7,6 +7,7 @@ from jaxtyping import Float
 
 from jaxreg.backend import xp
 from jaxreg.errors import InputError
+from jaxreg.maths.losses import SUM_TOLERANCE, is_class
 from jaxreg.models.host import Values, nan_unless
 
 
@@ -46,15 +47,50 @@ class ScoredRows:
         self._require(name, values, valid, f"a class, numbered from 0{last}")
         return values
 
+    def truth(self, y: Values, num_classes: float) -> tuple[Values, Values]:
+        """Classes, and the shares of the rows that they hold: a column for each part of a row."""
+        if y.ndim > 1:
+            shares = self.probabilities("y", y)
+            if num_classes not in (shares.shape[1], math.inf):
+                raise InputError(
+                    f"y has {y.shape[1]} columns, but there are {num_classes} classes."
+                )
+            return xp.arange(shares.shape[1], shares)[None], shares
+        y = self._read("y", y, self.weights.shape)
+        # A fraction among the labels of three classes is a mistake.
+        is_share = (y > 0) & (y < 1) & (y.max() <= 1)
+        labels = self.labels("y", xp.where(is_share, 0, y), num_classes)[:, None]
+        if not (xp.is_jax(y) or is_share.any()):
+            return labels, xp.ones_like(labels)
+        classes = xp.concatenate([xp.zeros_like(labels), xp.maximum(labels, 1)], axis=1)
+        share = xp.where(y > 1, 1, y)
+        return classes, xp.stack([1 - share, share], axis=1)
+
+    def share_of_each(self, y: Values, num_classes: int) -> Float[Values, "n K"]:
+        """The truth, with a column for each class."""
+        classes, shares = self.truth(y, num_classes)
+        if y.ndim > 1:
+            return shares
+        parts = range(shares.shape[1])
+        return sum(
+            xp.where(is_class(classes[:, j], num_classes), shares[:, j, None], 0) for j in parts
+        )
+
+    def share_of_ones(self, y: Values, shape: tuple[int, ...]) -> Float[Values, "n ..."]:
+        """Binary labels, or probabilities of class 1."""
+        y = self._read("y", y, shape)
+        self._require("y", y, (y >= 0) & (y <= 1), "a class or a probability, from 0 to 1")
+        return y
+
     def probabilities(self, name: str, values: Values) -> Float[Values, "n ..."]:
         """One column for class 1 of two, or one column for each class."""
         values = self._read(name, values, self.per_row(name, values))
         self._require(name, values, (values >= 0) & (values <= 1), "between 0 and 1")
         if values.ndim == 2:
             sums = values @ xp.ones(values.shape[1], values)
-            # Loose enough for probabilities that were saved to a few decimals.
-            whole = (abs(sums - 1) <= 0.01) | ~self.counted
-            self._require(f"The sum of {name}", sums, whole, "1")
+            whole = (abs(sums - 1) <= SUM_TOLERANCE) | ~self.counted
+            rule = "1. Labels that are not exclusive are scored one column at a time"
+            self._require(f"The sum of {name}", sums, whole, rule)
         return values
 
     def per_row(self, name: str, values: Values) -> tuple[int, ...]:

@@ -21,7 +21,7 @@ from jaxreg.models.arrays import (
     runs_at_once,
     working_dtype,
 )
-from jaxreg.models.inputs import Inputs, read_offset, read_options, read_per_row
+from jaxreg.models.inputs import Inputs, read_offset, read_options, read_per_row, read_responses
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
 from jaxreg.models.schemes import MODELS, ModelKey, ModelLike, ModelName, read_model
@@ -170,22 +170,19 @@ def _read_responses(
     scheme = MODELS[model]
     if not scheme.is_multiclass and num_classes is not None:
         raise InputError(f"num_classes applies to multiclass models, but this one is {model}.")
-    if scheme.takes_columns:
-        y = as_numbers("y", y)
-        if y.shape[1:2] == (0,):
-            raise InputError("y has no columns, so there is nothing to fit.")
-        return read_per_row("y", y, (n, *y.shape[1:2])), y.shape[1:2]
-    y = read_per_row("y", y, (n,))
+    y = read_responses(y, scheme, n)
     if not scheme.is_multiclass:
-        return y, ()
+        return y, y.shape[1:]
     if num_classes is None:
-        num_classes = _count_classes(y, weights)
+        num_classes = y.shape[1] if y.ndim > 1 else _count_classes(y, weights)
     is_fixed = hasattr(num_classes, "__index__") and not isinstance(num_classes, jax.core.Tracer)
     if not (is_fixed and 2 <= num_classes <= MAX_CLASSES):
         raise InputError(
             f"num_classes must be a fixed whole number from 2 to {MAX_CLASSES:,}, but is "
             f"{num_classes!r}. Labels are codes from 0 to num_classes - 1."
         )
+    if y.shape[1:] not in ((), (num_classes,)):
+        raise InputError(f"y has {y.shape[1]} columns, but num_classes is {num_classes}.")
     return y, (operator.index(num_classes),)
 
 

@@ -49,7 +49,7 @@ def raise_for_status(fit: Fit, separating: Any, inputs: Inputs, spec: Spec) -> N
     if status == Status.INVALID_INPUT:
         raise InputError(f"Some input, or y - offset, overflows {spec.dtype}. Rescale it.")
     if status == Status.SEPARATED:
-        raise absent_classes(inputs, spec) or _separation(np.asarray(separating), inputs, spec)
+        raise absent_classes(inputs, spec) or separation(np.asarray(separating), inputs, spec)
     if status == Status.NOT_CONVERGED:
         raise _non_convergence(fit, inputs, spec)
     if status == Status.NOT_CONVEX:
@@ -81,26 +81,29 @@ def absent_classes(inputs: Inputs, spec: Spec) -> SeparationError | None:
     """The error for classes that have no row with weight, if there are any."""
     if (num_classes := spec.scheme.num_classes) is None or not spec.intercept:
         return None
-    y = gathered(inputs.y)
-    present = np.unique(y if inputs.weights is None else y[gathered(inputs.weights) > 0])
-    if len(present) == num_classes:
+    y = gathered(inputs.y).astype(float)
+    y = y if inputs.weights is None else y[gathered(inputs.weights) > 0]
+    is_absent, where = spec.scheme.class_weights(y, np.ones(len(y))) == 0, ""
+    if not is_absent.any():
         return None
-    # With huge label codes, the first few absent classes say enough.
-    absent = np.setdiff1d(np.arange(min(num_classes, len(present) + 1000)), present).tolist()
+    if is_absent.ndim > 1:
+        label = is_absent.any(0).argmax()
+        is_absent, where = is_absent[:, label], f" in column {label} of y"
+    absent = np.flatnonzero(is_absent).tolist()
     remedy = f"Both classes must occur{', unless firth=True' * spec.family.allows_firth}."
-    if spec.outputs:
+    if spec.scheme.is_multiclass:
         remedy = (
             f"Each of the classes 0 to {num_classes - 1} must occur: "
             "numpy.unique(y, return_inverse=True) gives codes without gaps."
         )
     return SeparationError(
-        f"No row with weight has {listed('class', absent)}, so the intercept has no finite "
-        f"estimate, even with l2. {remedy}",
+        f"No row with weight has {listed('class', absent)}{where}, so the intercept has no "
+        f"finite estimate, even with l2. {remedy}",
         classes=tuple(absent),
     )
 
 
-def _separation(separating: np.ndarray, inputs: Inputs, spec: Spec) -> SeparationError:
+def separation(separating: np.ndarray, inputs: Inputs, spec: Spec) -> SeparationError:
     if spec.family.num_logits > 1:
         separating = separating - np.median(separating, axis=1, keepdims=True)
     sizes = np.abs(separating)
@@ -123,9 +126,11 @@ def _separation(separating: np.ndarray, inputs: Inputs, spec: Spec) -> Separatio
             columns=tuple(columns),
         )
     apart = f" (most clearly {listed('class', classes)})" if classes else ""
+    if classes and not spec.scheme.is_multiclass:
+        apart = f" in {listed('column', classes)} of y"
     can_firth = (
         spec.family.allows_firth
-        and not spec.outputs
+        and not spec.scheme.is_multiclass
         and inputs.l1 is None
         and inputs.X.shape[1] < MAX_HESSIAN_SIZE
     )
@@ -142,10 +147,12 @@ def _separation(separating: np.ndarray, inputs: Inputs, spec: Spec) -> Separatio
 def _separates(column: int, label: int, inputs: Inputs, spec: Spec) -> bool:
     """Whether a cut on this column alone parts a class from the rest, but for ties."""
     counts = slice(None) if inputs.weights is None else gathered(inputs.weights) > 0
-    x, y = _column(inputs.X, column)[counts], gathered(inputs.y)[counts] == label
-    return bool(spec.intercept and spec.scheme.num_classes) and bool(
-        x[y].min() >= x[~y].max() or x[y].max() <= x[~y].min()
-    )
+    if not (spec.intercept and spec.scheme.num_classes):
+        return False
+    x, y = _column(inputs.X, column)[counts], gathered(inputs.y)[counts].astype(float)
+    share = spec.scheme.share(y, label)
+    inside, outside = x[share > 0], x[share < 1]
+    return bool(inside.min() >= outside.max() or inside.max() <= outside.min())
 
 
 def _non_convergence(fit: Fit, inputs: Inputs, spec: Spec) -> ConvergenceError:

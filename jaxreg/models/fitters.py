@@ -54,7 +54,8 @@ def fit_logistic(X: Matrix, y: ArrayLike, firth: bool = False, **options: Unpack
     X
         Features, of shape ``(n, p)``, dense or :doc:`sparse </guides/sparse>`.
     y
-        Labels 0 and 1, or Booleans, of shape ``(n,)``.
+        Labels 0 and 1, Booleans, or :doc:`probabilities </derivations/soft-targets>`. Of shape
+        ``(n,)``, or ``(n, K)`` for two or more labels and a ``coef`` of shape ``(p, K)``.
     firth
         Whether to add Firth's bias reduction, which gives finite estimates for separated data.
         With ``l2``, the information whose determinant it takes includes the ridge.
@@ -85,9 +86,10 @@ def fit_multiclass(
     X
         Features, of shape ``(n, p)``, dense or :doc:`sparse </guides/sparse>`.
     y
-        Labels from 0 to K - 1, of shape ``(n,)``.
+        Labels from 0 to K - 1, of shape ``(n,)``. Or one-hot labels or
+        :doc:`probabilities </derivations/soft-targets>` of shape ``(n, K)``, whose rows sum to 1.
     num_classes
-        K, at most 4,096. Needed only when ``y`` is traced.
+        K, at most 4,096. Needed only when ``y`` holds traced labels.
     scheme
         ``"softmax"`` minimises the weighted mean of :func:`softmax_loss`, with coefficients that
         sum to zero over the classes, unless ``l1`` applies to them. ``"one_vs_rest"`` makes K
@@ -119,7 +121,8 @@ def fit_glm(
     X
         Features, of shape ``(n, p)``, dense or :doc:`sparse </guides/sparse>`.
     y
-        Responses that the family accepts, of shape ``(n,)``.
+        Responses that the family accepts, of shape ``(n,)``. Binomial ones are as in
+        :func:`fit_logistic`.
     family
         One of :mod:`jaxreg.families`.
     **options

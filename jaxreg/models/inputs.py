@@ -15,6 +15,7 @@ from jaxreg.models.arrays import (
     cast,
     cast_features,
 )
+from jaxreg.models.schemes import Scheme
 
 DEFAULT_TOL = {np.dtype(np.float32): 1e-3, np.dtype(np.float64): 1e-6}
 
@@ -51,6 +52,16 @@ def read_per_row(name: str, value: Any, shape: tuple[int, ...]) -> Numbers:
             f"{name} has shape {array.shape}, but needs shape {shape}, as X has {shape[0]} rows."
         )
     return array
+
+
+def read_responses(y: Any, scheme: Scheme, n: int) -> Numbers:
+    """y, with columns if the scheme has a use for them. A single column of labels is a vector."""
+    y = as_numbers("y", y)
+    columns = y.shape[1:2] if scheme.takes_columns or scheme.is_multiclass else ()
+    if columns == (0,):
+        raise InputError("y has no columns, so there is nothing to fit.")
+    is_vector = columns == (1,) and scheme.family.num_classes
+    return read_per_row("y", y, (n,) if is_vector else (n, *columns))
 
 
 def read_offset(offset: Any, shape: tuple[int, ...]) -> Numbers | None:

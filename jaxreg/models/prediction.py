@@ -86,7 +86,8 @@ def predict_proba(
 ) -> Float[Array, "..."]:
     """The probability of class 1, of shape ``(n,)``, or of every class, of shape ``(n, K)``.
 
-    One-vs-rest probabilities are normalised to sum to 1. The arguments are as in :func:`predict`.
+    One-vs-rest probabilities are normalised to sum to 1. A fit of several labels gives each its
+    own probability. The arguments are as in :func:`predict`.
 
     Examples
     --------
@@ -205,14 +206,14 @@ def _predict(
         finite = xp.isfinite(z)
         if threshold is None:
             return spec.scheme.mean(xp.where(finite, z, xp.nan)), finite.all()
-        if spec.outputs:
+        if spec.scheme.is_multiclass:
             classes, known = z.argmax(1), finite.all(1)
         else:
             # Compare logits, as probabilities near 0 and 1 round to ties.
             cut = spec.family.best_constant(
                 xp.constant([1, 0], z), xp.stack([threshold, 1 - threshold])
             )
-            classes, known = z > cut, finite & ~xp.isnan(cut)
+            classes, known = z > cut[0], finite & ~xp.isnan(cut[0])
         return xp.where(known, classes.astype(np.int32), NO_CLASS), finite.all()
 
     mapped = for_one_fit

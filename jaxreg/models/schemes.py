@@ -46,7 +46,8 @@ class Scheme:
     # The shape of one row's logits: () or (K,).
     outputs: tuple[int, ...] = ()
 
-    # Whether y is a label from 0 to K - 1, and whether it may have a column for each output.
+    # Whether y is a label from 0 to K - 1 or K probabilities; and whether it may instead have a
+    # column for each of several fits.
     is_multiclass: ClassVar[bool] = False
     takes_columns: ClassVar[bool] = False
     # Whether only differences of the logits matter, so that tables show contrasts with class 0.
@@ -79,6 +80,19 @@ class Scheme:
     def fit_numbers(self) -> np.ndarray:
         """The k of each separate fit, or a lone 0."""
         return np.arange(self.outputs[0] if self.has_separate_fits else 1, dtype=np.int32)
+
+    def share(self, y: Array, k: Any) -> Array:
+        """How much of each row belongs to class or label k, or in a binary model to class 1."""
+        if y.ndim > 1:
+            return y[:, k]
+        return (y == xp.constant(k, y)).astype(y.dtype) if self.is_multiclass else y
+
+    def class_weights(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The total weight of each class. With several labels, each has a column."""
+        weights = weights.astype(float)
+        if not self.is_multiclass:
+            return np.stack([weights @ (1 - y), weights @ y])
+        return weights @ y if y.ndim > 1 else np.bincount(y.astype(int), weights, self.outputs[0])
 
     def targets(self, k: Array, targets: Targets) -> Targets:
         """The rows as fit k sees them."""
@@ -134,10 +148,12 @@ class OneVsRest(Scheme):
 
     def targets(self, k: Array, targets: Targets) -> Targets:
         y, weights, offset = targets
+        is_valid, own = self.responses.accepts(y), self.share(y, k)
+        # Probabilities may sum to a little over 1.
+        own = own if y.ndim == 1 else xp.where(own > 1, 1, own)
         # A stray label becomes NaN, and keeps its weight, so that the binary fit refuses it.
-        is_own = (y == k.astype(y.dtype)).astype(y.dtype)
-        y = xp.where(self.responses.accepts(y), is_own, xp.nan)
-        return Targets(y, weights, self._offset(k, offset))
+        stray = xp.nan if weights is None else xp.where(weights == 0, xp.zeros((), y), xp.nan)
+        return Targets(xp.where(is_valid, own, stray), weights, self._offset(k, offset))
 
     def joint_logits(self, z: Float[Array, "n K"]) -> Float[Array, "n K"]:
         return plain_log_sigmoid(z)
@@ -153,9 +169,11 @@ class Baseline(OneVsRest):
         return super().fit_numbers[1:]
 
     def targets(self, k: Array, targets: Targets) -> Targets:
-        own = super().targets(k, targets)
-        weights = xp.ones_like(own.y) if own.weights is None else own.weights
-        return own._replace(weights=xp.where((own.y != 0) | (targets.y == 0), weights, 0))
+        own, weights, offset = super().targets(k, targets)
+        is_valid = self.responses.accepts(targets.y)
+        pair = xp.where(is_valid, own + self.share(targets.y, 0), 1)
+        y = xp.where(is_valid, xp.where(is_valid, own, 0) / xp.where(pair > 0, pair, 1), own)
+        return Targets(y, pair if weights is None else weights * pair, offset)
 
     def column(self, k: Array, values: Array) -> Array:
         return values[:, k, None] - values[:, :1]
@@ -178,9 +196,9 @@ class _Models(dict[Any, Scheme]):
 # A family needs only its line here, to be fitted, predicted, tested, tuned, resampled and streamed.
 MODELS = _Models(
     linear=Responses(Gaussian()),
-    logistic=Scheme(Bernoulli()),
-    probit=Scheme(Probit()),
-    cloglog=Scheme(Cloglog()),
+    logistic=Responses(Bernoulli()),
+    probit=Responses(Probit()),
+    cloglog=Responses(Cloglog()),
     poisson=Scheme(Poisson()),
     softmax=Softmax(Categorical(2)),
     one_vs_rest=OneVsRest(Bernoulli()),

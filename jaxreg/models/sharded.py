@@ -52,7 +52,8 @@ def _rows_are_valid(
     X: Array, y: Array, offset: Array | None, weights: Array | None, responses: Family
 ) -> Bool[Array, ""]:
     good = _is_finite(X) & _is_finite(y) & (True if offset is None else _is_finite(offset))
-    good &= responses.accepts(y.astype(float)).all(tuple(range(1, y.ndim)))
+    accepted = responses.accepts(y.astype(float))
+    good &= accepted.all(tuple(range(1, accepted.ndim)))
     if weights is None:
         return good.all()
     counts = jnp.isfinite(weights) & (weights > 0)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.backend import xp
 from jaxreg.design.compressed import Compressed
 from jaxreg.design.mesh import gathered, is_sharded
 from jaxreg.errors import InputError
@@ -11,6 +12,7 @@ from jaxreg.maths.families import Family
 from jaxreg.models import sharded
 from jaxreg.models.inputs import Inputs
 from jaxreg.models.program import Spec
+from jaxreg.models.schemes import Scheme
 
 
 def check_values(inputs: Inputs, spec: Spec) -> None:
@@ -46,9 +48,48 @@ def _check_rows(inputs: Inputs, responses: Family) -> None:
             require_finite(
                 name, values, counts, " Fill it in, or drop the row or give it weight 0."
             )
-    y = gathered(inputs.y).astype(np.float64, copy=False)
+    y: Any = gathered(inputs.y).astype(np.float64, copy=False)
     is_idle = ~counts.reshape(-1, *[1] * (y.ndim - 1))
-    require("y", y, is_idle | responses.accepts(y), responses.rule)
+    if y.ndim > 1 and responses.num_logits > 1:
+        require("y", y, is_idle | (y >= 0), "probabilities must not be negative.")
+        y = np.where(is_idle, 0, y)
+        rule = (
+            "each row of probabilities must sum to 1. Divide it by its sum, and if it held counts, "
+            "pass that sum as its weight. For labels that are not exclusive, use fit_logistic."
+        )
+        require("The sum of y", y.sum(1), ~counts | responses.accepts(y), rule)
+    else:
+        require("y", y, is_idle | responses.accepts(y), responses.rule)
+
+
+def are_proportions(y: Any, weights: Any, scheme: Scheme, traced: bool) -> Any:
+    """Whether a classifier's y has the variance of counted outcomes. A concrete one must have."""
+    if not scheme.num_classes or y.dtype.kind in "biu" or (scheme.is_multiclass and y.ndim == 1):
+        return True
+    y = xp.stop_gradient(y) if traced else gathered(y)
+    is_label = ~((y > 0) & (y < 1))
+    if not traced and is_label.all():
+        return True
+    good = is_label
+    if weights is not None:
+        weights = xp.stop_gradient(weights) if traced else gathered(weights)
+        dtype = np.promote_types(y.dtype, np.float32)
+        weights = weights.astype(dtype).reshape(-1, *[1] * (y.ndim - 1))
+        with np.errstate(all="ignore"):
+            good = is_label | (is_whole(weights) & is_whole(weights * y.astype(dtype)))
+    if traced:
+        return xp.all(good)
+    rule = (
+        "the classical variance holds only for labels, or for proportions whose weights are their "
+        "whole numbers of trials. For other targets, use the sandwich, such as cov='HC0'."
+    )
+    require("y", y, good, rule)
+    return True
+
+
+def is_whole(counts: Any) -> Any:
+    """To within float32's rounding."""
+    return abs(counts - xp.round(counts)) <= 1e-6 * abs(counts)
 
 
 def require_finite(name: str, values: Any, counts: np.ndarray, advice: str = "") -> None:

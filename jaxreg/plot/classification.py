@@ -43,6 +43,13 @@ def _read(source: Any, data: Any, weights: Any) -> _Predictions:
     return _Predictions(observed, predicted, weights, range(count), "")
 
 
+def _against_rest(rows: _Predictions, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's share of class k, and its predicted probability."""
+    y = rows.observed.astype(float)
+    share = y[:, k] if y.ndim > 1 else np.maximum(1 - abs(y - k), 0)
+    return share, rows.predicted[:, k]
+
+
 def _events(rows: _Predictions) -> range:
     """The classes that get a curve: both of two would say the same."""
     return range(len(rows.classes) == 2, len(rows.classes))
@@ -77,7 +84,7 @@ def roc(
     lines: list[Artist] = []
     labels = []
     for k in _events(rows):
-        pair = (rows.observed == k, rows.predicted[:, k])
+        pair = _against_rest(rows, k)
         curve = metrics.roc_curve(*pair, weights=rows.weights)
         lines += ax.plot(curve.false_positive_rate, curve.true_positive_rate, color=f"C{k}")
         labels.append(f"{rows.classes[k]}: AUC {metrics.roc_auc(*pair, weights=rows.weights):.3f}")
@@ -108,7 +115,7 @@ def calibration(
     rows, ax = _read(source, data, weights), canvas.axes(ax, (4.2, 4.0))
     lines: list[Artist] = []
     for k in _events(rows):
-        pair = (rows.observed == k, rows.predicted[:, k])
+        pair = _against_rest(rows, k)
         curve = metrics.calibration_curve(*pair, bins, strategy="quantile", weights=rows.weights)
         filled = np.asarray(curve.weight) > 0
         lines += ax.plot(

@@ -12,7 +12,7 @@ from jaxreg.backend.programs import is_traced
 from jaxreg.backend.random import Keys
 from jaxreg.errors import InputError
 from jaxreg.inference.clusters import read_clusters
-from jaxreg.models.values import require
+from jaxreg.models.values import is_whole, require
 from jaxreg.resampling.calls import one_key
 
 Factors = Float[Array, "b n"]
@@ -28,10 +28,10 @@ def read_key(key: Any) -> UInt32[Array, " 2"]:
 
 def are_counts(weights: Float[Array, " n"], remedy: str) -> Bool[Array, ""]:
     """Whether frequencies are whole numbers, as drawing from them needs. Concrete ones must be."""
-    is_whole = (weights >= 0) & (abs(weights - xp.round(weights)) <= 1e-6 * weights)
+    good: Array = (weights >= 0) & is_whole(weights)
     if isinstance(weights, np.ndarray):
-        require("weights", weights, is_whole, f"they count observations, which are whole. {remedy}")
-    return is_whole.all()
+        require("weights", weights, good, f"they count observations, which are whole. {remedy}")
+    return good.all()
 
 
 def list_rows(counts: Float[Array, " n"], length: int) -> Int[Array, " length"]:

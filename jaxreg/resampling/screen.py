@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ from jaxreg.models.inputs import Inputs, read_features
 from jaxreg.models.program import Spec, as_problem, fit_by
 from jaxreg.models.result import Fit
 from jaxreg.models.schemes import ModelLike
+from jaxreg.models.values import are_proportions
 from jaxreg.precision import as_result
 from jaxreg.resampling.calls import fit_null, refuse_derivatives, unsharded, with_precisions
 from jaxreg.resampling.chunks import chunk_size, each, for_warm_starts, for_whole_fits, over_chunks
@@ -168,6 +169,9 @@ def screen(
         data = X, call.inputs.y, frequencies, call.inputs.offset
         infer(null, *data, cov, var_weights=var_weights, clusters=clusters)  # It may refuse.
     check_options(call.spec, cov, clusters, 0.95, joint=False)
+    if cov == "classical":
+        holds = are_proportions(call.inputs.y, call.inputs.weights, call.spec.scheme, traced)
+        null = replace(null, status=xp.where(holds, null.status, count(Status.INVALID_INPUT)))
     ordered = None if clusters is None else read_clusters(clusters, len(X))
     study = _Study(call.inputs, null, frequencies, ordered, cov)
     spec = call.spec._replace(at_once=at_once)

@@ -31,7 +31,7 @@ class Problem:
 
     # An array of shape (n, p), or the same as `Compressed`.
     X: Any
-    y: Float[Array, " n"]
+    y: Float[Array, "n ..."]
     weights: Float[Array, " n"] | None
     offset: Float[Array, "n K"] | None
     l2: Float[Array, " p"]

@@ -95,7 +95,7 @@ def fit_batches(
 
     def solve(summary: Summary) -> Fit | None:
         classes = num_classes
-        if scheme.is_multiclass and classes is None:
+        if scheme.is_multiclass and classes is None and summary.sample.y.ndim == 1:
             classes = max(int(np.flatnonzero(summary.class_weights)[-1]) + 1, 2)
         call = read(summary.sample, classes)
         fit = fit_call(call) if summary.is_complete else StreamedFit(source, summary, call).fit()

@@ -64,7 +64,10 @@ def infer_batches(
         raise InputError("infer_batches reads from Python, so it cannot be under jit or vmap.")
     if isinstance(cov, str) and cov == "cluster":
         raise InputError("cov='cluster' needs all of a cluster's rows at once. Use infer.")
-    source = Source(batches, fit.model, fit.coef.shape[-1] if fit.coef.ndim > 1 else None, fit)
+    num_classes = fit.coef.shape[-1] if fit.coef.ndim > 1 else None
+    source = Source(
+        batches, fit.model, num_classes, fit, isinstance(cov, str) and cov == "classical"
+    )
     blocks = source.blocks()
     first = next(blocks)
     # The source has checked the offset, which a linear model's y then comes without.

@@ -63,8 +63,9 @@ class StreamedFit:
             fit, separating = self._solve(solve_safeguarded, np.zeros(self.p, bool))
             if self.check:
                 is_separated = fit.status == Status.SEPARATED and spec.scheme.num_classes
-                witnesses = self._extremes() if is_separated else self.inputs
-                diagnosis.raise_for_status(fit, separating, witnesses, spec)
+                if is_separated:
+                    raise diagnosis.separation(separating, self._extremes(), spec)
+                diagnosis.raise_for_status(fit, separating, self.inputs, spec)
         if self.check:
             diagnosis.warn_of_aliasing(fit)
         return fit
@@ -162,12 +163,17 @@ class StreamedFit:
 
     def _extremes(self) -> Inputs:
         """Two rows for each class, with the ends of each column's range, to explain separation."""
-        y, weights = self.stand_ins.y, self.stand_ins.weights
+        scheme, y = self.spec.scheme, self.stand_ins.y
+        if y.ndim > 1:
+            # A pair for each class of each label, which says nothing of the other labels.
+            own = np.where(np.eye(y.shape[1]), 1, np.nan)
+            y = np.concatenate([0 * own, own])
         low, high = (np.full((len(y), self.p), end, self.spec.dtype) for end in (np.inf, -np.inf))
         for rows in self.source.blocks():
-            for label in y.astype(int):
-                own = rows.X[rows.y == label]
-                low[label] = np.minimum(low[label], own.min(0, initial=np.inf))
-                high[label] = np.maximum(high[label], own.max(0, initial=-np.inf))
+            shares = None if scheme.is_multiclass else np.column_stack([1 - rows.y, rows.y])
+            for k in range(len(y)):
+                own = rows.X[(scheme.share(rows.y, k) if shares is None else shares[:, k]) > 0]
+                low[k] = np.minimum(low[k], own.min(0, initial=np.inf))
+                high[k] = np.maximum(high[k], own.max(0, initial=-np.inf))
         X = np.concatenate([low, high])
-        return self.stand_ins._replace(X=X, y=np.tile(y, 2), weights=np.tile(weights, 2))
+        return self.stand_ins._replace(X=X, y=np.concatenate([y, y]), weights=None)

@@ -16,11 +16,11 @@ from jaxreg.models.arrays import (
     working_dtype,
 )
 from jaxreg.models.call import MAX_CLASSES
-from jaxreg.models.inputs import Inputs, read_features, read_per_row
+from jaxreg.models.inputs import Inputs, read_features, read_per_row, read_responses
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
 from jaxreg.models.schemes import MODELS, ModelKey, Scheme
-from jaxreg.models.values import check_values
+from jaxreg.models.values import are_proportions, check_values
 from jaxreg.progress import track
 from jaxreg.streaming.checksum import MODULUS, checksum
 
@@ -66,7 +66,12 @@ class Source:
     """
 
     def __init__(
-        self, batches: Batches, model: ModelKey, num_classes: int | None, fit: Fit | None = None
+        self,
+        batches: Batches,
+        model: ModelKey,
+        num_classes: int | None,
+        fit: Fit | None = None,
+        needs_proportions: bool = False,
     ) -> None:
         if not (isinstance(batches, Iterable) or callable(batches)):
             raise InputError(f"batches is a {type(batches).__name__}. {HOW_TO_REREAD}")
@@ -74,6 +79,7 @@ class Source:
         outputs = (num_classes or MAX_CLASSES,) if scheme.is_multiclass else ()
         # What values are checked against, for which the precision and the options do not matter.
         self._spec = Spec(model, outputs, np.dtype(np.float64), True, False, None, True)
+        self._needs_proportions = needs_proportions
         self.passes = self.num_rows = self._num_batches = 0
         self._checksum: int | None = None
         self.total_weight = np.float64(0)
@@ -223,11 +229,12 @@ class Source:
             and rows.weights.min() >= 0
             and self._spec.scheme.responses.accepts(np.asarray(rows.y, float)).all()  # type: ignore[arg-type]
         )
-        if is_valid or not np.any(rows.weights):
-            return
-        inputs = Inputs._make([None] * len(Inputs._fields))._replace(**rows._asdict())
         try:
-            check_values(inputs, self._spec)
+            if not is_valid and np.any(rows.weights):
+                inputs = Inputs._make([None] * len(Inputs._fields))._replace(**rows._asdict())
+                check_values(inputs, self._spec)
+            if self._needs_proportions:
+                are_proportions(rows.y, rows.weights, self._spec.scheme, traced=False)
         except InputError as error:
             self.bad_rows = rows
             raise InputError(_ROW.sub(lambda row: str(start + int(row[0])), str(error))) from None
@@ -245,16 +252,13 @@ def _read(given: Any, scheme: Scheme) -> Batch:
     check_rows(X=X, y=y, weights=weights, offset=offset)
     if is_sparse(X):
         raise InputError("X is sparse, but batches must be dense. Yield X.toarray().")
-    X, y = np.asarray(read_features(X)), as_numbers("y", y)
-    n, outputs = len(X), y.shape[1:2] if scheme.takes_columns else ()
-    if outputs == (0,):
-        raise InputError("y has no columns, so there is nothing to fit.")
-    y = read_per_row("y", y, (n, *outputs))
+    X = np.asarray(read_features(X))
+    y = read_responses(y, scheme, n := len(X))
     ones = np.broadcast_to(1.0, n)
     weights = ones if weights is None else read_per_row("weights", weights, (n,))
     if offset is not None:
         offset = as_numbers("offset", offset)
-        outputs = offset.shape[1:2] if scheme.is_multiclass else outputs
+        outputs = offset.shape[1:2] if scheme.is_multiclass else y.shape[1:]
         offset = read_per_row("offset", offset, (n, *outputs))
     return Batch(X, y, weights, offset).map(np.asarray)
 

@@ -1,9 +1,9 @@
 """What the first pass keeps of the rows."""
 
 import copy
+from typing import Any
 
 import numpy as np
-from jaxtyping import Float
 
 from jaxreg.models.call import MAX_CLASSES
 from jaxreg.models.schemes import Scheme
@@ -36,10 +36,10 @@ class Summary:
         elements = _BRIEF_SAMPLE_ELEMENTS if self.is_brief else SAMPLE_ELEMENTS
         self._kept = first.empty(min(elements // width + 1, MAX_SAMPLE_ROWS))
         self._random, self._first_weight = np.random.default_rng(0), first.weights[0]
-        self._has_classes = scheme.is_multiclass or scheme.num_classes is not None
+        self._scheme = scheme.sized(first.y.shape[1:] or (MAX_CLASSES,) * scheme.is_multiclass)
         self.num_rows, self.has_even_weights = 0, True
-        # Responses that are amounts count as class 0.
-        self.class_weights: Float[np.ndarray, " classes"] = np.zeros(MAX_CLASSES)
+        # Responses that are amounts count as one class.
+        self.class_weights: Any = 0.0
         self._low, self._high, self._total = np.inf, -np.inf, 0.0
 
     @property
@@ -56,10 +56,10 @@ class Summary:
         self._keep_some(rows)
         self.num_rows += len(X)
         self.has_even_weights &= bool((weights == self._first_weight).all())
-        if self._has_classes:
-            self.class_weights += np.bincount(y.astype(int), weights, MAX_CLASSES)
+        if self._scheme.num_classes:
+            self.class_weights += self._scheme.class_weights(y, weights)
         else:
-            self.class_weights[0] += weights.sum(dtype=float)
+            self.class_weights += weights.sum(dtype=float)
             self._low = np.minimum(self._low, y.min(0))
             self._high = np.maximum(self._high, y.max(0))
             self._total += np.einsum("i,i...", weights, y, dtype=float)
@@ -71,9 +71,13 @@ class Summary:
 
     def responses(self, num_classes: int | None) -> tuple[np.ndarray, np.ndarray]:
         """A few responses and their weights, with the range, mean and total weight of all."""
+        if np.ndim(self.class_weights) > 1:
+            totals = self.class_weights.sum(0)
+            # Several labels must share their weights, so one row holds the mean of each.
+            return self.class_weights[1:] / totals, totals[:1]
         if num_classes is not None:
             return np.arange(num_classes), self.class_weights[:num_classes]
-        weight, ends = self.class_weights[0], np.stack([self._low, self._high])
+        weight, ends = self.class_weights, np.stack([self._low, self._high])
         shares = (self._total / weight - self._low) / (self._high - self._low)
         # Several responses must share their weights, and their means only give a start.
         share = np.clip(np.nan_to_num(shares, nan=0.5), 1e-15, 1 - 1e-15).mean()

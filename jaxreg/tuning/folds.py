@@ -1,5 +1,6 @@
 """Dealing rows into folds."""
 
+import math
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jaxreg.errors import InputError
 from jaxreg.inference.clusters import Clusters, read_clusters
 from jaxreg.models.call import Call
 from jaxreg.models.program import Spec
+from jaxreg.models.schemes import Scheme
 from jaxreg.models.values import require
 from jaxreg.resampling.calls import one_key
 
@@ -83,14 +85,23 @@ def _deal(
     # Groups of about one size are interchangeable.
     keys = [bits[xp.cumsum(size > 0) - 1], -xp.frexp(size.astype(np.float32) ** 2)[1]]
     if classes is not None:
-        stratum = xp.where((counted > 0) & spec.scheme.responses.accepts(classes), classes, 0)
-        stratum = stratum.astype(np.int32)
+        stratum = _strata(xp.astype(classes, spec.dtype), counted > 0, spec.scheme)
         if groups is not None:
             # A group counts for its rarest class, which every fold's fit must still see.
-            members = xp.add_at(xp.zeros(spec.scheme.num_classes, zeros), stratum, counted)
+            members = xp.add_at(xp.zeros(math.prod(spec.outputs) + 1, zeros), stratum, counted)
             stratum = counted * xp.argsort(xp.argsort(-members, stable=True))[stratum].astype(
                 np.int32
             )
         keys.append(xp.max_at(zeros, unit, stratum))
     order = xp.lexsort([*keys, size == 0])
     return xp.set_at(zeros, order, xp.arange(n, zeros) % count)[unit]
+
+
+def _strata(y: Array, counted: Array, scheme: Scheme) -> Int[Array, " n"]:
+    """Each row's likeliest class. With several labels, 1 + the rarest that it has, or else 0."""
+    if scheme.is_multiclass:
+        classes = y.argmax(1) if y.ndim > 1 else y
+        return xp.where(counted & scheme.responses.accepts(y), classes, 0).astype(np.int32)
+    has = counted[:, None] & (y.reshape(len(y), -1) > 0.5)
+    rarest = xp.where(has, has.sum(0, keepdims=True), len(y) + 1).argmin(1)
+    return xp.where(has.any(1), rarest + 1, 0).astype(np.int32)

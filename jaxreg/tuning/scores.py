@@ -75,10 +75,15 @@ def _row_scores(
 ) -> Float[Array, "m L"]:
     family, (m, length, _) = scheme.responses, z.shape
     y = xp.broadcast_to(y, (m, length, y.shape[2]))
+    has_shares = scheme.is_multiclass and y.shape[2] > 1
     if score == "error":
-        predicted = z.argmax(2) if scheme.is_multiclass else scheme.mean(z)[..., 0] > 0.5
-        return (predicted.astype(z.dtype) != y[..., 0]).astype(z.dtype)
+        if not scheme.is_multiclass:
+            return xp.where(scheme.mean(z) > 0.5, 1 - y, y).mean(2)
+        if has_shares:
+            return 1 - xp.take_along_axis(y, z.argmax(2)[..., None], axis=2)[..., 0]
+        return (z.argmax(2).astype(z.dtype) != y[..., 0]).astype(z.dtype)
     logits = scheme.joint_logits(z).reshape(-1, family.num_logits).T
-    losses = family.row_losses(logits, y.ravel()).reshape(m, length, -1).mean(2)
+    y = y.reshape(m * length, -1) if has_shares else y.ravel()
+    losses = family.row_losses(logits, y).reshape(m, length, -1).mean(2)
     # With a dispersion, the score is the deviance: for least squares, the squared error.
     return 2 * losses if family.has_dispersion else losses

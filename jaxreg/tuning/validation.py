@@ -129,7 +129,7 @@ def cross_validate(
         copies that a weight stands for, except under ``"loo"``.
     score
         ``"loss"`` is the mean squared error or the log loss, and ``"error"`` the share of rows
-        that are misclassified.
+        that are misclassified. Several responses or labels are averaged.
 
     Examples
     --------

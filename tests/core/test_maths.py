@@ -307,7 +307,6 @@ def test_a_bad_label_spoils_the_value_and_the_gradient(loss, params, label):
 
 def test_a_fraction_is_no_class(array):
     y = array([0, 0.5, 1])
-    assert np.isnan(jaxreg.likelihood(jax.tree.map(array, LINE), X, y))
     assert np.isnan(jaxreg.softmax_loss(array(np.zeros((3, 3))), y)).tolist() == [
         False,
         True,
@@ -325,7 +324,7 @@ def test_labels_of_any_type_agree(array, loss, params, kind):
 
 
 @pytest.mark.parametrize(("loss", "params"), DATA_SET_LOSSES)
-@pytest.mark.parametrize("shape", [(), (1,), (2,), (3, 1), (3, 3)])
+@pytest.mark.parametrize("shape", [(), (1,), (2,), (3, 1), (3, 4)])
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["concrete", "jit"])
 def test_labels_are_never_broadcast(array, loss, params, shape, transform):
     with pytest.raises(InputError, match="y has shape"):

@@ -20,10 +20,13 @@ class Bernoulli(OneLogit):
 
     @property
     def rule(self) -> str:
-        return "labels must be 0 or 1. Pass y == positive_label, or use fit_multiclass."
+        return (
+            "labels must be 0 or 1, or probabilities between them. Pass y == positive_label, or "
+            "use fit_multiclass."
+        )
 
     def accepts(self, y: PerRow) -> Bool[Array, " n"]:
-        return (y == 0) | (y == 1)
+        return (y >= 0) & (y <= 1)
 
     def mean(self, z: Logits) -> Logits:
         return plain_sigmoid(z)
@@ -45,7 +48,9 @@ class Bernoulli(OneLogit):
         return _derivatives(z, y)
 
     def margins(self, change: Logits, y: PerRow) -> Logits:
-        return (2 * y[:, None] - 1) * change
+        """A row that holds some of each class is harmed by any move."""
+        y = y[:, None]
+        return xp.where(y == 1, change, xp.where(y == 0, -change, -abs(change)))
 
     def curvature_slopes(self, z: Logits) -> tuple[Logits, Logits]:
         p, q = plain_sigmoid(z), plain_sigmoid(-z)

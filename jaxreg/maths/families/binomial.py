@@ -18,7 +18,7 @@ LinkName = Literal["logit", "probit", "cloglog"]
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Binomial:
-    r"""Labels 0 and 1, where 1 has the probability :math:`F(z)`.
+    r"""Labels 0 and 1, or shares of them, where 1 has the probability :math:`F(z)`.
 
     Parameters
     ----------
@@ -65,6 +65,7 @@ class Link(OneLogit):
         """A bound on curvature / |slope|, and on the log-curvature's slope, within reach of z.
 
         By the first, the optimum is finite if a Newton step moves no logit by 1 / steepness.
+        A y between 0 and 1 is a row of each class, and the bound must hold for both.
         """
 
     @property

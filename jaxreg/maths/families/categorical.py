@@ -9,8 +9,8 @@ from jaxtyping import Array, Bool, Float
 
 from jaxreg.backend import xp
 from jaxreg.maths.families.family import Family, Logits, PerRow, Transposed
-from jaxreg.maths.links import class_max, class_sum, less_mean, plain_softmax
-from jaxreg.maths.losses import is_class
+from jaxreg.maths.links import class_max, class_sum, less_mean, plain_log_softmax, plain_softmax
+from jaxreg.maths.losses import is_class, is_distribution, weighted_log
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,9 @@ class Categorical(Family):
     """Adding a constant to all K logits changes nothing, so there are K - 1 free directions.
 
     An L1 penalty tells such shifts apart, and takes all K: `reduced` is then False.
+
+    y is a label for each row, or K probabilities. Their total, which is 1 but for rounding, scales
+    the row's loss. The gradient and Newton's steps allow for it, and `hessians` does not.
     """
 
     size: int
@@ -43,6 +46,8 @@ class Categorical(Family):
         )
 
     def accepts(self, y: PerRow) -> Bool[Array, " n"]:
+        if y.ndim > 1:
+            return is_distribution(y, 1)
         return (y >= 0) & (y < self.size) & (y == xp.floor(y))
 
     def mean(self, z: Logits) -> Logits:
@@ -50,6 +55,8 @@ class Categorical(Family):
 
     def best_constant(self, y: PerRow, weights: PerRow) -> Float[Array, " K"]:
         """The logarithms of the class shares, which are infinite for absent classes."""
+        if y.ndim > 1:
+            return xp.log(xp.matmul(weights, y))
         return xp.log(xp.where(is_class(y, self.size, axis=0), weights[None], 0).sum(1))
 
     def loss_and_gradient(self, z: Transposed, y: PerRow) -> tuple[PerRow, Transposed]:
@@ -57,6 +64,8 @@ class Categorical(Family):
 
         Summing the other classes apart from the observed one keeps the digits of its 1 - p.
         """
+        if y.ndim > 1:
+            return _cross_entropy_and_gradient(z, xp.row_major(y.T))
         observed, gap = is_class(y, self.size, axis=0), z - class_max(z, 0)
         powers = xp.where(observed, 0, xp.exp(gap))
         others, own = class_sum(powers, 0), class_sum(xp.where(observed, gap, 0), 0)
@@ -70,11 +79,12 @@ class Categorical(Family):
         """A Hessian is the sum over pairs of classes of p_j p_k times their difference squared."""
         p, (first, second, squares) = plain_softmax(z, 0), _pairs_of_classes(self.size)
         products = xp.stack([p[j] * p[k] for j, k in zip(first, second, strict=True)])
-        return self.loss_and_gradient(z, y)[1], xp.matmul(xp.constant(squares, z), products)
+        hessians = xp.matmul(xp.constant(squares, z), products)
+        return self.loss_and_gradient(z, y)[1], _times_totals(hessians, y)
 
     def hessian_times(self, z: Transposed, y: PerRow, change: Transposed) -> Transposed:
         p = plain_softmax(z, 0)
-        return p * less_mean(change, p, 0)
+        return _times_totals(p * less_mean(change, p, 0), y)
 
     def curvature(self, z: Logits, y: PerRow) -> Logits:
         """p(1 - p), where a clear leader's 1 - p is the sum of the others."""
@@ -86,8 +96,9 @@ class Categorical(Family):
         return self.mean(z)
 
     def margins(self, change: Logits, y: PerRow) -> Logits:
-        """How far each row's own class gains on each class."""
-        return xp.where(is_class(y, self.size), change, 0).sum(-1, keepdims=True) - change
+        """How far the least favoured of each row's own classes gains on each class."""
+        is_own = y > 0 if y.ndim > 1 else is_class(y, self.size)
+        return xp.where(is_own, change, xp.inf).min(-1, keepdims=True) - change
 
     def expand(self, free: Array) -> Array:
         """From K - 1 free values on the last axis to K that sum to zero, keeping their norm."""
@@ -99,6 +110,18 @@ class Categorical(Family):
 
     def in_directions(self, reduced: bool) -> Self:
         return replace(self, reduced=reduced)
+
+
+def _cross_entropy_and_gradient(z: Transposed, y: Transposed) -> tuple[PerRow, Transposed]:
+    """A clear leader's residual is minus the sum of the others', which keeps its digits."""
+    p = plain_softmax(z, 0)
+    residuals, leads = class_sum(y, 0) * p - y, p > 0.75
+    gradient = xp.where(leads, -class_sum(xp.where(leads, 0, residuals), 0), residuals)
+    return -class_sum(weighted_log(y, plain_log_softmax(z, 0)), 0)[0], gradient
+
+
+def _times_totals(values: Float[Array, "m n"], y: Array) -> Float[Array, "m n"]:
+    return values * y.sum(1)[None] if y.ndim > 1 else values
 
 
 @lru_cache(8)

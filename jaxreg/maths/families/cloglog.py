@@ -28,4 +28,4 @@ class Cloglog(Link):
         return Terms(rate, rate, rate), Terms(loss, -slope, slope * excess)
 
     def steepness(self, z: Array, y: Array, reach: Array) -> Array:
-        return xp.maximum(y * finite_exp(z + reach), 1)
+        return xp.maximum(xp.ceil(y) * finite_exp(z + reach), 1)

@@ -1,7 +1,8 @@
 """What a family says of each row, given its logits and its response.
 
 Logits have shape (n, K), where K is 1 except for softmax. The methods that run on every pass over
-the data take them transposed: both libraries are fast along the last axis only.
+the data take them transposed: both libraries are fast along the last axis only. There is one
+response for each row, except that softmax also takes a row of probabilities.
 """
 
 from abc import ABC, abstractmethod

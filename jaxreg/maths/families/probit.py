@@ -32,7 +32,7 @@ class Probit(Link):
         return zero, one._replace(slope=-one.slope)
 
     def steepness(self, z: Array, y: Array, reach: Array) -> Array:
-        return 1 + xp.maximum((2 * y - 1) * z + reach, 0)
+        return 1 + xp.maximum(xp.where(y == 1, z, xp.where(y == 0, -z, abs(z))) + reach, 0)
 
 
 def _by_side(a: Array) -> tuple[Terms, Terms]:
