@@ -229,8 +229,8 @@ def refuse_data(checks: Checks, is_penalised: bool = False) -> None:
     if checks.accurate and not checks.at_optimum and is_penalised:
         raise InputError(
             "The fit was not made from these data with this l2. Pass the same X, y, weights, "
-            "offset and l2, which is on the mean loss. A fit with l1 has no Laplace approximation, "
-            "as its penalty has a kink at 0. If the fit had a loose tol, tighten it."
+            "offset, intercept_l2 and l2, which is on the mean loss. A fit with l1 has no Laplace "
+            "approximation, as its penalty has a kink at 0. If the fit had a loose tol, tighten it."
         )
     if checks.accurate and not checks.at_optimum:
         raise InputError(

@@ -49,7 +49,11 @@ class Options(TypedDict, total=False):
         The ridge penalty ``l2 / 2 * coef**2``, on the columns as given: one number, or one for
         each column. It is added to the weighted *mean* loss. The default is 0.
     intercept
-        Whether to fit an intercept, which is never penalised. The default is True.
+        Whether to fit an intercept, which ``l1`` and ``l2`` leave alone. The default is True.
+    intercept_l2
+        The ridge penalty on the intercept: one number, by default 0. With this and ``l2``
+        positive, a class may be absent, and a fit to no weighted rows is all zeros. It copies
+        ``X``.
     optimizer
         An optax optimizer to take the steps in place of the default solver. It works in whitened
         coordinates and answers to the same convergence test. Each new object compiles anew.
@@ -77,6 +81,7 @@ class Options(TypedDict, total=False):
     l1: ArrayLike | None
     l2: ArrayLike | None
     intercept: bool
+    intercept_l2: ArrayLike | None
     optimizer: Optimizer | None
     init: Params | Fit | None
     tol: ArrayLike | None

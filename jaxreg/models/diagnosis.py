@@ -17,10 +17,10 @@ from jaxreg.errors import (
     stack_level,
 )
 from jaxreg.models import sharded
-from jaxreg.models.inputs import DEFAULT_TOL, Inputs
+from jaxreg.models.inputs import DEFAULT_TOL, PRIOR_HINT, Inputs
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit, scheme_of
-from jaxreg.models.values import check_values, sparse_entries
+from jaxreg.models.values import check_values, has_free_intercept, sparse_entries
 from jaxreg.solvers.plan import MAX_HESSIAN_SIZE
 from jaxreg.solvers.whitening import rank_cutoff
 
@@ -46,6 +46,13 @@ def refuse_hopeless(inputs: Inputs, spec: Spec) -> None:
 def raise_for_status(fit: Fit, separating: Any, inputs: Inputs, spec: Spec) -> None:
     """Raise the error for a concrete fit's status, unless it is OK. Call `check_values` first."""
     status = int(fit.status)
+    if status == Status.INVALID_INPUT and spec.scheme.has_own_rows:
+        is_absent = _is_absent(inputs, spec)
+        if is_absent[0] and is_absent[1:].any():
+            raise InputError(
+                f"No row with weight has class 0 or class {is_absent[1:].argmax() + 1}, so their "
+                f"fit has no rows. {PRIOR_HINT}"
+            )
     if status == Status.INVALID_INPUT:
         raise InputError(f"Some input, or y - offset, overflows {spec.dtype}. Rescale it.")
     if status == Status.SEPARATED:
@@ -77,13 +84,17 @@ def _column(X: Any, index: int) -> np.ndarray:
     return np.bincount(rows, values, len(X))
 
 
-def absent_classes(inputs: Inputs, spec: Spec) -> SeparationError | None:
-    """The error for classes that have no row with weight, if there are any."""
-    if (num_classes := spec.scheme.num_classes) is None or not spec.intercept:
-        return None
+def _is_absent(inputs: Inputs, spec: Spec) -> Any:
     y = gathered(inputs.y).astype(float)
     y = y if inputs.weights is None else y[gathered(inputs.weights) > 0]
-    is_absent, where = spec.scheme.class_weights(y, np.ones(len(y))) == 0, ""
+    return spec.scheme.class_weights(y, np.ones(len(y))) == 0
+
+
+def absent_classes(inputs: Inputs, spec: Spec) -> SeparationError | None:
+    """The error for classes that have no row with weight, if there are any."""
+    if (num_classes := spec.scheme.num_classes) is None or not has_free_intercept(inputs, spec):
+        return None
+    is_absent, where = _is_absent(inputs, spec), ""
     if not is_absent.any():
         return None
     if is_absent.ndim > 1:
@@ -98,7 +109,7 @@ def absent_classes(inputs: Inputs, spec: Spec) -> SeparationError | None:
         )
     return SeparationError(
         f"No row with weight has {listed('class', absent)}{where}, so the intercept has no "
-        f"finite estimate, even with l2. {remedy}",
+        f"finite estimate, even with l2. {remedy} Or penalise it too, with intercept_l2 > 0.",
         classes=tuple(absent),
     )
 
@@ -147,7 +158,7 @@ def separation(separating: np.ndarray, inputs: Inputs, spec: Spec) -> Separation
 def _separates(column: int, label: int, inputs: Inputs, spec: Spec) -> bool:
     """Whether a cut on this column alone parts a class from the rest, but for ties."""
     counts = slice(None) if inputs.weights is None else gathered(inputs.weights) > 0
-    if not (spec.intercept and spec.scheme.num_classes):
+    if not (has_free_intercept(inputs, spec) and spec.scheme.num_classes):
         return False
     x, y = _column(inputs.X, column)[counts], gathered(inputs.y)[counts].astype(float)
     share = spec.scheme.share(y, label)

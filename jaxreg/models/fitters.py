@@ -164,8 +164,9 @@ def fit_call(call: Call, fast: Callable[..., Fit] = fit_fast) -> Fit:
     if check and not (traced and holds_tracer(inputs)):
         diagnosis.refuse_hopeless(inputs, spec)
     if traced:
-        is_known = inputs.l2 is not None and not holds_tracer(inputs.l2)
-        spec = spec._replace(is_ridged=is_known and bool((np.asarray(inputs.l2) > 0).all()))
+        ridges = [inputs.l2, 1 if inputs.intercept_l2 is None else inputs.intercept_l2]
+        is_known = inputs.l2 is not None and not holds_tracer(ridges)
+        spec = spec._replace(is_ridged=is_known and all((np.asarray(x) > 0).all() for x in ridges))
         return spec.run(fit_by, inputs, keep_failed, solver=solve_differentiably)[0]
 
     def safeguarded() -> Fit:

@@ -18,6 +18,7 @@ from jaxreg.models.arrays import (
 from jaxreg.models.schemes import Scheme
 
 DEFAULT_TOL = {np.dtype(np.float32): 1e-3, np.dtype(np.float64): 1e-6}
+PRIOR_HINT = "With l2 > 0 and intercept_l2 > 0, a fit to no rows is the prior."
 
 
 class Inputs(NamedTuple):
@@ -32,6 +33,8 @@ class Inputs(NamedTuple):
     init: Params | None
     tol: Any
     max_steps: Any
+    # None if the intercept is known to have no penalty.
+    intercept_l2: Any = None
 
 
 def read_features(X: Any) -> Numbers:
@@ -91,6 +94,13 @@ def read_penalty(name: str, value: Any, p: int) -> Numbers:
     return penalty
 
 
+def read_intercept_l2(value: Any, intercept: bool) -> Numbers | None:
+    penalty = None if value is None else _unless_zero(read_scalar("intercept_l2", value))
+    if penalty is not None and not intercept:
+        raise InputError("intercept_l2 penalises the intercept, but intercept is False.")
+    return penalty
+
+
 def read_options(
     X: Features,
     y: Numbers,
@@ -104,8 +114,14 @@ def read_options(
     For a call that runs `at_once`, every array becomes NumPy's.
     """
     (n, p), tol, init = X.shape, options["tol"], options["init"]
+    intercept_l2 = read_intercept_l2(options["intercept_l2"], options["intercept"])
     if n == 0:
-        raise InputError("X has no rows, so there is nothing to fit.")
+        has_free_intercept = options["intercept"] and intercept_l2 is None
+        if has_free_intercept or (options["l1"] is None and options["l2"] is None):
+            raise InputError(f"X has no rows, so there is nothing to fit. {PRIOR_HINT}")
+        # The solvers need a row, if only one without weight.
+        n, X, y = 1, xp.zeros((1, p), X, dtype), xp.zeros((1, *y.shape[1:]), y)
+        options |= {"weights": np.zeros(1), "offset": None}
 
     def convert(name: str, array: Numbers) -> Any:
         return cast(name, array, dtype, to_host=at_once)
@@ -130,12 +146,14 @@ def read_options(
         init=init,
         tol=None if tol is None else convert("tol", read_scalar("tol", tol)),
         max_steps=None if options["max_steps"] is None else _read_steps(options["max_steps"]),
+        intercept_l2=None if intercept_l2 is None else convert("intercept_l2", intercept_l2),
     )
 
 
-def _unless_zero(l1: Numbers | None) -> Numbers | None:
-    """None for an L1 penalty that is known to be zero, which leaves the objective smooth."""
-    return l1 if l1 is not None and (holds_tracer(l1) or np.any(np.asarray(l1))) else None
+def _unless_zero(penalty: Numbers | None) -> Numbers | None:
+    """None for a penalty that is known to be zero, which leaves a simpler problem."""
+    is_zero = penalty is None or not (holds_tracer(penalty) or np.any(np.asarray(penalty)))
+    return None if is_zero else penalty
 
 
 def _read_init(init: Any, shape: tuple[int, ...]) -> tuple[Numbers, Numbers]:

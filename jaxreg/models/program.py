@@ -19,6 +19,7 @@ from jaxreg.maths.failures import nan_if_failed
 from jaxreg.maths.families import Family
 from jaxreg.maths.losses import Params
 from jaxreg.models.inputs import DEFAULT_TOL, Inputs
+from jaxreg.models.prior import is_prior, or_prior, with_intercept_ridge
 from jaxreg.models.result import Fit
 from jaxreg.models.schemes import ModelKey, Scheme, Targets, scheme_for
 from jaxreg.precision import as_result, run_in
@@ -112,6 +113,10 @@ def _fit(solver: Solver, spec: Spec, inputs: Inputs) -> tuple[Fit, Array]:
 
 def as_fit(solution: Solution, problem: Problem, spec: Spec) -> tuple[Fit, Array]:
     """The fit and its separating direction. Separate fits lie along the solution's leading axis."""
+    if not problem.intercept:
+        has_own_rows = spec.scheme.has_own_rows
+        is_empty = for_each_fit(is_prior, problem, spec) if has_own_rows else is_prior(problem)
+        solution = or_prior(solution, is_empty)
     theta, loss, status, steps, aliased, separating, _ = solution
     if spec.has_separate_fits:
         theta, separating = (spec.scheme.join(x[..., 0].T) for x in (theta, separating))
@@ -155,7 +160,7 @@ def as_problem(inputs: Inputs, spec: Spec) -> Problem:
         coef, intercept = map(as_float, inputs.init)
         intercept = xp.broadcast_to(intercept, (int(spec.intercept), width))
         init = family.contract(xp.concatenate([intercept, coef.reshape(p, width)]))
-    return Problem(
+    problem = Problem(
         X=X,
         y=y,
         weights=weights,
@@ -171,6 +176,7 @@ def as_problem(inputs: Inputs, spec: Spec) -> Problem:
         optimizer=spec.optimizer,
         is_ridged=spec.is_ridged,
     )
+    return with_intercept_ridge(problem, as_float(inputs.intercept_l2))
 
 
 def for_each_fit[T](function: Callable[[Problem], T], problem: Problem, spec: Spec) -> T:
@@ -183,7 +189,7 @@ def for_each_fit[T](function: Callable[[Problem], T], problem: Problem, spec: Sp
 
 def own_problem(problem: Problem, scheme: Scheme, k: Array) -> Problem:
     y, weights, offset = scheme.targets(k, Targets(problem.y, problem.weights, problem.offset))
-    if scheme.has_own_rows:
+    if scheme.has_own_rows and problem.intercept:
         # With none of its own, a fit keeps the other rows, and so reports an absent class.
         others = 1 if problem.weights is None else problem.weights
         weights = xp.where(xp.any(weights != 0), weights, others)

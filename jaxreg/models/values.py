@@ -8,9 +8,8 @@ from jaxreg.backend import xp
 from jaxreg.design.compressed import Compressed
 from jaxreg.design.mesh import gathered, is_sharded
 from jaxreg.errors import InputError
-from jaxreg.maths.families import Family
 from jaxreg.models import sharded
-from jaxreg.models.inputs import Inputs
+from jaxreg.models.inputs import PRIOR_HINT, Inputs
 from jaxreg.models.program import Spec
 from jaxreg.models.schemes import Scheme
 
@@ -19,9 +18,9 @@ def check_values(inputs: Inputs, spec: Spec) -> None:
     """Raise an `InputError` for the first value that is out of range."""
     responses = spec.scheme.responses
     if not (is_sharded(inputs.X) and sharded.rows_are_valid(inputs, responses)):
-        _check_rows(inputs, responses)
+        _check_rows(inputs, spec)
 
-    for name in ("l1", "l2"):
+    for name in ("l1", "l2", "intercept_l2"):
         if (penalty := getattr(inputs, name)) is not None:
             penalty = np.asarray(penalty)
             require(
@@ -34,14 +33,14 @@ def check_values(inputs: Inputs, spec: Spec) -> None:
         require("max_steps", steps, steps >= 0, "it must not be negative.")
 
 
-def _check_rows(inputs: Inputs, responses: Family) -> None:
-    counts = np.ones(len(inputs.X), bool)
+def _check_rows(inputs: Inputs, spec: Spec) -> None:
+    counts, responses = np.ones(len(inputs.X), bool), spec.scheme.responses
     if inputs.weights is not None:
         weights = gathered(inputs.weights)
         require("weights", weights, _is_amount(weights), "weights must be finite and not negative.")
         counts = weights > 0
-        if not counts.any():
-            raise InputError("All weights are 0, so there is nothing to fit.")
+        if not (counts.any() or is_all_penalised(inputs, spec)):
+            raise InputError(f"All weights are 0, so there is nothing to fit. {PRIOR_HINT}")
 
     for name in ("X", "y", "offset"):
         if (values := getattr(inputs, name)) is not None:
@@ -60,6 +59,16 @@ def _check_rows(inputs: Inputs, responses: Family) -> None:
         require("The sum of y", y.sum(1), ~counts | responses.accepts(y), rule)
     else:
         require("y", y, is_idle | responses.accepts(y), responses.rule)
+
+
+def has_free_intercept(inputs: Inputs, spec: Spec) -> bool:
+    return spec.intercept and inputs.intercept_l2 is None
+
+
+def is_all_penalised(inputs: Inputs, spec: Spec) -> bool:
+    l1, l2 = (np.asarray(0 if x is None else x) for x in (inputs.l1, inputs.l2))
+    is_held = np.broadcast_to((l1 != 0) | (l2 != 0), inputs.X.shape[1]).all()
+    return bool(is_held) and not (has_free_intercept(inputs, spec) or spec.firth)
 
 
 def are_proportions(y: Any, weights: Any, scheme: Scheme, traced: bool) -> Any:

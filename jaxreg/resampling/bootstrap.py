@@ -24,6 +24,7 @@ from jaxreg.models.inputs import Inputs
 from jaxreg.models.program import Spec, as_fit, as_problem, fit_fast, for_each_fit
 from jaxreg.models.result import Fit, labelled
 from jaxreg.models.schemes import ModelLike
+from jaxreg.models.values import has_free_intercept
 from jaxreg.resampling.calls import unsharded, with_precisions
 from jaxreg.resampling.chunks import (
     chunk_size,
@@ -238,7 +239,8 @@ def _warm_start(sample: _Sample, spec: Spec) -> WarmStart:
 def _from_warm_start(shared: tuple[_Sample, WarmStart], numbers: Numbers, spec: Spec) -> Fit:
     """Only the status `OK` means anything."""
     (sample, start), b, first = shared, len(numbers), int(spec.intercept)
-    solve = partial(refit, factors=sample.factors(numbers, spec), intercept=spec.intercept)
+    intercept = has_free_intercept(sample.inputs, spec)
+    solve = partial(refit, factors=sample.factors(numbers, spec), intercept=intercept)
     theta, loss, steps, converged = (vmap(solve) if spec.has_separate_fits else solve)(start)
     if spec.has_separate_fits:
         theta = spec.scheme.join(theta.reshape(len(theta), -1).T).reshape(b, -1, *spec.outputs)
@@ -263,7 +265,9 @@ def _safeguarded(
 ) -> Fit:
     def fit(factors: Float[Array, " n"]) -> Fit:
         problem = as_problem(sample.resample(factors), spec)
-        solve = partial(solve_estimable, sample.full.aliased, differentiably)
+        was_aliased = sample.full.aliased
+        was_aliased = xp.prepend(False, was_aliased) if spec.intercept else was_aliased
+        solve = partial(solve_estimable, was_aliased, differentiably)
         return as_fit(for_each_fit(solve, problem, spec), problem, spec)[0]
 
     return each(fit, sample.factors(numbers, spec))

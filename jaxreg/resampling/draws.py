@@ -114,11 +114,15 @@ def draws_per_resample(sampler: Sampler, n: int) -> int:
 
 def sampler_for(n: int, weights: Any, clusters: Any) -> Sampler:
     """What draws the resamples. Concrete values are checked here, and traced ones flagged."""
+    if isinstance(weights, np.ndarray) and not weights.any():
+        raise InputError("All weights are 0, so there is nothing to resample.")
     if clusters is not None:
         return _of_clusters(np.ones(n) if weights is None else weights, clusters)
     if weights is None:
         return RowSampler()
-    is_valid = are_counts(weights, "Pass precisions or survey weights as var_weights.")
+    is_valid = (
+        are_counts(weights, "Pass precisions or survey weights as var_weights.") & weights.any()
+    )
     counts = xp.round(weights)
     if isinstance(weights, jax.Array):
         length = max(n, _LISTED_IN_ALL)

@@ -26,7 +26,7 @@ _CLEAR_MARGIN = 1e-3
 
 
 def solve_estimable(
-    was_aliased: Bool[Array, " p"], differentiably: bool, problem: Problem
+    was_aliased: Bool[Array, " d"], differentiably: bool, problem: Problem
 ) -> Solution:
     """A resample's fit, with NaN for each parameter that it leaves open, and then a failed status.
 
@@ -36,7 +36,7 @@ def solve_estimable(
     kept, solution = _without_separated_rows(plain)
     if differentiably:
         solution = solve_differentiably(_keeping(problem, kept))
-    old = plain.per_row_of_theta(was_aliased, False) & xp.all(plain.init == 0, axis=1)
+    old = was_aliased & xp.all(plain.init == 0, axis=1)
     new = solution.aliased & ~old
     lost = when(new.any(), lambda: _undetermined(_keeping(plain, kept), solution.aliased, new), new)
 

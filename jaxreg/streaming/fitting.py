@@ -46,7 +46,8 @@ def fit_batches(
     firth
         As for :func:`fit_logistic`.
     **options
-        See :class:`Options`. Weights and offsets go in the batches, and there is no ``optimizer``.
+        See :class:`Options`. Weights and offsets go in the batches, and there is no ``optimizer``
+        or ``intercept_l2``.
 
     Raises
     ------
@@ -130,5 +131,10 @@ def _refuse_misuse(batches: Any, model: ModelKey, options: Options) -> None:
     for name in ("weights", "offset"):
         if options.get(name) is not None:
             raise InputError(f"{name} must come in the batches, as (X, y, weights, offset).")
+    if np.any(options.get("intercept_l2")):
+        raise InputError(
+            "fit_batches takes no intercept_l2. Give each batch a column of ones, with its own "
+            "entry in l2, and pass intercept=False."
+        )
     if options.get("optimizer") is not None:
         raise InputError("fit_batches takes no optimizer, as each of its steps would be a pass.")

@@ -107,7 +107,7 @@ def automatic_grid(
 ) -> Float[Array, " L"]:
     """Penalties in geometric order, from one that leaves next to nothing of the coefficients.
 
-    For l1, `inputs.init` is the fit of the unpenalised columns, if there are any.
+    For l1, `inputs.init` is the fit with every penalised column at 0, unless that is plain.
     """
     compute = partial(_grid_values, spec=spec, standardise=standardise, automatic=automatic)
     return partitioned(compute, inputs, grid, ratio)
@@ -117,7 +117,8 @@ def _grid_values(
     inputs: Inputs, grid: Grid, ratio: Any, spec: Spec, standardise: bool, automatic: str
 ) -> Float[Array, " L"]:
     inputs, grid = xp.stop_gradient((inputs, grid))
-    problem = as_problem(inputs._replace(l1=None if grid.l1 is None else grid.l1[0]), spec)
+    inputs = inputs._replace(l1=None if grid.l1 is None else grid.l1[0], intercept_l2=None)
+    problem = as_problem(inputs, spec)
     l1, l2 = grid.at(slice(1)).per_column(problem, standardise)
     is_tall = problem.total_weight > len(problem.l2)
     if automatic == "l1":

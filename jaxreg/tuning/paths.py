@@ -24,6 +24,7 @@ class PathOptions(TypedDict, total=False):
     weights: ArrayLike | None
     offset: ArrayLike | None
     intercept: bool
+    intercept_l2: ArrayLike | None
     tol: ArrayLike | None
     max_steps: ArrayLike | None
     check: bool
@@ -120,7 +121,8 @@ def fit_path(
         where the first coefficient is about to enter, and by default falls by 1,000, or by 100 if
         there are no more rows than columns.
     num_classes, **options
-        See :func:`fit_multiclass` and :class:`Options`. A path takes no ``init`` or ``optimizer``.
+        See :func:`fit_multiclass` and :class:`Options`. A path takes no ``init`` or ``optimizer``,
+        and keeps ``intercept_l2`` as it is given.
 
     Examples
     --------

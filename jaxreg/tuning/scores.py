@@ -26,7 +26,7 @@ def held_out_scores(
     n, length = len(inputs.y), fits.status.shape[1]
     y = inputs.y.astype(spec.dtype).reshape(n, -1)
     weights = xp.ones_like(y[:, 0]) if inputs.weights is None else inputs.weights.astype(y.dtype)
-    problem = as_problem(inputs, spec)
+    problem = as_problem(inputs._replace(intercept_l2=None), spec)
     scaling, rows = standardise_rows(xp.stop_gradient(replace(problem, y=y[:, 0], offset=None)))
     totals = one_by_one(
         lambda held: xp.where(holdout.folds == held, weights, 0).sum(), holdout.held

@@ -18,6 +18,7 @@ from jaxreg.models import diagnosis
 from jaxreg.models.call import Call
 from jaxreg.models.host import Values
 from jaxreg.models.inputs import Inputs
+from jaxreg.models.prior import with_intercept_ridge
 from jaxreg.models.program import Spec, as_fit, as_problem, for_each_fit, nan_unless_ok
 from jaxreg.models.result import Fit
 from jaxreg.models.values import check_values
@@ -64,7 +65,8 @@ class Sweep(NamedTuple):
         if automatic is None:
             return sweep
         null = None
-        if automatic == "l1" and (grid.factors is not None or inputs.offset is not None):
+        shapers = grid.factors, inputs.offset, inputs.intercept_l2
+        if automatic == "l1" and any(x is not None for x in shapers):
             huge = np.full(len(grid.l2), np.finfo(spec.dtype).max ** 0.5, spec.dtype)
             fits = sweep._replace(
                 grid=grid._replace(l1=huge), call=call._replace(check=False)
@@ -160,17 +162,18 @@ def _paths(
 
     def one_path(weights: Any, init: Params | None) -> tuple[Fit, Array]:
         l1 = None if grid.l1 is None else grid.l1[0]
-        problem = as_problem(inputs._replace(weights=weights, l1=l1, init=init), spec)
+        own = inputs._replace(weights=weights, l1=l1, init=init, intercept_l2=None)
+        problem = as_problem(own, spec)
         l1, l2 = grid.at(order).per_column(problem, standardise)
-        path, separate = replace(problem, l1=l1, l2=l2), spec.has_separate_fits
-        solutions = for_each_fit(solver, path, spec)
+        path = with_intercept_ridge(replace(problem, l1=l1, l2=l2), inputs.intercept_l2)
+        solutions, separate = for_each_fit(solver, path, spec), spec.has_separate_fits
 
         def report(solution: Solution, l1: Array | None, l2: Array) -> tuple[Fit, Array]:
-            fit, separating = as_fit(solution, replace(problem, l1=l1, l2=l2), spec)
+            fit, separating = as_fit(solution, replace(path, l1=l1, l2=l2), spec)
             # The fast method's fits are used only if all of them are OK.
             return fit if solver is follow_fast else nan_unless_ok(fit, keep_failed), separating
 
-        results = vmap(report, (int(separate), 0, 0))(solutions, l1, l2)
+        results = vmap(report, (int(separate), 0, 0))(solutions, path.l1, path.l2)
         in_order: tuple[Fit, Array] = jax.tree.map(lambda x: x[place], results)
         return in_order
 

@@ -209,6 +209,8 @@ def _check_leave_one_out(sweep: Sweep, groups: Any) -> None:
     instead = "Otherwise pass folds=numpy.arange(len(y)), which fits once for each row."
     if not spec.family.has_identity_link or sweep.grid.l1 is not None:
         raise InputError(f"folds='loo' is for a linear model with l1=0. {instead}")
+    if inputs.intercept_l2 is not None:
+        raise InputError(f"folds='loo' takes no intercept_l2. {instead}")
     if sweep.standardise or groups is not None or inputs.X.shape[1] >= MAX_HESSIAN_SIZE:
         raise InputError(
             "folds='loo' takes neither standardise nor groups, and fewer than "
