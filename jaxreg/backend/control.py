@@ -181,6 +181,8 @@ def retry[A, T](function: Callable[[A], T], argument: A, failed: Flag, result: T
             failed, results = state
             index = failed.argmax()
             member = jax.tree.map(lambda x, flag: x[index] if flag else x, argument, batched[0])
+            # The compiler would hoist what every member shares, and run it even if none had failed.
+            member, failed = lax.optimization_barrier((member, failed))
             results = jax.tree.map(lambda x, new: x.at[index].set(new), results, function(member))
             return failed.at[index].set(False), results
 

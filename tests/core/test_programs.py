@@ -82,3 +82,12 @@ def test_each_size_of_an_eager_batch_counts_as_a_program(monkeypatch):
 
     assert count(1, 2, 3, 1, 2, 3) == 3
     assert count(4, 1) == 2
+
+
+@pytest.mark.optimised
+def test_a_batch_does_no_safeguarded_work_outside_the_loop_over_its_failures():
+    fits = jax.vmap(lambda X, y: jaxreg.fit_logistic(X, y).coef, (None, 0))
+    program = jax.jit(fits).lower(np.ones((60, 3), "f4"), np.ones((4, 60), "f4")).compile()
+    loops = [x for x in program.as_text().partition("ENTRY")[2].splitlines() if " while(" in x]
+    assert loops
+    assert [loop for loop in loops if "safeguarded" in loop] == []
