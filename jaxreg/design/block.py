@@ -17,8 +17,6 @@ from jaxreg.design.sums import GRADIENT_RUN, HESSIAN_RUN, exact_sum, gram, sum_o
 
 _MAX_PAIRWISE_PRODUCTS = 2**24
 _PANEL_COLUMNS, FEW_COLUMNS = 1024, 20
-# A compiled matrix product wakes other threads. Up to this much work, single columns are quicker.
-_TINY_GRAM = 2**21
 
 
 def add[T](a: T, b: T) -> T:
@@ -238,9 +236,6 @@ def _batched_gram(Z: Array, weights: Array, by_columns: bool = False) -> Float[A
 
     @custom_vmap
     def product(Z: Array, weights: Array) -> Array:
-        is_one_run = Z.dtype == np.float64 or len(weights) <= HESSIAN_RUN
-        if by_columns and is_one_run and len(Z) * Z.size <= _TINY_GRAM and not is_accelerator():
-            return cast(Array, lax.map(lambda column: matmul(Z, column * weights), Z))
         return plain(Z, weights)
 
     @product.def_vmap
