@@ -56,14 +56,16 @@ def least_squares(problem: Problem, scaling: Standardisation, rows: Dense) -> Ou
     return Outcome(scaling.to_user(end.theta), end.loss, end.steps, end.converged, guess.curvature)
 
 
+def cross_products(block: Block) -> tuple[Float[Array, "d d"], Array, Float[Array, "d K"]]:
+    """Z'WZ, the total weight, and Z'Wy, where y may have a column for each of several fits."""
+    weighted = block.weights[:, None] * block.y.reshape(len(block.y), -1)
+    moment = block.transposed_times(weighted, HESSIAN_RUN)
+    return block.gram(block.weights), block.weights.sum(), moment
+
+
 def _normal_equations(rows: Rows, ridge: Float[Array, " d"]) -> _Guess:
     """One pass over the rows, in their own precision."""
-
-    def visit(block: Block) -> tuple[Array, Array, Array]:
-        moment = block.transposed_times((block.weights * block.y)[:, None], HESSIAN_RUN)
-        return block.gram(block.weights), block.weights.sum(), moment
-
-    gram, total, moment = rows.reduce(visit)
+    gram, total, moment = rows.reduce(cross_products)
     whitening = whiten_gram(rows, lambda block: block.weights, ridge, gram, total)
     curvature = whitening.curvature(ridge.dtype)
     theta = curvature.preconditioner.newton_step(-moment.astype(ridge.dtype))

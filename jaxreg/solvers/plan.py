@@ -52,7 +52,8 @@ def choose(problem: "Problem") -> Plan:
     is_large &= not problem.family.is_opaque
     sample = -(-max(n // 16, 25 * d, 2000) // HESSIAN_RUN) * HESSIAN_RUN
     method = _method(problem, is_matrix_free)
-    can_share = method == "lbfgs" and isinstance(problem.X, np.ndarray) and d > 16 and is_large
+    can_share = method in ("lbfgs", "least_squares") and d > 16 and is_large
+    can_share &= isinstance(problem.X, np.ndarray)
     return Plan(
         method=method,
         is_matrix_free=is_matrix_free,

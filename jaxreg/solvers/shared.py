@@ -1,4 +1,4 @@
-"""Several fits of one NumPy X, whose gradients come from one pair of matrix products."""
+"""Several fits of one NumPy X, which share its Gram matrix and its products with their vectors."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
@@ -11,6 +11,7 @@ from jaxreg.backend.turns import Ask, take_turns
 from jaxreg.design.block import Block, Rows, add
 from jaxreg.design.dense import Dense
 from jaxreg.solvers.fast import fast
+from jaxreg.solvers.least_squares import cross_products
 from jaxreg.solvers.objective import Evaluation, plain_moments
 from jaxreg.solvers.problem import Problem, Solution
 
@@ -21,7 +22,7 @@ def solve_together(problems: Sequence[Problem]) -> list[Solution]:
     def solve(problem: Problem, ask: Ask) -> Solution:
         return fast(_SharingProblem(**fields_of(problem, Problem), ask=ask))
 
-    return take_turns([partial(solve, problem) for problem in problems], _evaluate_all)
+    return take_turns([partial(solve, problem) for problem in problems], _one_pass)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,7 @@ class _SharedRows(Dense):
     ask: Ask
 
     def reduce[T](self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
-        if isinstance(visit, Evaluation):
+        if isinstance(visit, Evaluation) or visit is cross_products:
             return cast(T, self.ask((Dense(**fields_of(self, Dense)), visit)))
         return super().reduce(visit, combine)
 
@@ -45,10 +46,18 @@ class _SharedRows(Dense):
         return self
 
 
-def _evaluate_all(requests: list[tuple[Dense, Evaluation]]) -> list[Any]:
-    each, evaluations = zip(*requests, strict=True)
+def _one_pass(requests: list[tuple[Dense, Any]]) -> list[Any]:
+    """Fits with the same rows ask for their Gram matrices at the same time, if at all."""
+    each, visits = zip(*requests, strict=True)
     offset = None if each[0].offset is None else np.hstack([rows.offset for rows in each])
     rows = replace(each[0], y=np.array([rows.y for rows in each]).T, offset=offset)
+    if visits[0] is not cross_products:
+        return _evaluate_all(rows, visits)
+    gram, total, moments = rows.reduce(cross_products)
+    return [(gram, total, moment[:, None]) for moment in moments.T]
+
+
+def _evaluate_all(rows: Dense, evaluations: Sequence[Evaluation]) -> list[Any]:
     thetas = np.hstack([evaluation.theta for evaluation in evaluations])
     with_moments = any(evaluation.with_moments for evaluation in evaluations)
 

@@ -17,7 +17,7 @@ import jaxreg
 from jaxreg import Status
 from jaxreg.models.call import read_call
 from jaxreg.models.program import as_problem
-from jaxreg.solvers import plan, shared
+from jaxreg.solvers import least_squares, plan, shared
 
 TOL = {np.float64: 1e-6, np.float32: 1e-3}
 
@@ -233,6 +233,23 @@ def test_separate_fits_that_share_their_passes_are_those_made_alone(dtype):
     for k in range(6):
         alone = jaxreg.fit_logistic(X, y == k, weights=weights, offset=offset[:, k])
         np.testing.assert_allclose(fit.coef[:, k], alone.coef, atol=2 * TOL[dtype])
+
+
+@pytest.mark.parametrize("dtype", TOL)
+def test_several_responses_share_one_gram_matrix(dtype):
+    rng = np.random.default_rng(0)
+    X = (rng.normal(size=(10_000, 30)) + 50 * (np.arange(30) == 3)).astype(dtype)
+    y = ((X[:, :4] + rng.normal(size=(len(X), 4))) * [1, 1e3, 1e-3, 1] + [0, 0, 0, 99]).astype(
+        dtype
+    )
+    weights = rng.integers(1, 3, len(X))
+    with mock.patch.object(least_squares, "whiten_gram", wraps=least_squares.whiten_gram) as spy:
+        fit = fit_without_fallback("linear", X, y, weights=weights)
+    assert fit.status == Status.OK
+    assert len({id(call.args[3]) for call in spy.call_args_list}) == 1
+    for k in range(4):
+        expected = reference("linear", X, y[:, k], weights)[1:]
+        assert abs(fit.coef[:, k] - expected).max() <= TOL[dtype] * abs(expected).max()
 
 
 @both_ways_with("model", MODELS[:3], quick=["logistic"])
