@@ -72,11 +72,12 @@ def is_all_penalised(inputs: Inputs, spec: Spec) -> bool:
 
 
 def are_proportions(y: Any, weights: Any, scheme: Scheme, traced: bool) -> Any:
-    """Whether a classifier's y has the variance of counted outcomes. A concrete one must have."""
-    if not scheme.num_classes or y.dtype.kind in "biu" or (scheme.is_multiclass and y.ndim == 1):
+    """Whether y has the variance of counted outcomes. A concrete one must have."""
+    is_counted = scheme.num_classes or scheme.family.has_counts
+    if not is_counted or y.dtype.kind in "biu" or (scheme.is_multiclass and y.ndim == 1):
         return True
     y = xp.stop_gradient(y) if traced else gathered(y)
-    is_label = ~((y > 0) & (y < 1))
+    is_label = ~(y > xp.floor(y))
     if not traced and is_label.all():
         return True
     good = is_label
@@ -85,12 +86,14 @@ def are_proportions(y: Any, weights: Any, scheme: Scheme, traced: bool) -> Any:
         dtype = np.promote_types(y.dtype, np.float32)
         weights = weights.astype(dtype).reshape(-1, *[1] * (y.ndim - 1))
         with np.errstate(all="ignore"):
-            good = is_label | (is_whole(weights) & is_whole(weights * y.astype(dtype)))
+            are_trials = is_whole(weights) | scheme.family.has_counts
+            good = is_label | (are_trials & is_whole(weights * y.astype(dtype)))
     if traced:
         return xp.all(good)
     rule = (
-        "the classical variance holds only for labels, or for proportions whose weights are their "
-        "whole numbers of trials. For other targets, use the sandwich, such as cov='HC0'."
+        "the classical variance holds only for labels and counts, or for proportions and rates "
+        "whose weights are their trials or exposures. Otherwise use the sandwich, such as "
+        "cov='HC0'."
     )
     require("y", y, good, rule)
     return True

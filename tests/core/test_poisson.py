@@ -116,3 +116,16 @@ def test_the_derivative_by_a_ridge():
     slope = jax.jit(jax.jacrev(lambda l2: fit_counts(X, y, l2=l2).coef))(0.1)
     difference = (penalised(X, y, l2=0.1 + 1e-5) - penalised(X, y, l2=0.1 - 1e-5)) / 2e-5
     assert_allclose(slope, difference[-P:], rtol=1e-5)
+
+
+def test_classical_errors_need_counts_or_rates_with_their_exposures():
+    rng = np.random.default_rng(0)
+    X, years = rng.normal(size=(60, 2)), rng.uniform(1, 3, 60)
+    counts, poisson = rng.poisson(years * np.exp(X[:, 0] / 2)), jaxreg.families.Poisson()
+    with pytest.raises(jaxreg.InputError, match="sandwich"):
+        jaxreg.infer(jaxreg.fit_glm(X, counts / 100, poisson), X, counts / 100)
+    errors = [
+        jaxreg.infer(jaxreg.fit_glm(X, y, poisson, **how), X, y, **how).se.coef
+        for y, how in [(counts, {"offset": np.log(years)}), (counts / years, {"weights": years})]
+    ]
+    np.testing.assert_allclose(*errors, rtol=1e-6)

@@ -31,6 +31,8 @@ class Family(ABC):
     has_identity_link: ClassVar[bool] = False
     # Whether the responses' variance is estimated from the residuals, which makes tests t and F.
     has_dispersion: ClassVar[bool] = False
+    # Whether y counts events, so that the model's variance does not hold in other units.
+    has_counts: ClassVar[bool] = False
     # Whether the loss can fall for ever, as `margins` describes.
     can_separate: ClassVar[bool] = True
     # Whether there are `curvature_slopes`, which Firth's method needs.

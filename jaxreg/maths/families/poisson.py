@@ -26,6 +26,8 @@ class Poisson(OneLogit):
     [2.0, 6.0]
     """
 
+    has_counts = True
+
     @property
     def rule(self) -> str:
         return "counts must not be negative."
