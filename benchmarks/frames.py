@@ -3,6 +3,7 @@
 Each side fits and renders its summary as text. jaxreg's logistic summary also classifies the rows.
 """
 
+import compileall
 import os
 import subprocess
 import sys
@@ -115,6 +116,8 @@ class Script(Formulas):
         return f"A whole {self.model} script: import, read {self.size(options):,} rows, fit, print"
 
     def ours(self, frame: pd.DataFrame, place: Place) -> Call:
+        # pip does this for an installed package, and so has for the peer.
+        compileall.compile_dir(Path(__file__).parents[1] / "jaxreg", quiet=1)
         fit = f"formula.{self.model}({self._arguments(frame)})"
         return partial(_run, "from jaxreg import formula", fit, super().ours(frame, place))
 
