@@ -17,8 +17,10 @@ from jaxreg.models.program import Spec
 from jaxreg.models.schemes import Targets
 from jaxreg.solvers.standardisation import (
     column_extents,
+    harmless_offset,
     masked,
     nearest_zero,
+    offset_level,
     power_of_two,
     value_range,
 )
@@ -98,7 +100,7 @@ def choose_coordinates(
         low, high = value_range(y if offset is None else y - offset, counts)
         level, unit = nearest_zero(low, high), power_of_two(xp.maximum(high, -low))
     elif offset is not None:
-        level = -nearest_zero(*value_range(offset, counts))
+        level = -offset_level(offset, counts)
     centre = _centre(sample) if spec.intercept and centred else None
     coordinates = Coordinates(centre, None, level if spec.intercept else None, unit, weight_unit)
     if not scaled:
@@ -151,7 +153,8 @@ def standardised(
         read = read | has_valid_values(sample, spec)
     y, offset = masked(read, y, 0), None if offset is None else masked(read, offset, 0)
     if lenient:
-        y, offset = harmless(y, False), None if offset is None else harmless(offset, False)
+        y = harmless(y, False)
+        offset = None if offset is None else harmless_offset(family, offset, y, False)
     return rows(X, y, weights / weight_unit, offset, in_use, *layout, lenient=lenient)
 
 
@@ -172,7 +175,7 @@ def has_valid_values(sample: Sample, spec: Spec) -> Bool[Array, " n"]:
     good = good if good.ndim == 1 else good.all(1)
     if sample.offset is None:
         return good
-    return good & xp.isfinite(sample.offset).reshape(len(good), -1).all(1)
+    return good & spec.family.accepts_offset(sample.offset.reshape(len(good), -1), sample.y)
 
 
 def own_rows(block: Block, number: Int[Array, ""], spec: Spec) -> Block:

@@ -111,7 +111,8 @@ def softmax_loss(z: ArrayLike, y: ArrayLike, axis: int = -1) -> Float[Array, "..
     The K logits lie along ``axis``. A ``y`` of their shape holds probabilities, and the loss is
     the cross-entropy :math:`-\sum_k y_k \ln \operatorname{softmax}(z)_k`. A label that is not one
     of 0 to K - 1 gives NaN, and so do probabilities that are negative or do not sum to 1 within
-    0.01. If that loss is masked out, its gradient is 0.
+    0.01. If that loss is masked out, its gradient is 0. A logit of minus infinity rules its class
+    out, at no cost unless ``y`` holds that class.
 
     Examples
     --------

@@ -43,6 +43,7 @@ class Options(TypedDict, total=False):
         Frequencies of shape ``(n,)``: 3 equals three copies of the row, and 0 equals deleting it.
     offset
         Added to the linear predictor, and of its shape: ``(n,)``, or ``(n, K)``. Or one number.
+        For softmax, minus infinity masks a class: that row cannot be in it.
     l1
         The lasso penalty ``l1 * abs(coef)``, which gives exact zeros. Otherwise it is like ``l2``.
     l2

@@ -84,6 +84,10 @@ def _column(X: Any, index: int) -> np.ndarray:
     return np.bincount(rows, values, len(X))
 
 
+def _has_masks(inputs: Inputs) -> bool:
+    return inputs.offset is not None and bool((gathered(inputs.offset) == -np.inf).any())
+
+
 def _is_absent(inputs: Inputs, spec: Spec) -> Any:
     y = gathered(inputs.y).astype(float)
     y = y if inputs.weights is None else y[gathered(inputs.weights) > 0]
@@ -102,7 +106,9 @@ def absent_classes(inputs: Inputs, spec: Spec) -> SeparationError | None:
         is_absent, where = is_absent[:, label], f" in column {label} of y"
     absent = np.flatnonzero(is_absent).tolist()
     remedy = f"Both classes must occur{', unless firth=True' * spec.family.allows_firth}."
-    if spec.scheme.is_multiclass:
+    if _has_masks(inputs):
+        remedy = "Masking a class leaves its intercept open, so leave the class out."
+    elif spec.scheme.is_multiclass:
         remedy = (
             f"Each of the classes 0 to {num_classes - 1} must occur: "
             "numpy.unique(y, return_inverse=True) gives codes without gaps."
@@ -180,6 +186,12 @@ def _non_convergence(fit: Fit, inputs: Inputs, spec: Spec) -> ConvergenceError:
             "does for separated classes; or be flat, kinked or not finite where the fit lies; or "
             "the columns may be nearly collinear."
         )
+    elif _has_masks(inputs):
+        cause += (
+            " The masks may leave some parameters open: nothing compares two groups of classes "
+            "that no row offers together."
+        )
+        remedies.append("intercept_l2 > 0")
     else:
         cause = (
             f"After {taken}, {spec.dtype} could not pin the coefficients down. The likely cause is "

@@ -28,7 +28,7 @@ from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit, scheme_of
 from jaxreg.models.schemes import MODELS, ModelLike, read_model
 from jaxreg.models.sparse import Matrix, read_any_features
-from jaxreg.models.values import require, require_finite
+from jaxreg.models.values import require, require_finite, require_offset
 
 NO_CLASS = -1
 
@@ -54,7 +54,7 @@ def predict(
         from a failed fit, such a row gets the response NaN or the class -1.
     offset
         Added to the linear predictor, and of its shape, or one number. A fit that was made with
-        an offset needs one: 0 says that none is meant.
+        an offset needs one: 0 says that none is meant. For softmax, minus infinity masks a class.
     threshold
         For a binary fit: predict 1 where its probability is above this. The default is 0.5.
     model
@@ -180,9 +180,8 @@ def _apply(fit: Fit, X: Any, offset: Any, threshold: Any) -> Array:
         intercept = xp.where(applies, intercept, xp.nan)
     result, finite = spec.run(_predict, cast_features(X, dtype), coef, intercept, shift, cut)
     if not traced and not finite:
-        for name, values in (("X", given), ("offset", offset)):
-            if values is not None:
-                require_finite(name, values, np.ones(len(values), bool))
+        require_finite("X", given, np.ones(len(given), bool))
+        require_offset(offset, np.ones(X.shape[0], bool), spec.scheme)
     if len(rows) != 1:
         result = result.reshape((*result.shape[:batch], *rows, *result.shape[batch + 1 :]))[()]
     return jax.numpy.asarray(result) if traced else spec.returned(result)
@@ -204,6 +203,8 @@ def _predict(
         z = times(coef) + intercept[None]
         z = z if offset is None else z + offset
         finite = xp.isfinite(z)
+        if offset is not None and spec.family.can_mask:
+            finite |= (offset == -xp.inf) & ~xp.isnan(z) & finite.any(1, keepdims=True)
         if threshold is None:
             return spec.scheme.mean(xp.where(finite, z, xp.nan)), finite.all()
         if spec.scheme.is_multiclass:

@@ -11,15 +11,15 @@ from jaxtyping import Array, Bool, Float
 
 from jaxreg.backend.programs import run_compiled
 from jaxreg.design.mesh import gathered, partitioned
-from jaxreg.maths.families import Family
 from jaxreg.models.arrays import Numbers
 from jaxreg.models.inputs import Inputs
+from jaxreg.models.schemes import Scheme
 
 
-def rows_are_valid(inputs: Inputs, responses: Family) -> bool:
+def rows_are_valid(inputs: Inputs, scheme: Scheme) -> bool:
     """Whether the weights, and every value in the rows that have any, are in range."""
     arrays = inputs.X, inputs.y, inputs.offset, inputs.weights
-    return bool(_evaluate(_rows_are_valid, *arrays, responses=responses))
+    return bool(_evaluate(_rows_are_valid, *arrays, scheme=scheme))
 
 
 def first_not_finite(values: Array, counts: np.ndarray) -> tuple[tuple[int, ...], float] | None:
@@ -49,10 +49,12 @@ def _split(*arrays: Any, function: Callable[..., Any], **static: Any) -> Any:
 
 
 def _rows_are_valid(
-    X: Array, y: Array, offset: Array | None, weights: Array | None, responses: Family
+    X: Array, y: Array, offset: Array | None, weights: Array | None, scheme: Scheme
 ) -> Bool[Array, ""]:
-    good = _is_finite(X) & _is_finite(y) & (True if offset is None else _is_finite(offset))
-    accepted = responses.accepts(y.astype(float))
+    good, y = _is_finite(X) & _is_finite(y), y.astype(float)
+    if offset is not None:
+        good &= scheme.family.accepts_offset(offset.reshape(len(y), -1), y)
+    accepted = scheme.responses.accepts(y)
     good &= accepted.all(tuple(range(1, accepted.ndim)))
     if weights is None:
         return good.all()

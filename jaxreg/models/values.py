@@ -16,8 +16,7 @@ from jaxreg.models.schemes import Scheme
 
 def check_values(inputs: Inputs, spec: Spec) -> None:
     """Raise an `InputError` for the first value that is out of range."""
-    responses = spec.scheme.responses
-    if not (is_sharded(inputs.X) and sharded.rows_are_valid(inputs, responses)):
+    if not (is_sharded(inputs.X) and sharded.rows_are_valid(inputs, spec.scheme)):
         _check_rows(inputs, spec)
 
     for name in ("l1", "l2", "intercept_l2"):
@@ -42,11 +41,10 @@ def _check_rows(inputs: Inputs, spec: Spec) -> None:
         if not (counts.any() or is_all_penalised(inputs, spec)):
             raise InputError(f"All weights are 0, so there is nothing to fit. {PRIOR_HINT}")
 
-    for name in ("X", "y", "offset"):
-        if (values := getattr(inputs, name)) is not None:
-            require_finite(
-                name, values, counts, " Fill it in, or drop the row or give it weight 0."
-            )
+    advice = " Fill it in, or drop the row or give it weight 0."
+    require_finite("X", inputs.X, counts, advice)
+    require_finite("y", inputs.y, counts, advice)
+    require_offset(inputs.offset, counts, spec.scheme, advice)
     y: Any = gathered(inputs.y).astype(np.float64, copy=False)
     is_idle = ~counts.reshape(-1, *[1] * (y.ndim - 1))
     if y.ndim > 1 and responses.num_logits > 1:
@@ -59,6 +57,27 @@ def _check_rows(inputs: Inputs, spec: Spec) -> None:
         require("The sum of y", y.sum(1), ~counts | responses.accepts(y), rule)
     else:
         require("y", y, is_idle | responses.accepts(y), responses.rule)
+    if inputs.offset is not None and spec.family.can_mask:
+        offset: Any = gathered(inputs.offset)
+        for row in np.flatnonzero(counts & ~responses.accepts_offset(offset, y))[:1]:
+            k = int(y[row]) if y.ndim == 1 else np.where(offset[row] == -np.inf, y[row], 0).argmax()
+            rule = f"that masks class {k}, which y gives to this row."
+            raise _bad_value("offset", (row, k), -np.inf, rule)
+
+
+def require_offset(offset: Any, counts: np.ndarray, scheme: Scheme, advice: str = "") -> None:
+    """Raise an `InputError` unless it is finite, or masks some classes where a scheme allows it."""
+    if offset is None:
+        return
+    if scheme.family.can_mask:
+        offset = gathered(offset)
+        is_masked = offset == -np.inf
+        rule = "so is the rest of its row, which masks every class."
+        require("offset", offset, ~(counts & is_masked.all(1))[:, None], rule)
+        offset = np.where(is_masked, 0, offset)
+    elif scheme.num_classes:
+        advice += " Only softmax takes -inf, which masks a class."
+    require_finite("offset", offset, counts, advice)
 
 
 def has_free_intercept(inputs: Inputs, spec: Spec) -> bool:
@@ -132,7 +151,7 @@ def require(name: str, values: np.ndarray, good: Any, rule: str) -> None:
     """Raise an `InputError` that names the first position where `good` is false."""
     if np.all(good):
         return
-    position = np.unravel_index(np.argmin(good), values.shape)
+    position = np.unravel_index(np.argmin(np.broadcast_to(good, values.shape)), values.shape)
     raise _bad_value(name, position, values[position], rule)
 
 

@@ -18,6 +18,7 @@ from jaxreg.solvers.fallback import solve_safeguarded
 from jaxreg.solvers.implicit import solve_differentiably
 from jaxreg.solvers.plan import MAX_HESSIAN_SIZE
 from jaxreg.solvers.problem import Problem, Solution
+from jaxreg.solvers.separation import margins_along
 from jaxreg.solvers.standardisation import Standardisation, power_of_two, rescale, standardise_rows
 from jaxreg.solvers.whitening import whiten_fully
 
@@ -87,7 +88,7 @@ def _separated(problem: Problem, separating: Float[Array, "d K"]) -> Bool[Array,
 
     # These rows are never made dense.
     scaling, rows = standardise_rows(problem, matrix_free=True)
-    margins = problem.family.margins(rows.whole().times(scaling.step_from_user(direction)), rows.y)
+    margins = margins_along(scaling.step_from_user(direction), problem.family, rows.whole())
     margins = xp.where(rows.weights > 0, margins.max(1), 0)
     return margins > _CLEAR_MARGIN * margins.max()
 

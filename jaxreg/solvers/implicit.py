@@ -28,7 +28,7 @@ from jaxreg.solvers.lasso.support import support_preconditioner
 from jaxreg.solvers.objective import Firth, Objective, Point, dot
 from jaxreg.solvers.preconditioner import Preconditioner, Root
 from jaxreg.solvers.problem import Problem, Solution, Solver
-from jaxreg.solvers.standardisation import Standardisation, masked, shares
+from jaxreg.solvers.standardisation import Standardisation, harmless_offset, masked, shares
 
 _DATA = ("X", "y", "weights", "offset", "l1", "l2")
 _RTOL = {"float32": 5e-5, "float64": 1e-8}
@@ -152,11 +152,14 @@ def _without_nan(problem: Problem, ok: Array) -> Problem:
     """Replace bad values in idle rows and in a failed fit. Their tangents are left as they are."""
     y, weights, offset = problem.y, problem.weights, problem.offset
     matters = jnp.broadcast_to(ok if weights is None else ok & (weights > 0), len(y))
+    y = masked(problem.family.accepts(y), harmless(y, y.ndim > 1 or matters), 0)
+    if offset is not None:
+        offset = harmless_offset(problem.family, offset, y, matters[:, None])
     return replace(
         problem,
-        y=masked(problem.family.accepts(y), harmless(y, y.ndim > 1 or matters), 0),
+        y=y,
         weights=None if weights is None else jnp.where(ok, weights, 1),
-        offset=None if offset is None else harmless(offset, matters[:, None]),
+        offset=offset,
         l1=None if problem.l1 is None else jnp.where(ok, problem.l1, 1),
         l2=jnp.where(ok, problem.l2, 1),
     )

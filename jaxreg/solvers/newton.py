@@ -20,6 +20,7 @@ from jaxreg.solvers.convergence import MAX_MOVE, estimate_error, rounding_share,
 from jaxreg.solvers.objective import Objective, Point, dot
 from jaxreg.solvers.preconditioner import Curvature
 from jaxreg.solvers.problem import Outcome, Problem, Theta
+from jaxreg.solvers.standardisation import without_masks
 from jaxreg.solvers.whitening import is_well_conditioned, vetted
 
 _MAX_ROWS_BY_COLUMNS = 2**13
@@ -123,7 +124,8 @@ def bare_newton(
             moves = family.curvature_change(state.z.T, block.y, -change.T)
             move = xp.where(weights.T > 0, moves, 0).max()
         if k > 1:
-            share = xp.minimum((_MAX_GROWTH + _largest(state.z, counts)) / move, 1)
+            z = state.z if block.offset is None else without_masks(state.z)
+            share = xp.minimum((_MAX_GROWTH + _largest(z, counts)) / move, 1)
             step, change, move = share * step, share * change, 2 * share * move
         theta, z, travelled = state.theta - step, state.z - change, state.travelled + move
         return _State(theta, z, gram, root, move, travelled, state.steps + 1)

@@ -94,7 +94,7 @@ class Problem:
         """Whether every value but X's is in range. X is checked on a pass over its blocks."""
         good = self.family.accepts(self.y)
         if self.offset is not None:
-            good &= xp.isfinite(self.offset).all(1)
+            good &= self.family.accepts_offset(self.offset, self.y)
         valid = (xp.isfinite(self.l2) & (self.l2 >= 0)).all() & (self.tol > 0)
         if self.l1 is not None:
             valid &= (xp.isfinite(self.l1) & (self.l1 >= 0)).all()

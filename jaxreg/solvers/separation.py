@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 from jaxreg.backend import xp
 from jaxreg.backend.control import vmap
 from jaxreg.design.block import Block
+from jaxreg.maths.families import Family
 from jaxreg.solvers.objective import Objective
 
 # A margin this small beside its terms is a tie: the computed direction is no more accurate.
@@ -18,13 +19,10 @@ def find_separating(
     objective: Objective, theta: Array, step: Array, mean: Array, intercept: bool
 ) -> Float[Array, "d K"]:
     """A direction along which the loss falls for ever, or zeros if none of a few guesses is one."""
-    family, guesses = (
-        objective.family,
-        _guesses(objective, theta, step, mean if intercept else None),
-    )
+    guesses = _guesses(objective, theta, step, mean if intercept else None)
 
     def judge(block: Block, absolute: Block, direction: Array) -> Array:
-        margins = family.margins(block.times(direction), block.y)
+        margins = margins_along(direction, objective.family, block)
         terms = absolute.times(abs(direction)).max(1, keepdims=True)
         counts, rounding = block.weights[:, None] > 0, _TIE[theta.dtype] * terms
         harmed, helped = ~(margins >= -rounding), margins > 100 * rounding
@@ -36,6 +34,12 @@ def find_separating(
     harms, helps = objective.rows.reduce(visit, xp.logical_or).T
     proves = helps & ~harms
     return xp.where(proves.any(), guesses[proves.argmax()], 0)
+
+
+def margins_along(direction: Float[Array, "d K"], family: Family, block: Block) -> Array:
+    """The family's `margins`. No move of a masked class helps or harms its row."""
+    margins = family.margins(block.times(direction), block.y)
+    return margins if block.offset is None else xp.where(block.offset == -xp.inf, 0, margins)
 
 
 def _guesses(

@@ -10,9 +10,10 @@ from jaxreg.backend import xp
 from jaxreg.backend.control import count, select
 from jaxreg.design.batching import rows_in_use
 from jaxreg.design.compressed import stored
-from jaxreg.design.dense import Dense
+from jaxreg.design.dense import Dense, harmless
 from jaxreg.design.sparse import centre_for, reader
 from jaxreg.errors import Status
+from jaxreg.maths.families import Family
 from jaxreg.precision import epsilon
 from jaxreg.solvers.plan import MAX_HESSIAN_SIZE
 from jaxreg.solvers.preconditioner import Preconditioner
@@ -91,9 +92,7 @@ def standardise_rows(problem: Problem, matrix_free: bool = False) -> tuple[Stand
         y = y - base if offset is None else (y - base) - offset[:, 0]
         y, offset = masked(counts, y, 0) / unit, None
     elif offset is not None:
-        base = xp.zeros_like(offset[0])
-        if problem.intercept:
-            base = nearest_zero(*value_range(offset, counts))
+        base = offset_level(offset, counts) if problem.intercept else xp.zeros_like(offset[0])
         offset, level = masked(counts, offset - base[None], 0), -problem.family.contract(base)
 
     in_use = rows_in_use(stored(X), problem.weights)
@@ -158,7 +157,7 @@ def null_model(problem: Problem, rows: Dense) -> Theta:
         return theta
     logits = problem.family.best_constant(rows.y, rows.each_weight)
     if rows.offset is not None:
-        logits -= xp.matmul(rows.each_weight, rows.offset)
+        logits -= xp.matmul(rows.each_weight, without_masks(rows.offset))
     return xp.set_at(theta, 0, problem.family.contract(logits))
 
 
@@ -205,6 +204,26 @@ def masked(counts: Bool[Array, " n"] | None, values: Array, otherwise: float) ->
 
 def value_range(values: Array, counts: Bool[Array, " n"] | None) -> tuple[Array, Array]:
     return masked(counts, values, xp.inf).min(0), masked(counts, values, -xp.inf).max(0)
+
+
+def offset_level(offset: Array, counts: Bool[Array, " n"] | None) -> Array:
+    """The part of each column of an offset that can move into the intercept."""
+    offset = masked(counts, offset, -xp.inf)
+    low, high = xp.where(offset == -xp.inf, xp.inf, offset).min(0), offset.max(0)
+    return without_masks(nearest_zero(low, high))
+
+
+def without_masks(logits: Array) -> Array:
+    """0 in place of minus infinity, which rules a class out and says nothing of scale."""
+    return xp.where(logits == -xp.inf, 0, logits)
+
+
+def harmless_offset(family: Family, offset: Array, y: Array, matters: Array | bool) -> Array:
+    """`harmless`, except that masks which suit their row's y stay."""
+    if not family.can_mask:
+        return harmless(offset, matters)
+    stays = (offset == -xp.inf) & family.accepts_offset(offset, y)[:, None]
+    return xp.where(stays, -xp.inf, harmless(offset, matters))
 
 
 def nearest_zero(low: Array, high: Array) -> Array:

@@ -26,6 +26,8 @@ class Categorical(Family):
     size: int
     reduced: bool = True
 
+    can_mask = True
+
     @property
     def num_logits(self) -> int:
         return self.size
@@ -49,6 +51,10 @@ class Categorical(Family):
         if y.ndim > 1:
             return is_distribution(y, 1)
         return (y >= 0) & (y < self.size) & (y == xp.floor(y))
+
+    def accepts_offset(self, offset: Logits, y: PerRow) -> Bool[Array, " n"]:
+        is_open, is_masked = xp.isfinite(offset), offset == -xp.inf
+        return (is_open | (is_masked & ~_is_own(y, offset.shape[1]))).all(1) & is_open.any(1)
 
     def mean(self, z: Logits) -> Logits:
         return plain_softmax(z, -1)
@@ -97,8 +103,7 @@ class Categorical(Family):
 
     def margins(self, change: Logits, y: PerRow) -> Logits:
         """How far the least favoured of each row's own classes gains on each class."""
-        is_own = y > 0 if y.ndim > 1 else is_class(y, self.size)
-        return xp.where(is_own, change, xp.inf).min(-1, keepdims=True) - change
+        return xp.where(_is_own(y, self.size), change, xp.inf).min(-1, keepdims=True) - change
 
     def expand(self, free: Array) -> Array:
         """From K - 1 free values on the last axis to K that sum to zero, keeping their norm."""
@@ -110,6 +115,10 @@ class Categorical(Family):
 
     def in_directions(self, reduced: bool) -> Self:
         return replace(self, reduced=reduced)
+
+
+def _is_own(y: Array, size: int) -> Bool[Array, "n K"]:
+    return y > 0 if y.ndim > 1 else is_class(y, size)
 
 
 def _cross_entropy_and_gradient(z: Transposed, y: Transposed) -> tuple[PerRow, Transposed]:

@@ -35,6 +35,8 @@ class Family(ABC):
     has_counts: ClassVar[bool] = False
     # Whether the loss can fall for ever, as `margins` describes.
     can_separate: ClassVar[bool] = True
+    # Whether an offset of minus infinity rules a logit's class out of a row.
+    can_mask: ClassVar[bool] = False
     # Whether there are `curvature_slopes`, which Firth's method needs.
     allows_firth: ClassVar[bool] = False
     # Whether the loss is a negative log-likelihood, as classical errors assume.
@@ -61,6 +63,9 @@ class Family(ABC):
 
     @abstractmethod
     def accepts(self, y: PerRow) -> Bool[Array, " n"]: ...
+
+    def accepts_offset(self, offset: Logits, y: PerRow) -> Bool[Array, " n"]:
+        return xp.isfinite(offset).all(1)
 
     @abstractmethod
     def mean(self, z: Logits) -> Logits:
