@@ -92,7 +92,7 @@ def _method(problem: "Problem", is_matrix_free: bool) -> Method:
     if problem.l1 is not None:
         return "lasso"
     if _is_wide(problem):
-        return "dual" if k == 1 else "row_space"
+        return "dual" if problem.family.num_logits == 1 else "row_space"
     if is_matrix_free:
         return "matrix_free"
     if problem.family.has_constant_curvature:

@@ -38,6 +38,14 @@ def test_the_fast_method_finds_the_optimum(way, model, intercept):
         assert_allclose(stacked(fit), expected, atol=1e-6 * np.abs(expected).max())
 
 
+@both_ways_in_full
+def test_softmax_of_two_classes(way):
+    X, y = simulate("softmax", n=ROWS, p=COLUMNS, num_classes=2)
+    fit = fit_without_fallback("softmax", way(X), y, l2=0.1)
+    assert fit.status == jaxreg.Status.OK
+    assert_allclose(stacked(fit), reference("softmax", X, y, l2=0.1, num_classes=2), atol=1e-6)
+
+
 @pytest.mark.parametrize("model", ["linear", "logistic", "softmax"])
 @both_ways_in_full
 def test_float32(way, model):
