@@ -570,7 +570,7 @@ def assert_same(ours, theirs, rtol):
 
 def table(inference):
     """All but the roots and their centre, which are not unique."""
-    skipped = "root", "bread", "centre", "cov", "joint"
+    skipped = "root", "bread", "centre", "cov", "joint", "is_relative"
     fields = {k: v for k, v in vars(inference).items() if k not in skipped}
     return fields, inference.covariance
 

@@ -50,7 +50,8 @@ def _guesses(
     Under complete separation theta itself comes to separate. Under quasi-complete separation the
     Newton step tends to a separating direction, and rounding it to a grid often lands there early.
     Its few large entries are exact sooner than its intercept. That follows from the columns' `mean`
-    under the curvature, which comes to lie on the tied rows alone.
+    under the curvature, which comes to lie on the tied rows alone. Once the other rows have no
+    curvature at all, rounding decides the step's sign.
     """
     guesses = objective.family.expand(xp.stack([step, theta]))
     guesses = xp.where(objective.ridge[None, :, None] > 0, 0, guesses)
@@ -60,4 +61,4 @@ def _guesses(
     few = xp.where(abs(step) > 1e-3, step, 0)
     if mean is not None:
         few = xp.set_at(few, 0, -xp.matmul(mean[1:], few[1:]))
-    return xp.stack([xp.round(8 * step) / 8, xp.round(1024 * step) / 1024, few, step, theta])
+    return xp.stack([xp.round(8 * step) / 8, xp.round(1024 * step) / 1024, few, -few, step, theta])
