@@ -1,5 +1,6 @@
 """From a covariance to an `Inference`, with its tests and intervals."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -59,6 +60,15 @@ def tabulate(
     return _assemble(fields, given, cov, joint)
 
 
+def restated(inference: Inference, factor: float, df: float) -> Inference:
+    """A result of NumPy arrays, with its covariance times `factor` and `df` for its t tests."""
+    changed: dict[str, Any] = {"root": inference.root * factor**0.5, "df_test": np.float64(df)}
+    table = run_at_once(_table, replace(inference, **changed), inference.level)
+    names = "se", "statistic", "p_value", "log_p_value", "conf_low", "conf_high"
+    changed |= {name: Params(x[1:], x[0]) for name, x in zip(names, table, strict=True)}
+    return replace(inference, **changed)
+
+
 def _assemble(fields: tuple[Any, ...], given: Given, cov: Covariance, joint: bool) -> Inference:
     columns, level, (estimate, *others, bread) = fields
     labels = given.fit.column_hashes, given.spec.scheme.is_relative
@@ -70,7 +80,7 @@ def _widened(x: Values) -> np.ndarray:
     return np.asarray(x, None if x.dtype == bool else np.float64)
 
 
-def _table(spread: Spread, level: Values) -> list[Float[Values, "q ..."]]:
+def _table(spread: Spread | Inference, level: Values) -> list[Float[Values, "q ..."]]:
     """The columns of an `Inference`, from `se` to `conf_high`, each with the intercept first."""
     (coef, intercept), df = spread.estimate, spread.df_test
     estimate, root = xp.concatenate([intercept[None], coef]), uncentred(spread.root, spread.centre)
