@@ -39,7 +39,7 @@ def specify(
     formula = parse_formula(text, frame, [*named.values(), *columns_in([f for _, f in offsets])])
     offsets += [(None, factor) for factor in formula.offsets]
     predictors = columns_in([*formula.factors, *(factor for _, factor in offsets)])
-    weights = [named[role] for role in ("freq_weights", "var_weights") if role in named]
+    weights = [name for role, name in named.items() if role.endswith("weights")]
     names = [*columns_in([formula.response]), *predictors, *named.values()]
     rows = _training_rows(select_rows(frame, names, weights, pooled=True), named.get("clusters"))
     counts = rows.weights(named.get("freq_weights"))
@@ -62,7 +62,7 @@ def specify(
         encoding,
         tuple((_offset_class(k, classes), _learn_numbers(f, rows, counts)) for k, f in offsets),
         {name: getattr(rows.columns[name], "levels", None) for name in predictors},
-        *map(named.get, ("freq_weights", "var_weights", "clusters")),
+        *map(named.get, ("freq_weights", "var_weights", "clusters", "sampling_weights")),
     )
     return specification, rows
 

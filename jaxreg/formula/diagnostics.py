@@ -19,7 +19,7 @@ def term_tests(model: Fitted) -> dict[str, Any]:
     """Type II Wald tests: what a term adds to all the terms that do not contain it."""
     inference, encoding = model.joint_inference("tests"), model.specification.encoding
     each_outcome = np.eye(len(response.estimates(model.fit)))
-    is_f = model.specification.scheme.family.has_dispersion
+    is_f = model.specification.has_t_tests
 
     def chi_squared(terms: Sequence[int]) -> tuple[float, int]:
         tested = np.isin(encoding.term_of_column, terms)
@@ -72,6 +72,10 @@ def variance_inflation(model: Fitted) -> dict[str, Any]:
 
 def influence(model: Fitted) -> dict[str, np.ndarray]:
     model.require_inference("influence measures")
+    model.refuse_survey(
+        "influence measures",
+        "they would take the weights for precisions. For residuals, use outcomes().",
+    )
     rows, specification = model.training_rows("influence measures"), model.specification
     measures = jaxreg.influence(model.fit, **specification.arrays(rows)._asdict())
     measures = jax.tree.map(np.asarray, measures)
@@ -114,6 +118,7 @@ def _require_maximum_likelihood(model: Fitted) -> None:
     refusal = f"Cannot compare the likelihood of {model.specification.formula!r}"
     if model.inference is None:
         raise InputError(f"{refusal}: it is penalised. Compare with evaluate() on held-out rows.")
+    model.refuse_survey("likelihood to compare", "its rows are no simple sample. Use term_tests().")
     if model.fit.firth or model.specification.scheme.has_separate_fits:
         raise InputError(f"{refusal}: its estimates do not maximise it. Use term_tests().")
     if model.inference.cov != "classical":

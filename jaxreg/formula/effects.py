@@ -111,7 +111,7 @@ def _effects_of(
 
 def marginal_effects(model: Fitted, rows: CompleteRows, variables: Sequence[str]) -> dict[str, Any]:
     specification = model.specification
-    counts = rows.weights(specification.freq_weights)
+    counts = specification.counts(rows)
     effects = {
         (name, label): effect
         for name in variables

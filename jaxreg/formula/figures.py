@@ -39,13 +39,14 @@ def linear_statistics(
     specification: Specification,
     fit: Fit,
     inference: Inference | None,
+    nobs: float,
     target: np.ndarray,
     residual: np.ndarray,
     counts: np.ndarray,
     precision: np.ndarray,
 ) -> dict[str, float]:
     """``target`` is the response less any offset, and ``precision`` the variance weights."""
-    weights, nobs = counts * precision, float(counts.sum())
+    weights = counts * precision
     spread = target - np.average(target, weights=weights) * fit.has_intercept
     rss, tss = weights @ residual**2, weights @ spread**2
     parameters, slopes = _count_parameters(specification, fit)
@@ -65,6 +66,14 @@ def linear_statistics(
                 **(_test_all_slopes("f", fit, inference) if slopes else {}),
             }
     return {name: float(value) for name, value in figures.items()}
+
+
+def for_survey(figures: dict[str, float], inference: Inference | None) -> dict[str, float]:
+    """Without those that take the rows for independent draws from the model."""
+    kept = {k: x for k, x in figures.items() if k not in ("loglik", "aic", "bic", "adj_r2")}
+    if inference is not None and "df_residual" in kept:
+        kept["df_residual"] = float(np.nan_to_num(inference.df_test))
+    return kept
 
 
 def likelihood_statistics(
@@ -89,6 +98,8 @@ def likelihood_statistics(
     if not slopes:
         return figures
     if fit.firth or inference.cov != "classical":
-        return figures | _test_all_slopes("wald", fit, inference)
+        return figures | _test_all_slopes(
+            "f" if specification.has_t_tests else "wald", fit, inference
+        )
     ratio = max(0.0, null_deviance - deviance)
     return figures | _test("lr", ratio, float(distributions.chi2_logsf(ratio, slopes)))

@@ -19,6 +19,7 @@ from jaxreg.formula.rows import CompleteRows, Dropped
 from jaxreg.formula.scores import Scores
 from jaxreg.formula.specification import Arrays, Specification
 from jaxreg.inference.result import Inference, uncentred
+from jaxreg.inference.table import restated
 from jaxreg.models.result import Fit
 
 NO_ERRORS = (
@@ -48,7 +49,21 @@ def infer_rows(
     inference = jax.tree.map(np.asarray, inference)
     if inference.bread is not None and not inference.bread.any():
         inference = replace(inference, bread=None)
+    if specification.sampling_weights:
+        inference = _design_based(inference, specification.scheme.family.has_dispersion)
     return _recentred(inference, arrays.X) if fit.has_intercept else inference
+
+
+def _design_based(inference: Inference, is_linear: bool) -> Inference:
+    """For G sampling units: the sandwich times G / (G - 1), and G less the coefficients as df."""
+    n, k = float(inference.nobs), int(inference.estimated.sum())
+    units = float(inference.num_clusters) or n
+    if inference.cov == "cluster":
+        # infer has allowed for the clusters, and in a linear model for the coefficients too.
+        factor = (n - k) / (n - 1) if is_linear else 1
+    else:
+        factor = n / (n - 1) if n > 1 else np.nan
+    return restated(inference, factor, units - k if units > k else np.nan)
 
 
 def _recentred(inference: Inference, X: Float[np.ndarray, "n p"]) -> Inference:
@@ -91,6 +106,10 @@ class Fitted:
         if self.inference is None:
             raise InputError(f"A penalised model has no {purpose}. {NO_ERRORS}")
         return self.inference
+
+    def refuse_survey(self, what: str, reason: str) -> None:
+        if self.specification.sampling_weights:
+            raise InputError(f"A model with sampling_weights has no {what}: {reason}")
 
     def joint_inference(self, purpose: str) -> Inference:
         """The covariance of all outcomes together. Separate fits get it from a sandwich."""

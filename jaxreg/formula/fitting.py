@@ -11,7 +11,7 @@ from jaxreg.formula import response
 from jaxreg.formula.aliasing import dependences, dependences_by_pair
 from jaxreg.formula.arguments import Offset, Reference, specify
 from jaxreg.formula.encoding import subject
-from jaxreg.formula.figures import likelihood_statistics, linear_statistics
+from jaxreg.formula.figures import for_survey, likelihood_statistics, linear_statistics
 from jaxreg.formula.fitted import infer_rows, require_level
 from jaxreg.formula.frames import DataFrame
 from jaxreg.formula.messages import listing, suggestion, warn
@@ -48,6 +48,7 @@ def linear(
     *,
     freq_weights: str | None = None,
     var_weights: str | None = None,
+    sampling_weights: str | None = None,
     offset: str | None = None,
     reference: Reference = None,
     cov: str | None = None,
@@ -68,6 +69,10 @@ def linear(
         The column that says how many observations each row stands for.
     var_weights
         The column to which each row's variance is inversely proportional.
+    sampling_weights
+        The column that says how much of a population each row stands for, in any unit. Errors
+        are then :doc:`those of a survey </derivations/sampling-weights>`, whose sampling units
+        are the ``clusters`` or else the rows.
     offset
         A column or expression that is added to the prediction with a coefficient of 1.
     reference
@@ -91,8 +96,9 @@ def linear(
     0  Intercept    1.0000     0.6349
     1          x    1.9643     0.1420
     """
-    cov = _covariance(cov, clusters, level, solver)
-    roles = {"freq_weights": freq_weights, "var_weights": var_weights, "clusters": clusters}
+    roles = {"freq_weights": freq_weights, "sampling_weights": sampling_weights}
+    roles |= {"var_weights": var_weights, "clusters": clusters}
+    cov = _covariance(cov, roles, level, solver)
     return fit_model(
         *specify(formula, frame, "linear", offset, reference, **roles), cov, level, solver
     )
@@ -103,6 +109,7 @@ def logistic(
     frame: DataFrame,
     *,
     freq_weights: str | None = None,
+    sampling_weights: str | None = None,
     offset: Offset = None,
     reference: Reference = None,
     scheme: SchemeName = "softmax",
@@ -141,10 +148,16 @@ def logistic(
        outcome         term  odds_ratio  conf_low  conf_high  p_value
     0     True  arm[T.drug]         3.0     1.164      7.732    0.023
     """
-    cov = _covariance(cov, clusters, level, solver)
+    roles = {"freq_weights": freq_weights, "sampling_weights": sampling_weights}
+    roles |= {"clusters": clusters}
+    cov = _covariance(cov, roles, level, solver)
+    if firth and sampling_weights is not None:
+        raise InputError(
+            "firth corrects a likelihood, which a fit with sampling_weights does not have. Merge "
+            "rare levels, or use a penalty such as l2=0.01."
+        )
     if scheme not in _SCHEMES:
         raise InputError(f"There is no scheme {scheme!r}. {suggestion(scheme, _SCHEMES)}")
-    roles = {"freq_weights": freq_weights, "clusters": clusters}
     specification, rows = specify(formula, frame, scheme, offset, reference, **roles)
     if firth and specification.is_multiclass:
         raise InputError(
@@ -156,17 +169,25 @@ def logistic(
     )
 
 
-def _covariance(cov: str | None, clusters: str | None, level: float, solver: SolverOptions) -> str:
+def _covariance(
+    cov: str | None, roles: dict[str, str | None], level: float, solver: SolverOptions
+) -> str:
     """Check the options that need no data, and name the covariance."""
     if unknown := [name for name in solver if name not in SolverOptions.__annotations__]:
-        known = ["freq_weights", "offset", "reference", "cov", "clusters", "level"]
+        known = [*roles, "offset", "reference", "cov", "level"]
         advice = suggestion(unknown[0], [*known, *SolverOptions.__annotations__])
         if "weight" in unknown[0]:
             advice = (
-                "Use freq_weights for counts, or, in a linear model, var_weights for precisions."
+                "Use freq_weights for counts, sampling_weights for a survey, or, in a linear "
+                "model, var_weights for precisions."
             )
         raise InputError(f"This model has no option {unknown[0]!r}. {advice}")
-    cov = cov or ("classical" if clusters is None else "cluster")
+    clusters, is_survey = roles["clusters"], roles["sampling_weights"] is not None
+    if is_survey and cov not in (None, "cluster"):
+        raise InputError(
+            f"sampling_weights come with robust errors of their own, so leave out cov={cov!r}."
+        )
+    cov = cov or default_covariance(clusters, roles["sampling_weights"])
     if cov not in _COVARIANCES:
         raise InputError(f"There is no cov {cov!r}. {suggestion(cov, _COVARIANCES)}")
     if (cov == "cluster") != (clusters is not None):
@@ -175,6 +196,10 @@ def _covariance(cov: str | None, clusters: str | None, level: float, solver: Sol
         )
     require_level(level)
     return cov
+
+
+def default_covariance(clusters: str | None, sampling_weights: str | None) -> str:
+    return "cluster" if clusters is not None else "classical" if sampling_weights is None else "HC0"
 
 
 def _fit(specification: Specification, arrays: Arrays, firth: bool = False, **options: Any) -> Fit:
@@ -216,7 +241,7 @@ def _null_deviance(specification: Specification, arrays: Arrays, counts: np.ndar
     """The deviance of the model with no predictors."""
     y, offset = arrays.y, arrays.offset
     if offset is None and specification.encoding.intercept and specification.classes:
-        totals = np.bincount(y, arrays.weights)
+        totals = np.bincount(y, counts)
         return float(-2 * totals @ np.log(totals / totals.sum()))
     # A column of zeros stands for no predictors, as a fit needs a column or an intercept.
     empty = arrays._replace(X=np.zeros((len(y), 1)))
@@ -226,17 +251,17 @@ def _null_deviance(specification: Specification, arrays: Arrays, counts: np.ndar
 
 
 def _require_counts(specification: Specification, rows: CompleteRows) -> None:
-    """Only errors that are clustered stay right when the weights are not counts."""
     name = specification.freq_weights
-    if name is None or specification.clusters:
+    if name is None:
         return
     counts = rows.weights(name)
     if (fractions := counts[~np.isclose(counts, counts.round(), rtol=1e-6, atol=0)]).size:
         raise InputError(
             f"freq_weights counts observations, but column {name!r} holds {fractions[0]:g}, so the "
-            "standard errors would be wrong. For survey weights, also pass clusters, naming the "
-            "sampling unit or a column that numbers the rows."
-            + ("" if specification.classes else " For precisions, use var_weights.")
+            "standard errors would be wrong. For survey weights, pass "
+            f"sampling_weights={name!r} instead, with or without clusters."
+            + " For precisions, use var_weights."
+            * specification.scheme.family.has_dispersion
         )
 
 
@@ -269,20 +294,21 @@ def as_model(
         _require_counts(specification, rows)
         inference = infer_rows(specification, fit, rows, arrays, cov=cov, level=level)
     X, y, _, _, offset = arrays
-    z, counts = response.logits(fit, X, offset), rows.weights(specification.freq_weights)
+    z, counts = response.logits(fit, X, offset), specification.counts(rows)
+    nobs = float(rows.weights(specification.freq_weights).sum())
     if scheme.family.has_identity_link:
         target = y if offset is None else y - offset
         precision = rows.weights(specification.var_weights)
         figures = linear_statistics(
-            specification, fit, inference, target, y - z[0], counts, precision
+            specification, fit, inference, nobs, target, y - z[0], counts, precision
         )
     else:
         deviance = float(2 * (counts @ response.losses(scheme, z, y)))
         deviances = deviance, _null_deviance(specification, arrays, counts)
         saturated = float(counts @ response.saturated(scheme, y))
-        figures = likelihood_statistics(
-            specification, fit, inference, float(counts.sum()), *deviances, saturated
-        )
+        figures = likelihood_statistics(specification, fit, inference, nobs, *deviances, saturated)
+    if specification.sampling_weights:
+        figures = for_survey(figures, inference)
     if specification.classes:
         outcomes = Outcomes(y, response.predictions(scheme, z), counts, specification.classes)
         scores = score(outcomes, threshold=None, in_sample=True, dropped=rows.dropped)

@@ -181,7 +181,7 @@ class Model(Fitted):
         is_robust = self.inference is not None and self.inference.cov != "classical"
         if is_new and (is_robust or not self.specification.scheme.family.has_identity_link):
             raise InputError("A prediction interval needs a linear model with classical errors.")
-        rows = self._rows(frame, weights=self.specification.var_weights if is_new else None)
+        rows = self._rows(frame, weights=[self.specification.var_weights] if is_new else [])
         outcomes = self.classes if self.specification.is_multiclass else ()
         return self.per_row(rows, effects.intervals(self, rows, level, is_new), outcomes)
 
@@ -249,9 +249,10 @@ class Model(Fitted):
         return new_frame(effects.marginal_effects(self, rows, variables), rows.backend)
 
     def term_tests(self) -> DataFrame:
-        """A Wald test of each term, over all its columns and outcomes: F if linear, else chi².
+        """A Wald test of each term, over all its columns and outcomes.
 
-        Each term is tested after all the terms that do not contain it (type II).
+        Each term is tested after all the terms that do not contain it (type II). The statistic is
+        F for a linear model or a survey, and otherwise chi-squared.
         """
         return new_frame(diagnostics.term_tests(self), self.backend)
 
@@ -318,7 +319,7 @@ class Model(Fitted):
         return self.specification.read(frame, **options)
 
     def _counted_rows(self, frame: DataFrame, response: bool) -> CompleteRows:
-        weights = self.specification.freq_weights
+        weights = self.specification.freq_weights, self.specification.sampling_weights
         rows = self._rows(frame, response=response, weights=weights, pooled=True)
         if frame is not None:
             account_for(rows)
@@ -326,7 +327,7 @@ class Model(Fitted):
 
     def _outcomes(self, rows: CompleteRows) -> Outcomes:
         observed = self.specification.observed(rows.columns).copy()
-        counts = rows.weights(self.specification.freq_weights).copy()
+        counts = self.specification.counts(rows).copy()
         return Outcomes(observed, self.predictions(rows), counts, self.classes)
 
     def _require_classifier(self, what: str) -> None:

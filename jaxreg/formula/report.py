@@ -144,7 +144,7 @@ def _coefficients(model: Fitted) -> Table:
     specification, inference = model.specification, model.inference
     header = ["Term", "Estimate"]
     if inference is not None:
-        header += ["Std. error", "t" if specification.scheme.family.has_dispersion else "z", "p"]
+        header += ["Std. error", "t" if specification.has_t_tests else "z", "p"]
     header += ["Odds ratio"] if specification.scheme.has_log_odds else []
     if inference is not None:
         tail = 50 * (1 - float(inference.level))
@@ -229,6 +229,24 @@ def _saturation_notes(model: Fitted) -> Iterator[str]:
         )
 
 
+def _survey_notes(model: Fitted) -> Iterator[str]:
+    specification, inference = model.specification, model.inference
+    if not specification.sampling_weights:
+        return
+    yield (
+        f"Sampling weights: {specification.sampling_weights}, scaled to a mean of 1. The fit is "
+        "weighted to the population, and has no likelihood or AIC."
+    )
+    if inference is None:
+        return
+    units, df = "clusters" if specification.clusters else "rows", float(inference.df_test)
+    yield f"Errors are those of a survey that draws {units}, without strata. " + (
+        f"Tests have {_count(df)} degrees of freedom."
+        if df > 0
+        else f"Tests and intervals need more {units} than coefficients."
+    )
+
+
 def _notes(model: Fitted) -> Iterator[str]:
     specification, inference = model.specification, model.inference
     treated = [f for f in specification.encoding.factors if f.contrast == "treatment"]
@@ -241,9 +259,10 @@ def _notes(model: Fitted) -> Iterator[str]:
         yield f"Standard errors are clustered by {specification.clusters} ({count} clusters)."
         if inference.num_clusters < 20:
             yield "With fewer than 20 clusters, these errors tend to be too small."
-    elif inference.cov != "classical":
+    elif inference.cov != "classical" and not specification.sampling_weights:
         yield f"Standard errors are robust to unequal variances ({inference.cov})."
     yield from _saturation_notes(model)
+    yield from _survey_notes(model)
     if inference is not None and specification.scheme.has_log_odds:
         yield "Estimates are log-odds. The interval is the Wald interval of the odds ratio."
     if inference is not None and model.figures.get("r2", 0) > 1 - 1e-15:

@@ -60,6 +60,9 @@ def permutation_test(
     model: Fitted, key: PRNGKeyArray, terms: str | Sequence[str] | None, permutations: int
 ) -> jaxreg.PermutationTest:
     specification, encoding = model.specification, model.specification.encoding
+    model.refuse_survey(
+        "permutation test", "rows of unequal weight cannot be exchanged. Use term_tests()."
+    )
     is_robust = model.inference is not None and model.inference.cov != "classical"
     if specification.clusters or specification.var_weights or is_robust:
         raise InputError(
@@ -86,6 +89,7 @@ def permutation_test(
 def screen(model: Fitted, data: DataFrame, columns: str | Sequence[str] | None) -> DataFrame:
     specification, frame = model.specification, Frame(data)
     cov = model.require_inference("tests").cov
+    model.refuse_survey("screen", "its tests are not a survey's. Add each column to the formula.")
     weights = [name for name in (specification.freq_weights, specification.var_weights) if name]
     used = [*columns_of(specification.response.expression), *specification.levels]
     used += [specification.clusters] if specification.clusters else []

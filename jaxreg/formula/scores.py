@@ -22,7 +22,7 @@ class Outcomes(NamedTuple):
     predicted
         Values ``(n,)``, or probabilities ``(n, K)``, also for two classes.
     weights
-        The frequency of each row.
+        The frequency of each row, times any sampling weight scaled to a mean of 1.
     classes
         The class labels. Empty for a linear model.
 
@@ -66,7 +66,8 @@ def likeliest(probabilities: Float[np.ndarray, "n K"], threshold: float | None) 
 
 def score(outcomes: Outcomes, threshold: float | None, in_sample: bool, dropped: Dropped) -> Scores:
     y, predicted, weights, classes = outcomes
-    overall = {"nobs": float(weights.sum())}
+    # Scaled sampling weights add up to the number of rows, but for rounding.
+    overall = {"nobs": float(f"{weights.sum():.14g}")}
     if not classes:
         overall["r2"] = float(metrics.r2(y, predicted, weights=weights))
         overall["rmse"] = float(metrics.rmse(y, predicted, weights=weights))

@@ -1,5 +1,6 @@
 """What a model needs from a frame, and how those columns become the fitters' arrays."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,9 +27,11 @@ class Arrays(NamedTuple):
 
     @property
     def total_weights(self) -> Float[np.ndarray, " n"] | None:
-        if self.weights is None or self.var_weights is None:
-            return self.var_weights if self.weights is None else self.weights
-        return np.asarray(self.weights * self.var_weights)
+        return _product(self.weights, self.var_weights)
+
+
+def _product(a: np.ndarray | None, b: np.ndarray | None) -> np.ndarray | None:
+    return b if a is None else a if b is None else a * b
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +49,7 @@ class Specification:
     freq_weights: str | None
     var_weights: str | None
     clusters: str | None
+    sampling_weights: str | None = None
 
     @property
     def classes(self) -> tuple[Level, ...]:
@@ -70,16 +74,21 @@ class Specification:
         """Whether each class's odds are against all the others, and not against the reference."""
         return self.is_multiclass and not self.scheme.is_relative
 
+    @property
+    def has_t_tests(self) -> bool:
+        """Whether tests are t and F, and not normal and chi-squared."""
+        return self.scheme.family.has_dispersion or self.sampling_weights is not None
+
     def read(
         self,
         data: DataFrame,
         response: bool = False,
-        weights: str | None = None,
+        weights: Iterable[str | None] = (),
         pooled: bool = False,
     ) -> CompleteRows:
         """The complete rows of another frame, checked against the training levels."""
         names = [*(columns_of(self.response.expression) if response else ()), *self.levels]
-        return select_rows(Frame(data), names, [weights] if weights else [], self.levels, pooled)
+        return select_rows(Frame(data), names, filter(None, weights), self.levels, pooled)
 
     def observed(self, columns: Columns) -> np.ndarray:
         """The response: numbers, or the number of each row's class."""
@@ -100,12 +109,26 @@ class Specification:
             total[:, k] += values
         return total if self.is_multiclass else total[:, 0]
 
+    def counts(self, rows: CompleteRows) -> Float[np.ndarray, " n"]:
+        """How much each row counts in an average over the population."""
+        frequencies, stands_for = rows.weights(self.freq_weights), self._stands_for(rows)
+        return frequencies if stands_for is None else frequencies * stands_for
+
+    def _stands_for(self, rows: CompleteRows) -> Float[np.ndarray, " n"] | None:
+        """The sampling weights, scaled to a mean of 1 so that their unit cannot matter."""
+        if self.sampling_weights is None:
+            return None
+        weights = rows.weights(self.sampling_weights)
+        return np.asarray(weights / np.average(weights, weights=rows.weights(self.freq_weights)))
+
     def arrays(self, rows: CompleteRows) -> Arrays:
+        """Every weight that adds no observations is part of ``var_weights``."""
+        precisions = rows.weights(self.var_weights) if self.var_weights else None
         return Arrays(
             self.encoding.matrix(rows.columns, len(rows)),
             self.observed(rows.columns),
             rows.weights(self.freq_weights) if self.freq_weights else None,
-            rows.weights(self.var_weights) if self.var_weights else None,
+            _product(precisions, self._stands_for(rows)),
             self.offset(rows.columns, len(rows)),
         )
 

@@ -12,7 +12,7 @@ from jaxreg.errors import InputError
 from jaxreg.formula.arguments import Offset, Reference, specify
 from jaxreg.formula.columns import take
 from jaxreg.formula.expressions import Call, Expression
-from jaxreg.formula.fitting import as_model
+from jaxreg.formula.fitting import as_model, default_covariance
 from jaxreg.formula.frames import DataFrame, new_frame
 from jaxreg.formula.messages import suggestion
 from jaxreg.formula.model import Model
@@ -86,6 +86,7 @@ def cross_validate(
     length: int = 100,
     ratio: float | None = None,
     freq_weights: str | None = None,
+    sampling_weights: str | None = None,
     offset: Offset = None,
     reference: Reference = None,
 ) -> Tuning:
@@ -98,6 +99,7 @@ def cross_validate(
 
     Whole ``freq_weights`` count observations, which are dealt into the folds one by one. A row
     stays in one fold if its group or fold is given, or if any weight is a fraction.
+    ``sampling_weights`` stay with their rows, and weight both the fits and the scores.
 
     Examples
     --------
@@ -119,9 +121,15 @@ def cross_validate(
     is_named = isinstance(folds, str) and folds != "loo"
     if is_named and groups is not None:
         raise InputError("Pass groups or the folds themselves, but not both.")
+    if folds == "loo" and sampling_weights is not None:
+        raise InputError(
+            "folds='loo' would take sampling_weights for counts. Give a number of folds, or name a "
+            "column that numbers the rows."
+        )
     column = str(folds) if is_named else groups
     kind: ModelName = "softmax" if model == "logistic" else model or "linear"
     roles = {"freq_weights": freq_weights, "clusters": column}
+    roles |= {"sampling_weights": sampling_weights}
     specification, rows = specify(formula, frame, kind, offset, reference, **roles)
     _refuse_learning(specification)
     arrays, labels = specification.arrays(rows), specification.cluster_codes(rows)
@@ -141,7 +149,8 @@ def cross_validate(
         parts = replace(rows, columns=take(rows.columns, row), positions=rows.positions[row])
         split = specification.arrays(parts)._replace(weights=dealt[row, fold].astype(float))
         labels = fold
-    is_given = is_named or dealt is not None
+    is_given, options = is_named or dealt is not None, specification.options(split)
+    options["weights"] = split.total_weights
 
     validation = jaxreg.cross_validate(
         key,
@@ -155,7 +164,7 @@ def cross_validate(
         standardise=standardise,
         length=length,
         ratio=ratio,
-        **specification.options(split),
+        **options,
     )
 
     def model_at(index: Any) -> Model:
@@ -164,7 +173,7 @@ def cross_validate(
         penalty = ", ".join(f"{name} = {value:.4g}" for name, value in given.items() if value)
         penalty += " on standardised columns" * standardise + ", chosen by cross-validation"
         fit = jax.tree.map(np.asarray, path[index])
-        cov = "classical" if specification.clusters is None else "cluster"
+        cov = default_covariance(specification.clusters, sampling_weights)
         return as_model(specification, rows, arrays, fit, penalty, cov)
 
     if validation.folds is not None:

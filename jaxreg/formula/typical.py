@@ -28,7 +28,7 @@ def typical_rows(
 
 def _typical(model: Fitted, name: str) -> Any:
     specification, rows = model.specification, model.training_rows(f"a typical value of {name!r}")
-    counts, values = rows.weights(specification.freq_weights), rows.columns[name]
+    counts, values = specification.counts(rows), rows.columns[name]
     if levels := levels_of(model, name):
         return levels[np.bincount(recode(values, levels, name).codes, counts).argmax()]
     x = np.asarray(values, dtype=float)

@@ -14,7 +14,8 @@ import numpy as np
 from jaxreg.errors import FormatError
 from jaxreg.saving.records import Document, Record
 
-VERSION = 1
+VERSION = 2
+"""The latest. A document names its own version if it needs more than the first."""
 
 _MANIFEST, _CHECKSUMS = "jaxreg.json", "SHA256SUMS"
 # Where a ZIP archive holds the name of its first member.
@@ -24,7 +25,7 @@ _ZIP_ERRORS = (zipfile.BadZipFile, EOFError, OSError, OverflowError, RuntimeErro
 
 def pack(document: Document) -> bytes:
     arrays: dict[str, bytes] = {}
-    manifest = {"format": "jaxreg", "version": VERSION, **_to_json(document, "", arrays)}
+    manifest = {"format": "jaxreg", "version": 1, **_to_json(document, "", arrays)}
     members = {_MANIFEST: json.dumps(manifest, indent=1).encode(), **arrays}
     members[_CHECKSUMS] = _checksums(members)
     buffer = io.BytesIO()

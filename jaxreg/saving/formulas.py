@@ -27,9 +27,11 @@ _BY_CLASS = ("precision", "recall", "f1", "auc")
 
 def write_model(model: Model) -> Document:
     dropped = model.dropped
+    added = _write_additions(model.specification)
     return {
+        **({"version": 2} if added else {}),
         "fit": write_fit(model.fit),
-        "formula": _write_specification(model.specification),
+        "formula": _write_specification(model.specification) | added,
         "inference": model.inference and write_inference(model.inference),
         "dependences": model.dependences,
         "penalty": model.penalty,
@@ -92,6 +94,12 @@ def _write_specification(specification: Specification) -> Document:
     }
 
 
+def _write_additions(specification: Specification) -> Document:
+    """What version 2 added, and a reader of version 1 would overlook."""
+    added = {"sampling_weights": specification.sampling_weights}
+    return {key: value for key, value in added.items() if value is not None}
+
+
 def _read_specification(record: Record, fit: Fit) -> Specification:
     variables = _read_named(record["variables"], lambda levels: levels.optional(read_levels))
     response = read_factor(record["response"])
@@ -113,6 +121,7 @@ def _read_specification(record: Record, fit: Fit) -> Specification:
         freq_weights=record["freq_weights"].optional(Record.text),
         var_weights=record["var_weights"].optional(Record.text),
         clusters=record["clusters"].optional(Record.text),
+        sampling_weights=record.get("sampling_weights").optional(Record.text),
     )
 
 

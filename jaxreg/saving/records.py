@@ -37,6 +37,10 @@ class Record:
             self.refuse(f"has no {key!r}")
         return Record(self.value[key], f"{self.place}.{key}".lstrip("."))
 
+    def get(self, key: str) -> "Record":
+        """A key that may be absent, which is as if it were null."""
+        return self[key] if self.has(key) else Record(None)
+
     def items(self, least: int = 0, most: float = math.inf) -> list["Record"]:
         values = self._as((list, tuple), "a list")
         if not least <= len(values) <= most:

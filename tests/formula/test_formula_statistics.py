@@ -249,9 +249,8 @@ def test_log_loss_of_a_confident_mistake_is_finite(survey):
     close(pick(model.evaluate(row), "log_loss"), [logit])
 
 
-def test_survey_weights_with_clusters_give_the_sandwich(survey):
-    survey["row"] = range(300)
-    model = formula.logistic(BINARY, survey, freq_weights="precision", clusters="row")
+def test_sampling_weights_give_the_sandwich(survey):
+    model = formula.logistic(BINARY, survey, sampling_weights="precision")
     X, w = sm.add_constant(design(survey)), survey.precision.to_numpy()
     p = sm.GLM(survey.drives, X, sm.families.Binomial(), var_weights=w).fit().mu
     scores = X * (w * (survey.drives.to_numpy() - p))[:, None]

@@ -1,6 +1,6 @@
-"""Models of simulated data, saved once in each version of the format, with what they answered.
+"""Models of simulated data, saved once in the version that they need, with what they answered.
 
-When the format gets a new version, run `python tests/saving/specimens.py` to add its folder.
+When the format gets a new version, add its models and run `python tests/saving/specimens.py`.
 The folders of earlier versions never change.
 """
 
@@ -41,7 +41,7 @@ def simulate(n, seed):
     )
 
 
-def models():
+def version1():
     frame = simulate(400, seed=0)
     X, y = frame[["a", "b"]].to_numpy(), frame["mode"].factorize(sort=True)[0]
     penalties = np.float32([0.1, -1, 10])
@@ -62,6 +62,13 @@ def models():
         "multiclass": formula.logistic(
             "mode ~ a + C(k, contr.sum)", frame, offset={"car": "log(a)"}, freq_weights="count"
         ),
+    }
+
+
+def version2():
+    frame = simulate(400, seed=0)
+    return {
+        "survey": formula.logistic("bought ~ b + g", frame, sampling_weights="a", clusters="site"),
     }
 
 
@@ -89,7 +96,7 @@ if __name__ == "__main__":
     folder = Path(__file__).parent / f"version{VERSION}"
     folder.mkdir()
     rows, expected = simulate(4, seed=1).to_dict("list"), {}
-    for name, model in models().items():
+    for name, model in {1: version1, 2: version2}[VERSION]().items():
         jaxreg.save(folder / f"{name}.jaxreg", model)
         expected[name] = {k: np.asarray(v).tolist() for k, v in answers(model, rows).items()}
     (folder / "answers.json").write_text(json.dumps({"rows": rows, "answers": expected}) + "\n")

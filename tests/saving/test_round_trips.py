@@ -221,12 +221,15 @@ def test_the_same_model_makes_the_same_bytes(reloaded):
 
 
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
-def test_files_of_every_version_still_give_their_answers(version):
+def test_files_of_every_version_still_give_their_answers(version, tmp_path):
     folder = HERE / f"version{version}"
     record = json.loads((folder / "answers.json").read_text())
-    assert len(record["answers"]) >= 7
+    assert len(record["answers"]) >= (7 if version == 1 else 1)
     for name, expected in record["answers"].items():
         model = jaxreg.load(folder / f"{name}.jaxreg")
+        jaxreg.save(tmp_path / name, model)
+        with np.load(tmp_path / name) as members:
+            assert json.loads(members["jaxreg.json"])["version"] == version
         # Another processor may round in another way.
         rtol = 1e-5 if name == "batch" else 1e-11
         found = specimens.answers(model, record["rows"])
