@@ -3,7 +3,7 @@
 from jaxreg.extras import requiring
 
 with requiring("formula"):
-    from jaxreg.formula.fitting import linear, logistic
+    from jaxreg.formula.fitting import linear, logistic, poisson
     from jaxreg.formula.messages import IncompleteRowsWarning
     from jaxreg.formula.model import Evaluation, Model, compare
     from jaxreg.formula.scores import Outcomes
@@ -21,4 +21,5 @@ __all__ = [
     "cross_validate",
     "linear",
     "logistic",
+    "poisson",
 ]

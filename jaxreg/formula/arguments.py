@@ -8,12 +8,12 @@ import numpy as np
 from jaxreg.errors import InputError
 from jaxreg.formula.columns import Categories, Level, as_categories, as_level
 from jaxreg.formula.encoding import learn_encoding, learn_levels, subject
-from jaxreg.formula.expressions import evaluate, learn, numbers
+from jaxreg.formula.expressions import evaluate, learn, numbers, read_counts
 from jaxreg.formula.frames import DataFrame, Frame
 from jaxreg.formula.messages import listing, suggestion
 from jaxreg.formula.rows import CompleteRows, account_for, select_rows
 from jaxreg.formula.specification import Specification
-from jaxreg.formula.syntax import Factor, columns_in, parse_formula, parse_offset
+from jaxreg.formula.syntax import Factor, Formula, columns_in, parse_formula, parse_offset
 from jaxreg.formula.vetting import vet_groups, vet_labels
 from jaxreg.models.schemes import MODELS, ModelName
 
@@ -40,12 +40,18 @@ def specify(
     offsets += [(None, factor) for factor in formula.offsets]
     predictors = columns_in([*formula.factors, *(factor for _, factor in offsets)])
     weights = [name for role, name in named.items() if role.endswith("weights")]
-    names = [*columns_in([formula.response]), *predictors, *named.values()]
-    rows = _training_rows(select_rows(frame, names, weights, pooled=True), named.get("clusters"))
+    names = [*columns_in(formula.responses), *predictors, *named.values()]
+    rows = select_rows(frame, names, weights, pooled=True)
+    account_for(rows)
+    rows = _with_trials(formula, kind, rows) if formula.failures else rows
+    rows = _training_rows(rows, named.get("clusters"))
     counts = rows.weights(named.get("freq_weights"))
 
     references = _references(reference, formula.response)
-    response = _learn_response(formula.response, kind, rows, counts, references)
+    if formula.failures:
+        response = _grouped(formula.response, formula.failures, references)
+    else:
+        response = _learn_response(formula.response, kind, rows, counts, references)
     encoding = learn_encoding(formula, rows.columns, counts, references)
     factors = [subject(factor) for factor in (response, *encoding.factors) if factor.levels]
     if strays := [name for name in references if name not in factors]:
@@ -55,6 +61,11 @@ def specify(
             + (suggestion(strays[0], factors) if factors else "")
         )
     classes = response.levels or ()
+    if len(classes) > 2 and not MODELS[kind].is_multiclass:
+        raise InputError(
+            f"A {kind} model needs two classes, but {response.name!r} has {listing(classes)}. "
+            "Only the logit link takes more."
+        )
     specification = Specification(
         " ".join(text.split()),
         "logistic" if len(classes) == 2 and MODELS[kind].is_multiclass else kind,
@@ -62,7 +73,11 @@ def specify(
         encoding,
         tuple((_offset_class(k, classes), _learn_numbers(f, rows, counts)) for k, f in offsets),
         {name: getattr(rows.columns[name], "levels", None) for name in predictors},
-        *map(named.get, ("freq_weights", "var_weights", "clusters", "sampling_weights")),
+        freq_weights=named.get("freq_weights"),
+        var_weights=named.get("var_weights"),
+        clusters=named.get("clusters"),
+        sampling_weights=named.get("sampling_weights"),
+        failures=formula.failures,
     )
     return specification, rows
 
@@ -76,8 +91,38 @@ def _text(option: str, value: object) -> str:
     return value
 
 
+def _with_trials(formula: Formula, kind: ModelName, rows: CompleteRows) -> CompleteRows:
+    """The groups that have any trials. The others count nowhere, as rows of zero weight do."""
+    if not _is_classifier(kind):
+        raise InputError(
+            f"A {kind} model has one response. cbind(successes, failures) is for logistic models."
+        )
+    trials = np.zeros(len(rows))
+    for factor in formula.responses:
+        if _learn_numbers(factor, rows, np.ones(len(rows))) != factor:
+            raise InputError(f"{factor.name} is not a count, which cbind needs.")
+        trials += (tally := read_counts(factor.expression, rows.columns, factor.name))
+        if not tally.any():
+            raise InputError(f"{factor.name!r} is 0 in every row, so there is only one class.")
+    return rows.only(np.flatnonzero(trials))
+
+
+def _grouped(successes: Factor, failures: Factor, references: Mapping[str, Level]) -> Factor:
+    """The response of groups, whose two classes are named after their counts."""
+    if subject(successes) in references or successes.name == failures.name:
+        raise InputError(
+            "cbind takes two different counts, and the second is the reference. To reverse the "
+            "odds, exchange them."
+        )
+    name = f"cbind({successes.name}, {failures.name})"
+    return replace(successes, name=name, levels=(failures.name, successes.name))
+
+
+def _is_classifier(kind: ModelName) -> bool:
+    return bool(MODELS[kind].is_multiclass or MODELS[kind].num_classes)
+
+
 def _training_rows(rows: CompleteRows, clusters: str | None) -> CompleteRows:
-    account_for(rows)
     columns = {
         name: as_categories(values) if isinstance(values, Categories) else values
         for name, values in rows.columns.items()
@@ -108,7 +153,7 @@ def _learn_response(
     counts: np.ndarray,
     references: Mapping[str, Level],
 ) -> Factor:
-    if not (MODELS[kind].is_multiclass or MODELS[kind].num_classes):
+    if not _is_classifier(kind):
         return _learn_numbers(response, rows, counts)
     expression = learn(response.expression, rows.columns, counts, response.name)
     labels = as_categories(evaluate(expression, rows.columns, response.name))

@@ -10,6 +10,7 @@ from jaxreg.formula.columns import Categories, Columns, Level, Values, as_catego
 from jaxreg.formula.messages import listing, suggestion, warn
 from jaxreg.formula.transforms import SMOOTH, STEPS, TRANSFORMS, NoSlopeError, Numbers
 from jaxreg.formula.vetting import as_numbers, vet_groups
+from jaxreg.models.values import is_whole
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,18 @@ def evaluate(expression: Expression, columns: Columns, name: str) -> Values:
 def numbers(expression: Expression, columns: Columns, name: str) -> Numbers:
     label = expression.name if isinstance(expression, Column) else name
     return as_numbers(evaluate(expression, columns, name), label)
+
+
+def read_counts(expression: Expression, columns: Columns, name: str, whole: bool = True) -> Numbers:
+    values = numbers(expression, columns, name)
+    if (negative := values[values < 0]).size:
+        raise InputError(f"{name!r} counts events, so it cannot be {negative[0]:g}.")
+    if whole and (fractions := values[~is_whole(values)]).size:
+        raise InputError(
+            f"{name!r} counts events, so it cannot be {fractions[0]:g}. From a proportion and its "
+            "trials, make columns of whole successes and failures."
+        )
+    return values.round() if whole else values
 
 
 def _call(call: Call, arguments: list[Numbers], name: str) -> Any:

@@ -1,14 +1,19 @@
 """The statistics of a fit to its training rows: R², the likelihood, criteria and overall tests."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from jaxreg import distributions
+from jaxreg.formula.rows import CompleteRows
 from jaxreg.formula.specification import Specification
 from jaxreg.inference.contrasts import wald_test
 from jaxreg.inference.result import Inference
+from jaxreg.maths.families import Poisson
 from jaxreg.models.result import Fit
+
+_LIKELIHOOD = ("loglik", "aic", "bic", "dispersion")
 
 
 def _count_parameters(specification: Specification, fit: Fit) -> tuple[int, int]:
@@ -70,10 +75,29 @@ def linear_statistics(
 
 def for_survey(figures: dict[str, float], inference: Inference | None) -> dict[str, float]:
     """Without those that take the rows for independent draws from the model."""
-    kept = {k: x for k, x in figures.items() if k not in ("loglik", "aic", "bic", "adj_r2")}
+    kept = {k: x for k, x in figures.items() if k not in (*_LIKELIHOOD, "adj_r2")}
     if inference is not None and "df_residual" in kept:
         kept["df_residual"] = float(np.nan_to_num(inference.df_test))
     return kept
+
+
+def for_amounts(figures: dict[str, float]) -> dict[str, float]:
+    """Without those that need a model of counts to have whole ones."""
+    return {k: x for k, x in figures.items() if k not in (*_LIKELIHOOD, "pseudo_r2")}
+
+
+def perfect_fit(
+    specification: Specification, rows: CompleteRows, y: Any, counts: np.ndarray
+) -> tuple[float, float]:
+    """The total loss, and the log-likelihood, if each row were predicted perfectly."""
+    if not specification.failures:
+        return 0.0, float(counts @ specification.scheme.responses.saturated_log_likelihood(y))
+    tallies: Any = specification.tallies(rows.columns)
+    trials, of_count = tallies.sum(axis=0), Poisson().saturated_log_likelihood
+    entropy = -(tallies * np.log(np.maximum(tallies, 1) / trials)).sum(axis=0)
+    # A binomial is two Poisson counts, given their sum.
+    loglik = of_count(tallies).sum(axis=0) - of_count(trials)
+    return float(counts / trials @ entropy), float(counts / trials @ loglik)
 
 
 def likelihood_statistics(
@@ -84,17 +108,20 @@ def likelihood_statistics(
     deviance: float,
     null_deviance: float,
     saturated: float,
+    pearson: float | None,
 ) -> dict[str, float]:
     """``saturated`` is the log-likelihood of a perfect prediction, which is 0 for classes."""
     loglik = saturated - deviance / 2
     figures = {"nobs": nobs, "loglik": loglik, "deviance": deviance, "null_deviance": null_deviance}
-    figures["pseudo_r2"] = 1 - (deviance - 2 * saturated) / (null_deviance - 2 * saturated)
+    figures["pseudo_r2"] = 1 - loglik / (saturated - null_deviance / 2)
     # The rest assumes that the estimates maximise this likelihood, which separate fits do not.
     if inference is None or specification.scheme.has_separate_fits:
         return figures
     parameters, slopes = _count_parameters(specification, fit)
     figures |= {"df_model": float(slopes), "df_residual": nobs - parameters}
     figures |= _criteria(loglik, parameters, nobs)
+    if pearson is not None and nobs > parameters:
+        figures["dispersion"] = pearson / (nobs - parameters)
     if not slopes:
         return figures
     if fit.firth or inference.cov != "classical":

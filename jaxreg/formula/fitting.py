@@ -1,6 +1,6 @@
 """Fitting a formula to a data frame."""
 
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, get_args
 
 import jax
 import numpy as np
@@ -11,25 +11,33 @@ from jaxreg.formula import response
 from jaxreg.formula.aliasing import dependences, dependences_by_pair
 from jaxreg.formula.arguments import Offset, Reference, specify
 from jaxreg.formula.encoding import subject
-from jaxreg.formula.figures import for_survey, likelihood_statistics, linear_statistics
+from jaxreg.formula.figures import (
+    for_amounts,
+    for_survey,
+    likelihood_statistics,
+    linear_statistics,
+    perfect_fit,
+)
 from jaxreg.formula.fitted import infer_rows, require_level
 from jaxreg.formula.frames import DataFrame
 from jaxreg.formula.messages import listing, suggestion, warn
 from jaxreg.formula.model import Model
 from jaxreg.formula.report import collinearity
 from jaxreg.formula.rows import CompleteRows
-from jaxreg.formula.scores import Outcomes, score
+from jaxreg.formula.scores import outcomes_of, score
 from jaxreg.formula.specification import Arrays, Specification
-from jaxreg.inference.result import Covariance
+from jaxreg.inference.result import Covariance, Inference
 from jaxreg.models.call import read_call
 from jaxreg.models.fitters import fit_call
 from jaxreg.models.result import Fit, labelled
 from jaxreg.models.schemes import SchemeName
+from jaxreg.models.values import is_whole
 
 if TYPE_CHECKING:
     import optax
 _COVARIANCES = get_args(Covariance)
 _SCHEMES = get_args(SchemeName)
+_LINKS = ("logit", "probit", "cloglog")
 
 
 class SolverOptions(TypedDict, total=False):
@@ -112,6 +120,7 @@ def logistic(
     sampling_weights: str | None = None,
     offset: Offset = None,
     reference: Reference = None,
+    link: Literal["logit", "probit", "cloglog"] = "logit",
     scheme: SchemeName = "softmax",
     firth: bool = False,
     cov: str | None = None,
@@ -122,8 +131,9 @@ def logistic(
     """Fit a logistic regression to a response with two or more classes, in float64.
 
     The labels may be text, Booleans or whole numbers. The first in order is the reference, and
-    coefficients are the log-odds of each other class against it. Parameters that are not
-    described here are those of :func:`linear`.
+    coefficients are the log-odds of each other class against it. Or the response is
+    ``cbind(successes, failures)``, the counts in each row's group of trials. Parameters that are
+    not described here are those of :func:`linear`.
 
     Parameters
     ----------
@@ -131,6 +141,8 @@ def logistic(
         Added to the log-odds. With three or more classes, a mapping from classes to offsets.
     reference
         The reference class, or a mapping from any factors, the response included, to theirs.
+    link
+        For two classes: ``"logit"``, or ``"probit"`` or ``"cloglog"``, which give no odds ratios.
     scheme
         For three or more classes: ``"softmax"``, ``"one_vs_rest"`` or ``"baseline"``.
     firth
@@ -158,7 +170,12 @@ def logistic(
         )
     if scheme not in _SCHEMES:
         raise InputError(f"There is no scheme {scheme!r}. {suggestion(scheme, _SCHEMES)}")
-    specification, rows = specify(formula, frame, scheme, offset, reference, **roles)
+    if link not in _LINKS:
+        raise InputError(f"There is no link {link!r}. The choices are {listing(_LINKS)}.")
+    if firth and link != "logit":
+        raise InputError("firth needs link='logit'. Use a penalty, such as l2=0.01.")
+    kind = scheme if link == "logit" else link
+    specification, rows = specify(formula, frame, kind, offset, reference, **roles)
     if firth and specification.is_multiclass:
         raise InputError(
             f"firth needs two classes, but {specification.response.name!r} has "
@@ -166,6 +183,40 @@ def logistic(
         )
     return fit_model(
         specification, rows, cov, level, {**solver, **({"firth": True} if firth else {})}
+    )
+
+
+def poisson(
+    formula: str,
+    frame: DataFrame,
+    *,
+    freq_weights: str | None = None,
+    sampling_weights: str | None = None,
+    offset: str | None = None,
+    reference: Reference = None,
+    cov: str | None = None,
+    clusters: str | None = None,
+    level: float = 0.95,
+    **solver: Unpack[SolverOptions],
+) -> Model:
+    """Fit a Poisson regression to counts, in float64. The parameters are those of :func:`linear`.
+
+    Coefficients are the logarithms of rate ratios. Give each row's exposure as an offset, such as
+    ``offset(log(years))``. Amounts that are not whole need robust errors, and have no likelihood.
+
+    Examples
+    --------
+    >>> from jaxreg import formula
+    >>> fleet = {"driver": ["old", "young"], "claims": [20, 30], "years": [400, 200]}
+    >>> formula.poisson("claims ~ driver + offset(log(years))", fleet).rate_ratios().round(3)
+                  term  rate_ratio  conf_low  conf_high  p_value
+    0  driver[T.young]         3.0     1.704      5.283      0.0
+    """
+    roles = {"freq_weights": freq_weights, "sampling_weights": sampling_weights}
+    roles |= {"clusters": clusters}
+    cov = _covariance(cov, roles, level, solver)
+    return fit_model(
+        *specify(formula, frame, "poisson", offset, reference, **roles), cov, level, solver
     )
 
 
@@ -217,8 +268,6 @@ def _checked_fit(specification: Specification, arrays: Arrays, options: Any) -> 
         try:
             _fit(specification, arrays, **options)  # Only a checked call says what went wrong.
         except SeparationError as error:
-            if not specification.classes:
-                raise
             message = _separation(specification, error)
             raise SeparationError(message, error.columns, error.classes) from None
     return fit
@@ -227,27 +276,36 @@ def _checked_fit(specification: Specification, arrays: Arrays, options: Any) -> 
 def _separation(specification: Specification, error: SeparationError) -> str:
     names = specification.encoding.names
     culprits = listing(names[column] for column in error.columns) or "the predictors"
+    remedy = "a penalty such as l2=0.01, or merge rare levels, or drop the term."
+    if not specification.classes:
+        where = f"the rows picked out by {culprits}" if error.columns else "some or all of the rows"
+        return (
+            f"{specification.response.name!r} is always 0 in {where}, so their rate has no finite "
+            f"logarithm. Leave those rows out, or use {remedy}"
+        )
     classes = listing(specification.classes[k] for k in error.classes)
+    takes_firth = specification.scheme.family.allows_firth and not (
+        specification.is_multiclass or specification.sampling_weights
+    )
     return (
         f"The classes of {subject(specification.response)!r} "
         f"{f'(most clearly {classes}) ' if classes else ''}are separated by {culprits}: some rows "
         "can be predicted perfectly, so no finite estimate exists. Use "
-        f"{'' if specification.is_multiclass else 'firth=True or '}a penalty such as l2=0.01, or "
-        "merge rare levels, or drop the term."
+        f"{'firth=True or ' * takes_firth}{remedy}"
     )
 
 
-def _null_deviance(specification: Specification, arrays: Arrays, counts: np.ndarray) -> float:
-    """The deviance of the model with no predictors."""
+def _null_loss(specification: Specification, arrays: Arrays, counts: np.ndarray) -> float:
+    """The total loss of the model with no predictors."""
     y, offset = arrays.y, arrays.offset
     if offset is None and specification.encoding.intercept and specification.classes:
-        totals = np.bincount(y, counts)
-        return float(-2 * totals @ np.log(totals / totals.sum()))
+        totals = specification.scheme.class_weights(y, counts)
+        return float(-totals @ np.log(totals / totals.sum()))
     # A column of zeros stands for no predictors, as a fit needs a column or an intercept.
     empty = arrays._replace(X=np.zeros((len(y), 1)))
     fit = _fit(specification, empty, check=False)
     losses = response.losses(specification.scheme, response.logits(fit, empty.X, offset), y)
-    return float(2 * counts @ losses) if fit.status == Status.OK else np.nan
+    return float(counts @ losses) if fit.status == Status.OK else np.nan
 
 
 def _require_counts(specification: Specification, rows: CompleteRows) -> None:
@@ -292,25 +350,20 @@ def as_model(
     scheme, inference, scores = specification.scheme, None, None
     if not fit.penalised:
         _require_counts(specification, rows)
+        if _has_amounts(specification, arrays) and cov == "classical":
+            raise InputError(
+                f"{specification.response.name!r} is not always whole, and Poisson's errors hold "
+                "only for counts. For a rate, fit the count with offset(log(exposure)). For an "
+                "amount, use robust errors, such as cov='HC1'."
+            )
         inference = infer_rows(specification, fit, rows, arrays, cov=cov, level=level)
     X, y, _, _, offset = arrays
-    z, counts = response.logits(fit, X, offset), specification.counts(rows)
-    nobs = float(rows.weights(specification.freq_weights).sum())
-    if scheme.family.has_identity_link:
-        target = y if offset is None else y - offset
-        precision = rows.weights(specification.var_weights)
-        figures = linear_statistics(
-            specification, fit, inference, nobs, target, y - z[0], counts, precision
-        )
-    else:
-        deviance = float(2 * (counts @ response.losses(scheme, z, y)))
-        deviances = deviance, _null_deviance(specification, arrays, counts)
-        saturated = float(counts @ response.saturated(scheme, y))
-        figures = likelihood_statistics(specification, fit, inference, nobs, *deviances, saturated)
-    if specification.sampling_weights:
-        figures = for_survey(figures, inference)
+    z = response.logits(fit, X, offset)
+    figures = _figures(specification, rows, arrays, fit, inference, z)
     if specification.classes:
-        outcomes = Outcomes(y, response.predictions(scheme, z), counts, specification.classes)
+        outcomes = outcomes_of(
+            specification, y, response.predictions(scheme, z), specification.counts(rows)
+        )
         scores = score(outcomes, threshold=None, in_sample=True, dropped=rows.dropped)
     if scheme.has_own_rows:
         combinations = dependences_by_pair(X, y, response.dropped(fit), fit.has_intercept)
@@ -330,6 +383,43 @@ def as_model(
         training=rows,
         indicators=tuple(name for name in numeric if _is_indicator(rows.columns[name])),
     )
+
+
+def _figures(
+    specification: Specification,
+    rows: CompleteRows,
+    arrays: Arrays,
+    fit: Fit,
+    inference: Inference | None,
+    z: np.ndarray,
+) -> dict[str, float]:
+    scheme, counts, (_, y, _, _, offset) = specification.scheme, specification.counts(rows), arrays
+    nobs = float(rows.weights(specification.freq_weights).sum())
+    if scheme.family.has_identity_link:
+        target = y if offset is None else y - offset
+        precision = rows.weights(specification.var_weights)
+        figures = linear_statistics(
+            specification, fit, inference, nobs, target, y - z[0], counts, precision
+        )
+    else:
+        least, saturated = perfect_fit(specification, rows, y, counts)
+        losses = counts @ response.losses(scheme, z, y), _null_loss(specification, arrays, counts)
+        deviance, null = (float(np.maximum(2 * (loss - least), 0)) for loss in losses)
+        # A single trial has the variance that its mean implies, whatever the truth.
+        can_overdisperse = scheme.family.has_counts or (
+            specification.failures and specification.tallies(rows.columns).sum(axis=0).max() > 1
+        )
+        pearson = float(counts @ response.pearson(scheme, z, y)) if can_overdisperse else None
+        figures = likelihood_statistics(
+            specification, fit, inference, nobs, deviance, null, saturated, pearson
+        )
+        figures = for_amounts(figures) if _has_amounts(specification, arrays) else figures
+    return for_survey(figures, inference) if specification.sampling_weights else figures
+
+
+def _has_amounts(specification: Specification, arrays: Arrays) -> bool:
+    """Whether a model of counts was given fractions."""
+    return specification.scheme.family.has_counts and not is_whole(arrays.y).all()
 
 
 def _is_indicator(x: Any) -> bool:

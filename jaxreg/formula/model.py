@@ -13,7 +13,7 @@ from jaxreg.formula.columns import Categories, Level
 from jaxreg.formula.fitted import Fitted
 from jaxreg.formula.frames import DataFrame, Series, cells, new_frame
 from jaxreg.formula.rows import CompleteRows, account_for
-from jaxreg.formula.scores import Outcomes, Scores, likeliest, score
+from jaxreg.formula.scores import Outcomes, Scores, likeliest, outcomes_of, score
 from jaxreg.formula.syntax import columns_in
 from jaxreg.formula.tables import Report
 from jaxreg.resampling.permutation import PermutationTest
@@ -68,7 +68,7 @@ class Evaluation:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model(Fitted):
-    """A fitted formula, as :func:`linear` and :func:`logistic` return it. It prints as a report.
+    """A fitted formula, as :func:`linear` and the like return it. It prints as a report.
 
     Tables come in the kind of frame that was given. Wherever ``frame`` is optional, it defaults
     to the training rows.
@@ -90,7 +90,7 @@ class Model(Fitted):
 
     @property
     def classes(self) -> tuple[Level, ...]:
-        """The class labels, with the reference first. Empty for a linear model."""
+        """The class labels, with the reference first. Empty if the response is a number."""
         return self.specification.classes
 
     def levels(self, variable: str) -> tuple[Level, ...]:
@@ -124,18 +124,13 @@ class Model(Fitted):
         self._require_classifier("odds ratios")
         if not self.specification.scheme.has_log_odds:
             raise InputError(f"A {self.fit.model} model has no odds ratios. Use marginal_effects.")
-        columns = report.coefficient_columns(self)
-        per_outcome = np.arange(len(self.fit.aliased) + self.fit.has_intercept)
-        terms, outcomes = self.specification.encoding.names, self.specification.outcomes
-        slopes = np.tile(per_outcome >= self.fit.has_intercept, len(outcomes))
-        table: dict[str, Any] = {"outcome": [label for label in outcomes for _ in terms]}
-        table["term"] = terms * len(outcomes)
-        columns["odds_ratio"] = columns["estimate"]
-        with np.errstate(over="ignore"):
-            table |= {
-                n: np.exp(columns[n][slopes]) for n in ("odds_ratio", "conf_low", "conf_high")
-            }
-        return new_frame(table | {"p_value": columns["p_value"][slopes]}, self.backend)
+        return new_frame(report.ratio_columns(self, "odds_ratio"), self.backend)
+
+    def rate_ratios(self) -> DataFrame:
+        """Each of a Poisson model's slopes as a ``rate_ratio``, with its interval."""
+        if not self.specification.scheme.family.has_counts:
+            raise InputError(f"A {self.fit.model} model has no rate ratios. Use formula.poisson.")
+        return new_frame(report.ratio_columns(self, "rate_ratio"), self.backend)
 
     def statistics(self) -> dict[str, float]:
         """The fit statistics that apply to this model. :doc:`/guides/reports` lists them."""
@@ -218,7 +213,10 @@ class Model(Fitted):
         return self.per_row(rows, {"value": values, **figures}, outcomes)
 
     def outcomes(self, frame: DataFrame = None) -> Outcomes:
-        """The observed and predicted response of the complete rows, as arrays."""
+        """The observed and predicted response of the complete rows, as arrays.
+
+        A ``cbind()`` response gives each row twice: for its failures, and then its successes.
+        """
         return self._outcomes(self._counted_rows(frame, response=True))
 
     def evaluate(self, frame: DataFrame = None, *, threshold: float | None = None) -> Evaluation:
@@ -245,7 +243,7 @@ class Model(Fitted):
             raise InputError("There is no variable to take the effect of.")
         for name in variables:
             effects.require_variable(self.specification, name)
-        rows = self._counted_rows(frame, response=False)
+        rows = self._counted_rows(frame, response=self.specification.failures is not None)
         return new_frame(effects.marginal_effects(self, rows, variables), rows.backend)
 
     def term_tests(self) -> DataFrame:
@@ -266,7 +264,7 @@ class Model(Fitted):
     def influence(self) -> DataFrame:
         """Each training row's ``standardised_residual``, ``leverage`` and ``cooks_distance``.
 
-        Linear and binary models add ``fitted`` and ``residual``. Separate multiclass fits give
+        All but multiclass models add ``fitted`` and ``residual``. Separate multiclass fits give
         each row once for each ``outcome``.
         """
         is_separate = self.specification.scheme.has_separate_fits
@@ -278,9 +276,9 @@ class Model(Fitted):
     ) -> DataFrame:
         """Each coefficient's ``estimate``, bootstrap ``std_error``, ``conf_low`` and ``conf_high``.
 
-        It resamples the clusters if the model has them, and otherwise the observations. Transforms
-        such as splines keep their training basis. ``failed`` counts the replicates without an
-        estimate of that coefficient, which widen its interval: see
+        It resamples the clusters if the model has them, and otherwise the observations. A group
+        of trials is one observation. Transforms such as splines keep their training basis.
+        ``failed`` counts the replicates without an estimate, which widen its interval: see
         :func:`jaxreg.bootstrap_interval`. If over a fifth lack it, it has no ``std_error``.
         """
         return new_frame(resampling.bootstrap(self, key, replicates, level), self.backend)
@@ -328,7 +326,7 @@ class Model(Fitted):
     def _outcomes(self, rows: CompleteRows) -> Outcomes:
         observed = self.specification.observed(rows.columns).copy()
         counts = self.specification.counts(rows).copy()
-        return Outcomes(observed, self.predictions(rows), counts, self.classes)
+        return outcomes_of(self.specification, observed, self.predictions(rows), counts)
 
     def _require_classifier(self, what: str) -> None:
         if not self.classes:

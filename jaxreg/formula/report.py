@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool
 
+from jaxreg import distributions
 from jaxreg.formula import response
 from jaxreg.formula.encoding import subject
 from jaxreg.formula.fitted import NO_ERRORS, Fitted
@@ -17,6 +18,8 @@ from jaxreg.inference.result import UNCORRECTED, stacked
 
 ARBITRARY = "†"
 """The mark of an estimate that depends on which collinear column was dropped."""
+# Below this, errors are too small by under a tenth, however sure a large sample makes us of it.
+_NOTABLE_DISPERSION = 1.2
 _TITLES = {
     "linear": "Linear regression",
     "logistic": "Logistic regression",
@@ -35,6 +38,7 @@ _FIGURES = {
     "loglik": "Log-likelihood",
     "deviance": "Deviance",
     "null_deviance": "Null deviance",
+    "dispersion": "Dispersion (Pearson)",
     "pseudo_r2": "Pseudo-R² (McFadden)",
     "aic": "AIC",
     "bic": "BIC",
@@ -96,6 +100,24 @@ def coefficient_columns(model: Fitted) -> dict[str, Any]:
     return {"outcome": outcomes, **columns} if specification.is_multiclass else columns
 
 
+def ratio_columns(model: Fitted, name: str) -> dict[str, Any]:
+    """The exponentials of the slopes, as `name`, and of their intervals."""
+    columns, has_intercept = coefficient_columns(model), model.fit.has_intercept
+    terms, outcomes = model.specification.encoding.names, model.specification.outcomes
+    slopes = np.tile(np.arange(len(terms) + has_intercept) >= has_intercept, len(outcomes) or 1)
+    table: dict[str, Any] = {"outcome": [k for k in outcomes for _ in terms]} if outcomes else {}
+    table["term"], columns[name] = terms * (len(outcomes) or 1), columns["estimate"]
+    with np.errstate(over="ignore"):
+        table |= {n: np.exp(columns[n][slopes]) for n in (name, "conf_low", "conf_high")}
+    return table | {"p_value": columns["p_value"][slopes]}
+
+
+def _logarithm_of(model: Fitted) -> str:
+    """What the linear predictor is the logarithm of, if anything."""
+    scheme = model.specification.scheme
+    return "odds" if scheme.has_log_odds else "rate" if scheme.family.has_counts else ""
+
+
 def is_arbitrary(model: Fitted) -> Bool[np.ndarray, "m p1"]:
     """Each outcome's estimates that would change if another collinear column were dropped."""
     dropped = response.dropped(model.fit)
@@ -132,7 +154,7 @@ def _coefficient_row(model: Fitted, row: Mapping[str, Any], is_intercept: bool) 
     cells = [number(estimate, se)]
     if has_errors:
         cells += [number(se), number(row["statistic"], 1, 2), p_value(row["log_p_value"])]
-    if not model.specification.scheme.has_log_odds:
+    if not _logarithm_of(model):
         return (*cells, *(number(end, se) for end in ends if has_errors))
     with np.errstate(over="ignore"):
         ratios = np.exp([estimate, *ends] if has_errors else [estimate])
@@ -145,7 +167,7 @@ def _coefficients(model: Fitted) -> Table:
     header = ["Term", "Estimate"]
     if inference is not None:
         header += ["Std. error", "t" if specification.has_t_tests else "z", "p"]
-    header += ["Odds ratio"] if specification.scheme.has_log_odds else []
+    header += [f"{base.title()} ratio"] if (base := _logarithm_of(model)) else []
     if inference is not None:
         tail = 50 * (1 - float(inference.level))
         header += [f"{tail:.6g}%", f"{100 - tail:.6g}%"]
@@ -158,7 +180,8 @@ def _coefficients(model: Fitted) -> Table:
     ):
         if specification.classes:
             other = "the rest" if specification.is_against_the_rest else specification.classes[0]
-            rows.append((f"{subject(specification.response)} = {outcome} against {other}",))
+            name = "" if specification.failures else f"{subject(specification.response)} = "
+            rows.append((f"{name}{outcome} against {other}",))
         for index, record in zip(range(first, len(marked)), records, strict=False):
             if index and aliased[index - 1]:
                 rows.append((record["term"], "aliased", *[""] * (len(header) - 2)))
@@ -247,6 +270,19 @@ def _survey_notes(model: Fitted) -> Iterator[str]:
     )
 
 
+def _dispersion_notes(model: Fitted) -> Iterator[str]:
+    figures, inference = model.figures, model.inference
+    if "dispersion" not in figures or inference is None or inference.cov != "classical":
+        return
+    dispersion, df = figures["dispersion"], figures["df_residual"]
+    if dispersion > _NOTABLE_DISPERSION and distributions.chi2_sf(dispersion * df, df) < 0.05:
+        yield (
+            f"Overdispersion: the counts vary {number(dispersion, 1, 1)} times as much as the "
+            "model allows, so these errors and p-values are too small. Add what the model lacks, "
+            "or use cov='HC3'."
+        )
+
+
 def _notes(model: Fitted) -> Iterator[str]:
     specification, inference = model.specification, model.inference
     treated = [f for f in specification.encoding.factors if f.contrast == "treatment"]
@@ -263,8 +299,12 @@ def _notes(model: Fitted) -> Iterator[str]:
         yield f"Standard errors are robust to unequal variances ({inference.cov})."
     yield from _saturation_notes(model)
     yield from _survey_notes(model)
-    if inference is not None and specification.scheme.has_log_odds:
-        yield "Estimates are log-odds. The interval is the Wald interval of the odds ratio."
+    if inference is not None and (base := _logarithm_of(model)):
+        logs = f"log-{base.removesuffix('s')}s"
+        yield f"Estimates are {logs}. The interval is the Wald interval of the {base} ratio."
+    if specification.failures:
+        yield "Each observation is a group of trials. Classification counts the trials."
+    yield from _dispersion_notes(model)
     if inference is not None and model.figures.get("r2", 0) > 1 - 1e-15:
         yield "The fit is exact, so any errors, tests and criteria here measure only rounding."
     if model.fit.firth:

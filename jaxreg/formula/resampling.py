@@ -9,7 +9,6 @@ from jaxtyping import PRNGKeyArray
 import jaxreg
 from jaxreg.errors import InputError, Status
 from jaxreg.formula import report, response
-from jaxreg.formula.expressions import columns_of
 from jaxreg.formula.fitted import Fitted, require_level
 from jaxreg.formula.frames import DataFrame, Frame, new_frame
 from jaxreg.formula.messages import listing, suggestion, warn
@@ -63,6 +62,11 @@ def permutation_test(
     model.refuse_survey(
         "permutation test", "rows of unequal weight cannot be exchanged. Use term_tests()."
     )
+    if specification.failures:
+        raise InputError(
+            "A permutation test exchanges rows, and groups of trials are not alike. Use "
+            "term_tests, or give successes and failures rows of their own, with freq_weights."
+        )
     is_robust = model.inference is not None and model.inference.cov != "classical"
     if specification.clusters or specification.var_weights or is_robust:
         raise InputError(
@@ -91,7 +95,7 @@ def screen(model: Fitted, data: DataFrame, columns: str | Sequence[str] | None) 
     cov = model.require_inference("tests").cov
     model.refuse_survey("screen", "its tests are not a survey's. Add each column to the formula.")
     weights = [name for name in (specification.freq_weights, specification.var_weights) if name]
-    used = [*columns_of(specification.response.expression), *specification.levels]
+    used = [*specification.response_columns, *specification.levels]
     used += [specification.clusters] if specification.clusters else []
     names = _candidates(frame, columns, {*used, *weights})
     rows = select_rows(frame, used, weights, specification.levels, pooled=True)

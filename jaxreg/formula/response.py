@@ -56,13 +56,16 @@ def predictions(scheme: Scheme, z: Float[np.ndarray, "m n"]) -> Float[np.ndarray
 
 
 def losses(scheme: Scheme, z: Float[np.ndarray, "m n"], y: Any) -> Float[np.ndarray, " n"]:
-    """Half of each row's deviance. For a class, that is minus its log-probability."""
+    """Each row's loss. For a class, that is minus its log-probability."""
     return np.asarray(scheme.responses.row_losses(scheme.joint_logits(_by_class(scheme, z)).T, y))
 
 
-def saturated(scheme: Scheme, y: Any) -> Float[np.ndarray, " n"]:
-    """Each row's log-likelihood if it were predicted perfectly."""
-    return np.asarray(scheme.responses.saturated_log_likelihood(y))
+def pearson(scheme: Scheme, z: Float[np.ndarray, "1 n"], y: Any) -> Float[np.ndarray, " n"]:
+    """Each squared residual over its variance. The slope of the link cancels from this ratio."""
+    family, logits = scheme.family.for_inference(), _by_class(scheme, z)
+    slope, information = family.gradient(logits, y)[:, 0], family.curvature(logits, y)[:, 0]
+    with np.errstate(all="ignore"):
+        return np.where(slope == 0, 0, slope**2 / information)
 
 
 def mean_slopes(scheme: Scheme, z: Inexact[np.ndarray, "m n"]) -> Inexact[np.ndarray, "K m n"]:

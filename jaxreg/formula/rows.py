@@ -1,8 +1,8 @@
 """Choosing the rows of a frame that a model can use, and accounting for the others."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -45,6 +45,9 @@ class CompleteRows:
 
     def weights(self, name: str | None) -> Float[np.ndarray, " n"]:
         return np.ones(len(self)) if name is None else as_numbers(self.columns[name], name)
+
+    def only(self, chosen: Int[np.ndarray, " m"]) -> Self:
+        return replace(self, columns=take(self.columns, chosen), positions=self.positions[chosen])
 
     def spread(self, values: np.ndarray, fill: float = np.nan) -> np.ndarray:
         """Values for these rows, placed among all the frame's rows."""

@@ -10,6 +10,8 @@ from jaxreg import metrics
 from jaxreg.errors import InputError
 from jaxreg.formula.columns import Level
 from jaxreg.formula.rows import Dropped
+from jaxreg.formula.specification import Specification
+from jaxreg.models.values import is_whole
 
 
 class Outcomes(NamedTuple):
@@ -24,7 +26,7 @@ class Outcomes(NamedTuple):
     weights
         The frequency of each row, times any sampling weight scaled to a mean of 1.
     classes
-        The class labels. Empty for a linear model.
+        The class labels. Empty if the response is a number.
 
     Examples
     --------
@@ -52,6 +54,19 @@ class Scores:
     threshold: float | None
     in_sample: bool
     dropped: Dropped
+
+
+def outcomes_of(
+    specification: Specification, observed: np.ndarray, predicted: np.ndarray, counts: np.ndarray
+) -> Outcomes:
+    """A group of trials becomes two rows: its failures, and its successes."""
+    if not specification.failures:
+        return Outcomes(observed, predicted, counts, specification.classes)
+    weights = np.column_stack([counts - counts * observed, counts * observed]).ravel()
+    if not specification.sampling_weights:
+        weights = np.where(is_whole(weights), weights.round(), weights)
+    labels = np.tile([0, 1], len(observed))
+    return Outcomes(labels, predicted.repeat(2, axis=0), weights, specification.classes)
 
 
 def likeliest(probabilities: Float[np.ndarray, "n K"], threshold: float | None) -> np.ndarray:

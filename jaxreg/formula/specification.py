@@ -9,10 +9,10 @@ from jaxtyping import Float, Inexact
 
 from jaxreg.formula.columns import Columns, Level, as_categories, recode
 from jaxreg.formula.encoding import Encoding, subject
-from jaxreg.formula.expressions import columns_of, evaluate, numbers
+from jaxreg.formula.expressions import evaluate, numbers, read_counts
 from jaxreg.formula.frames import DataFrame, Frame
 from jaxreg.formula.rows import CompleteRows, select_rows
-from jaxreg.formula.syntax import Factor
+from jaxreg.formula.syntax import Factor, columns_in
 from jaxreg.models.schemes import MODELS, ModelName, Scheme, scheme_for
 
 
@@ -50,6 +50,12 @@ class Specification:
     var_weights: str | None
     clusters: str | None
     sampling_weights: str | None = None
+    failures: Factor | None = None
+    """If each row is a group of trials, its failures. ``response`` then counts its successes."""
+
+    @property
+    def response_columns(self) -> list[str]:
+        return columns_in(filter(None, (self.response, self.failures)))
 
     @property
     def classes(self) -> tuple[Level, ...]:
@@ -87,17 +93,33 @@ class Specification:
         pooled: bool = False,
     ) -> CompleteRows:
         """The complete rows of another frame, checked against the training levels."""
-        names = [*(columns_of(self.response.expression) if response else ()), *self.levels]
+        names = [*(self.response_columns if response else ()), *self.levels]
         return select_rows(Frame(data), names, filter(None, weights), self.levels, pooled)
 
     def observed(self, columns: Columns) -> np.ndarray:
-        """The response: numbers, or the number of each row's class."""
+        """The response: numbers, the number of each row's class, or its share of successes."""
         expression, name = self.response.expression, self.response.name
+        if self.failures:
+            successes, failures = self.tallies(columns)
+            return np.asarray(successes / np.maximum(successes + failures, 1))
+        if self.scheme.family.has_counts:
+            return read_counts(expression, columns, name, whole=False)
         if not self.classes:
             return numbers(expression, columns, name)
         return recode(
             evaluate(expression, columns, name), self.classes, subject(self.response)
         ).codes
+
+    def tallies(self, columns: Columns) -> Float[np.ndarray, "2 n"]:
+        """Each group's successes and failures."""
+        pair = filter(None, (self.response, self.failures))
+        labels = map(str, self.classes[::-1])
+        return np.array(
+            [
+                read_counts(f.expression, columns, label)
+                for f, label in zip(pair, labels, strict=True)
+            ]
+        )
 
     def offset(self, columns: Columns, rows: int) -> Inexact[np.ndarray, "n ..."] | None:
         if not self.offsets:
@@ -115,11 +137,13 @@ class Specification:
         return frequencies if stands_for is None else frequencies * stands_for
 
     def _stands_for(self, rows: CompleteRows) -> Float[np.ndarray, " n"] | None:
-        """The sampling weights, scaled to a mean of 1 so that their unit cannot matter."""
+        """One observation's trials, times its sampling weight scaled to a mean of 1."""
+        trials = self.tallies(rows.columns).sum(axis=0) if self.failures else None
         if self.sampling_weights is None:
-            return None
+            return trials
         weights = rows.weights(self.sampling_weights)
-        return np.asarray(weights / np.average(weights, weights=rows.weights(self.freq_weights)))
+        mean = np.average(weights, weights=rows.weights(self.freq_weights))
+        return _product(weights / mean, trials)
 
     def arrays(self, rows: CompleteRows) -> Arrays:
         """Every weight that adds no observations is part of ``var_weights``."""

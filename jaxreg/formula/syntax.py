@@ -5,6 +5,7 @@ anything, and each factor that it finds is read into an expression from a fixed 
 """
 
 import ast
+import contextlib
 import functools
 import inspect
 import math
@@ -43,6 +44,7 @@ _OPERATORS: dict[type, str] = {
 _R_NAMES = {
     **dict.fromkeys(("factor", "as.factor"), "Mark a factor with C()."),
     "relevel": "Choose a reference level with the reference option.",
+    "cbind": "cbind(successes, failures) can only be the whole response.",
     "ns": "A natural spline is cr().",
 }
 
@@ -74,6 +76,12 @@ class Formula:
     terms: tuple[tuple[Factor, ...], ...]
     intercept: bool
     offsets: tuple[Factor, ...]
+    failures: Factor | None
+    """The second column of a ``cbind()`` response, whose first is then ``response``."""
+
+    @property
+    def responses(self) -> list[Factor]:
+        return [self.response, *([self.failures] if self.failures else [])]
 
     @property
     def factors(self) -> list[Factor]:
@@ -89,14 +97,17 @@ def parse_formula(text: str, frame: Frame, reserved: Collection[str] = ()) -> Fo
     offsets = [term for term in terms if any(code.startswith("offset(") for code in term)]
     if any(len(term) > 1 for term in offsets):
         raise InputError("An offset has no coefficient, so it cannot be part of an interaction.")
+    first, failures = reader.response(response)
     formula = Formula(
-        reader.factor(response),
+        first,
         tuple(tuple(map(read, term)) for term in terms if term not in offsets),
         intercept,
         tuple(reader.factor(code.removeprefix("offset(")[:-1]) for (code,) in offsets),
+        failures,
     )
-    if formula.response.expression in [factor.expression for factor in formula.factors]:
-        raise InputError(f"The response {formula.response.name!r} is also a predictor.")
+    for own in formula.responses:
+        if own.expression in [factor.expression for factor in formula.factors]:
+            raise InputError(f"The response {own.name!r} is also a predictor.")
     for name in columns_in(formula.factors):
         if name not in written:
             refuse_saved_index(frame, name)
@@ -165,6 +176,16 @@ class _Reader:
         if code in self.names:
             return isinstance(self.frame.read(self.names[code]), Categories)
         return code.startswith("C(")
+
+    def response(self, code: str) -> tuple[Factor, Factor | None]:
+        """One factor, or the successes and the failures."""
+        if not code.startswith("cbind("):
+            return self.factor(code), None
+        with contextlib.suppress(RecursionError, SyntaxError):
+            match ast.parse(code, mode="eval").body:
+                case ast.Call(args=[successes, failures], keywords=[]):
+                    return self.factor(ast.unparse(successes)), self.factor(ast.unparse(failures))
+        raise InputError("cbind takes two counts, as in cbind(dead, total - dead).")
 
     def factor(self, code: str) -> Factor:
         name = self._restore(code)

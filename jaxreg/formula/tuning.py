@@ -10,7 +10,6 @@ from jaxtyping import ArrayLike, Int, PRNGKeyArray
 import jaxreg
 from jaxreg.errors import InputError
 from jaxreg.formula.arguments import Offset, Reference, specify
-from jaxreg.formula.columns import take
 from jaxreg.formula.expressions import Call, Expression
 from jaxreg.formula.fitting import as_model, default_covariance
 from jaxreg.formula.frames import DataFrame, new_frame
@@ -99,6 +98,7 @@ def cross_validate(
 
     Whole ``freq_weights`` count observations, which are dealt into the folds one by one. A row
     stays in one fold if its group or fold is given, or if any weight is a fraction.
+    So do the trials of a ``cbind()`` response.
     ``sampling_weights`` stay with their rows, and weight both the fits and the scores.
 
     Examples
@@ -142,12 +142,13 @@ def cross_validate(
     split, dealt, counts = arrays, None, rows.weights(specification.freq_weights)
     are_counts = counts.max() > 1 and np.allclose(counts, counts.round(), rtol=1e-6, atol=0)
     if are_counts and column is None and not isinstance(folds, str):
-        strata = arrays.y if specification.classes else np.zeros(len(rows))
+        strata = arrays.y if arrays.y.dtype.kind != "f" else np.zeros(len(rows))
         dealt = _deal(key, counts.round().astype(np.int64), strata, int(folds))
         # Each row appears once for each fold that has some of its observations.
         row, fold = np.nonzero(dealt)
-        parts = replace(rows, columns=take(rows.columns, row), positions=rows.positions[row])
-        split = specification.arrays(parts)._replace(weights=dealt[row, fold].astype(float))
+        split = specification.arrays(rows.only(row))._replace(
+            weights=dealt[row, fold].astype(float)
+        )
         labels = fold
     is_given, options = is_named or dealt is not None, specification.options(split)
     options["weights"] = split.total_weights

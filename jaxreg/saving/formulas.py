@@ -96,7 +96,8 @@ def _write_specification(specification: Specification) -> Document:
 
 def _write_additions(specification: Specification) -> Document:
     """What version 2 added, and a reader of version 1 would overlook."""
-    added = {"sampling_weights": specification.sampling_weights}
+    failures = specification.failures and write_factor(specification.failures)
+    added = {"sampling_weights": specification.sampling_weights, "failures": failures}
     return {key: value for key, value in added.items() if value is not None}
 
 
@@ -108,6 +109,9 @@ def _read_specification(record: Record, fit: Fit) -> Specification:
     classes = max(logits, 3) if scheme.is_multiclass else scheme.num_classes or 0
     if len(response.levels or ()) != classes:
         record["response"].refuse(f"must have {classes} levels, as its {fit.model} fit has")
+    failures = record.get("failures").optional(read_factor)
+    if failures and classes != 2:
+        record["failures"].refuse(f"cannot be part of a {fit.model} fit")
     return Specification(
         formula=record["text"].text(),
         kind=cast(ModelName, fit.model),
@@ -122,6 +126,7 @@ def _read_specification(record: Record, fit: Fit) -> Specification:
         var_weights=record["var_weights"].optional(Record.text),
         clusters=record["clusters"].optional(Record.text),
         sampling_weights=record.get("sampling_weights").optional(Record.text),
+        failures=failures,
     )
 
 

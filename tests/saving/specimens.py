@@ -69,6 +69,7 @@ def version2():
     frame = simulate(400, seed=0)
     return {
         "survey": formula.logistic("bought ~ b + g", frame, sampling_weights="a", clusters="site"),
+        "grouped": formula.logistic("cbind(k, count - 1) ~ a", frame, link="probit"),
     }
 
 
