@@ -49,7 +49,7 @@ def residuals(
     table, rows = model.influence(), model.training_rows("residuals")
     # Separate multiclass fits give each row of the frame once for each outcome.
     positions = np.arange(len(table)) // (len(table) // rows.frame_length)
-    counts = rows.spread(rows.weights(model.specification.freq_weights))[positions]
+    counts = rows.spread(model.specification.counts(rows))[positions]
     used = np.isfinite(canvas.column(table, "residual" if kind == "fitted" else "cooks_distance"))
     used &= counts > 0
     values = {name: canvas.column(table, name)[used] for name in table.columns}

@@ -99,6 +99,7 @@ def _of_model(model: "Model", x: str, y: str, at: Mapping[str, Any] | None) -> _
         return np.asarray(model.predict_proba(model.typical({x: grid[:, 0], y: grid[:, 1]}, at=at)))
 
     points = np.column_stack([np.asarray(columns[x]), np.asarray(columns[y])])
-    return _Plane(
-        points, model.specification.observed(columns), model.classes, (x, y), probabilities
-    )
+    # A group of trials has a row for each class, which is drawn if any trial fell in it.
+    observed, _, weights, classes = model.outcomes()
+    points = points.repeat(len(observed) // len(points), axis=0)
+    return _Plane(points[weights > 0], observed[weights > 0], classes, (x, y), probabilities)
