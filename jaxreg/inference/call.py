@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,7 +26,14 @@ from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
 from jaxreg.models.schemes import MODELS
 from jaxreg.models.sparse import read_any_features
-from jaxreg.models.values import are_proportions, check_values, require
+from jaxreg.models.values import (
+    are_copies,
+    are_proportions,
+    check_values,
+    failed_unless,
+    require,
+    signs_of_trials,
+)
 from jaxreg.solvers.plan import MAX_HESSIAN_SIZE
 
 _ELEMENTS_PER_CHUNK, _SMALL = 2**22, 2**16
@@ -102,10 +108,14 @@ def needing_proportions(given: Given) -> Given:
     """The same call, for formulas that take y's variance from the model. A trace fails its fit."""
     fit, (_, y, weights, *_) = given.fit, given.sample
     holds = are_proportions(y, weights, given.spec.scheme, given.traced)
-    if holds is True:
-        return given
-    status = xp.where(holds, fit.status, np.int32(Status.INVALID_INPUT))
-    return given._replace(fit=replace(fit, status=status))
+    return given._replace(fit=failed_unless(holds, fit))
+
+
+def needing_copies(given: Given) -> Given:
+    """The same call, for formulas that take each copy of a row as an observation."""
+    fit, (_, y, weights, *_) = given.fit, given.sample
+    signs = signs_of_trials(y, weights, given.spec.scheme, given.traced)
+    return given._replace(fit=failed_unless(are_copies(*signs, given.traced), fit))
 
 
 def require_room(given: Given, joint: bool = False) -> None:

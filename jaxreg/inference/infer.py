@@ -8,7 +8,7 @@ from jaxtyping import ArrayLike
 
 from jaxreg.backend import xp
 from jaxreg.errors import InputError
-from jaxreg.inference.call import needing_proportions, read, require_room
+from jaxreg.inference.call import needing_copies, needing_proportions, read, require_room
 from jaxreg.inference.clusters import read_clusters
 from jaxreg.inference.result import Covariance, Inference
 from jaxreg.inference.sandwich import NO_ROW
@@ -92,7 +92,10 @@ def infer(
     given = read(fit, X, y, weights, offset, var_weights, level, traced_labels)
     joint = check_options(given.spec, cov, clusters, level, joint)
     require_room(given, joint)
-    given = needing_proportions(given) if cov == "classical" else given
+    if cov == "classical":
+        given = needing_proportions(given)
+    elif clusters is None and var_weights is None:
+        given = needing_copies(given)
     ordered = None if clusters is None else read_clusters(clusters, len(given.sample.X))
 
     inference, obstacles = summarise(given, ordered, level, cov, joint)

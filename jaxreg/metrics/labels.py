@@ -70,8 +70,9 @@ def confusion_matrix(
         isinstance(num_classes, int | np.integer) and num_classes >= 2
     ):
         raise InputError(f"num_classes is {num_classes!r}, but must be an integer, at least 2.")
-    y, shares = rows.truth(y, num_classes or _MOST_INFERRED_CLASSES)
-    predicted = rows.labels("predicted", predicted, num_classes or _MOST_INFERRED_CLASSES)
+    bound = num_classes or _MOST_INFERRED_CLASSES
+    predicted = rows.labels("predicted", predicted, bound)
+    y, shares = rows.truth(y, bound, None if num_classes else predicted)
     size = int(num_classes or max(y.max(), predicted.max(), 1) + 1)
     cell = y.astype(int) * size + predicted.astype(int)[:, None]
     parts = rows.weights[:, None] * shares
@@ -113,9 +114,9 @@ def accuracy(y: Values, predicted: Values, *, weights: Values | None = None) -> 
     0.75
     """
     rows = ScoredRows(y, predicted, weights)
-    y, shares = rows.truth(y, math.inf)
-    is_right = y == rows.labels("predicted", predicted, math.inf)[:, None]
-    return rows.mean(xp.where(is_right, shares, 0).sum(1))
+    predicted = rows.labels("predicted", predicted, math.inf)
+    y, shares = rows.truth(y, math.inf, predicted)
+    return rows.mean(xp.where(y == predicted[:, None], shares, 0).sum(1))
 
 
 @on_host

@@ -47,8 +47,13 @@ class ScoredRows:
         self._require(name, values, valid, f"a class, numbered from 0{last}")
         return values
 
-    def truth(self, y: Values, num_classes: float) -> tuple[Values, Values]:
-        """Classes, and the shares of the rows that they hold: a column for each part of a row."""
+    def truth(
+        self, y: Values, num_classes: float, predicted: Values | None = None
+    ) -> tuple[Values, Values]:
+        """Classes, and the shares of the rows that they hold: a column for each part of a row.
+
+        Pass the `predicted` classes if `num_classes` is only a bound.
+        """
         if y.ndim > 1:
             shares = self.probabilities("y", y)
             if num_classes not in (shares.shape[1], math.inf):
@@ -58,7 +63,8 @@ class ScoredRows:
             return xp.arange(shares.shape[1], shares)[None], shares
         y = self._read("y", y, self.weights.shape)
         # A fraction among the labels of three classes is a mistake.
-        is_share = (y > 0) & (y < 1) & (y.max() <= 1)
+        is_binary = num_classes == 2 if predicted is None else predicted.max() <= 1
+        is_share = (y > 0) & (y < 1) & (y.max() <= 1) & is_binary
         labels = self.labels("y", xp.where(is_share, 0, y), num_classes)[:, None]
         if not (xp.is_jax(y) or is_share.any()):
             return labels, xp.ones_like(labels)

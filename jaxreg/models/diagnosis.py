@@ -191,12 +191,14 @@ def _non_convergence(fit: Fit, inputs: Inputs, spec: Spec) -> ConvergenceError:
             " The masks may leave some parameters open: nothing compares two groups of classes "
             "that no row offers together."
         )
-        remedies.append("intercept_l2 > 0")
+        remedies += ["intercept_l2 > 0"] * has_free_intercept(inputs, spec)
     else:
         cause = (
             f"After {taken}, {spec.dtype} could not pin the coefficients down. The likely cause is "
             "columns that are nearly collinear, or that nearly separate the classes."
         )
+    if inputs.intercept_l2 is not None:
+        remedies.append("centred columns (with intercept_l2 they are not centred for you)")
     if inputs.tol is not None and inputs.tol < DEFAULT_TOL[spec.dtype]:
         remedies.append("a larger tol")
     if spec.dtype == np.float32:

@@ -190,7 +190,7 @@ class _Models(dict[Any, Scheme]):
         """A family with no name stands for itself."""
         if not isinstance(family, Family):
             raise KeyError(family)
-        return Scheme(family)
+        return Responses(family) if family.num_classes else Scheme(family)
 
 
 # A family needs only its line here, to be fitted, predicted, tested, tuned, resampled and streamed.

@@ -1,5 +1,6 @@
 """Finding the first value that is out of range, and saying where it is."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,11 @@ import numpy as np
 from jaxreg.backend import xp
 from jaxreg.design.compressed import Compressed
 from jaxreg.design.mesh import gathered, is_sharded
-from jaxreg.errors import InputError
+from jaxreg.errors import InputError, Status
 from jaxreg.models import sharded
 from jaxreg.models.inputs import PRIOR_HINT, Inputs
 from jaxreg.models.program import Spec
+from jaxreg.models.result import Fit
 from jaxreg.models.schemes import Scheme
 
 
@@ -92,30 +94,66 @@ def is_all_penalised(inputs: Inputs, spec: Spec) -> bool:
 
 def are_proportions(y: Any, weights: Any, scheme: Scheme, traced: bool) -> Any:
     """Whether y has the variance of counted outcomes. A concrete one must have."""
-    is_counted = scheme.num_classes or scheme.family.has_counts
-    if not is_counted or y.dtype.kind in "biu" or (scheme.is_multiclass and y.ndim == 1):
+    if (found := _fractions(y, weights, scheme, traced)) is None:
         return True
-    y = xp.stop_gradient(y) if traced else gathered(y)
-    is_label = ~(y > xp.floor(y))
-    if not traced and is_label.all():
-        return True
-    good = is_label
-    if weights is not None:
-        weights = xp.stop_gradient(weights) if traced else gathered(weights)
-        dtype = np.promote_types(y.dtype, np.float32)
-        weights = weights.astype(dtype).reshape(-1, *[1] * (y.ndim - 1))
-        with np.errstate(all="ignore"):
-            are_trials = is_whole(weights) | scheme.family.has_counts
-            good = is_label | (are_trials & is_whole(weights * y.astype(dtype)))
+    y, _, is_counted = found
     if traced:
-        return xp.all(good)
+        return xp.all(is_counted)
     rule = (
         "the classical variance holds only for labels and counts, or for proportions and rates "
         "whose weights are their trials or exposures. Otherwise use the sandwich, such as "
         "cov='HC0'."
     )
-    require("y", y, good, rule)
+    require("y", y, is_counted, rule)
     return True
+
+
+def signs_of_trials(y: Any, weights: Any, scheme: Scheme, traced: bool) -> tuple[Any, Any]:
+    """Whether y holds fractions, and whether its weights turn them all into whole counts."""
+    if weights is None or (found := _fractions(y, weights, scheme, traced)) is None:
+        return False, True
+    return xp.any(found[1]), xp.all(found[2])
+
+
+def are_copies(has_fractions: Any, are_counted: Any, traced: bool) -> Any:
+    """Whether weights can be taken as copies of their rows. Concrete ones must be."""
+    if traced and has_fractions is not False:
+        return ~(has_fractions & are_counted)
+    if has_fractions and are_counted:
+        raise InputError(
+            "The weights turn the fractions in y into whole counts, as trials or exposures do. But "
+            "here a weight copies its row, which would make the errors far too small. Give each "
+            "class of a row its own row, weighted by its count; or in infer, bootstrap and screen, "
+            "pass the weights as var_weights. If they are copies, repeat the rows."
+        )
+    return True
+
+
+def failed_unless(holds: Any, fit: Fit) -> Fit:
+    """A trace cannot raise, so a check that does not hold fails the fit."""
+    if holds is True:
+        return fit
+    return replace(fit, status=xp.where(holds, fit.status, np.int32(Status.INVALID_INPUT)))
+
+
+def _fractions(y: Any, weights: Any, scheme: Scheme, traced: bool) -> tuple[Any, Any, Any] | None:
+    """y, its fractions with weight, and where it is counted. None if it is plainly all counts."""
+    is_counted = scheme.num_classes or scheme.family.has_counts
+    if not is_counted or y.dtype.kind in "biu" or (scheme.is_multiclass and y.ndim == 1):
+        return None
+    y = xp.stop_gradient(y) if traced else gathered(y)
+    is_fraction = y > xp.floor(y)
+    if not (traced or is_fraction.any()):
+        return None
+    if weights is None:
+        return y, is_fraction, ~is_fraction
+    weights = xp.stop_gradient(weights) if traced else gathered(weights)
+    dtype = np.promote_types(y.dtype, np.float32)
+    weights = weights.astype(dtype).reshape(-1, *[1] * (y.ndim - 1))
+    with np.errstate(all="ignore"):
+        are_trials = is_whole(weights) | scheme.family.has_counts
+        is_counted = ~is_fraction | (are_trials & is_whole(weights * y.astype(dtype)))
+    return y, is_fraction & (weights > 0), is_counted
 
 
 def is_whole(counts: Any) -> Any:

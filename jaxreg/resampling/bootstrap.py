@@ -24,8 +24,8 @@ from jaxreg.models.inputs import Inputs
 from jaxreg.models.program import Spec, as_fit, as_problem, fit_fast, for_each_fit
 from jaxreg.models.result import Fit, labelled
 from jaxreg.models.schemes import ModelLike
-from jaxreg.models.values import has_free_intercept
-from jaxreg.resampling.calls import unsharded, with_precisions
+from jaxreg.models.values import failed_unless, has_free_intercept
+from jaxreg.resampling.calls import has_copies, unsharded, with_precisions
 from jaxreg.resampling.chunks import (
     chunk_size,
     each,
@@ -124,7 +124,8 @@ def bootstrap(
         As in :func:`fit_multiclass` and :func:`fit_logistic`.
     **options
         See :class:`Options`. A row with ``weights`` of 3 is three observations, drawn separately,
-        so without ``clusters`` the weights must be whole numbers.
+        so without ``clusters`` the weights must be whole numbers. The trials behind a proportion
+        go in ``var_weights``.
 
     Raises
     ------
@@ -153,6 +154,8 @@ def bootstrap(
         # The replicates are a `vmap`, which a traced learning rate cannot pass through.
         jax.vmap(partial(check_settings, call.spec.optimizer))(jax.numpy.zeros(1))
     full, spec = fit_call(call), call.spec
+    if clusters is None and var_weights is None:
+        full = failed_unless(has_copies(call, is_traced(call.inputs.y, call.inputs.weights)), full)
     sample = _Sample(key, sampler_for(len(call.inputs.y), frequencies, clusters), call.inputs, full)
     if is_traced(sample):
         fits = spec.run(_differentiable_replicates, sample, total=replicates)

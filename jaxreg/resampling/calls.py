@@ -15,7 +15,7 @@ from jaxreg.models.call import Call
 from jaxreg.models.fitters import fit_call
 from jaxreg.models.inputs import read_per_row
 from jaxreg.models.result import Fit
-from jaxreg.models.values import require
+from jaxreg.models.values import are_copies, require, signs_of_trials
 
 
 def one_key(key: Any) -> PRNGKeyArray:
@@ -66,6 +66,12 @@ def with_precisions(call: Call, var_weights: Any) -> tuple[Call, Any]:
         require("var_weights", precisions, good, "weights must be finite and not negative.")
     weights = xp.where(frequencies < 0, frequencies, frequencies * precisions)
     return call._replace(inputs=call.inputs._replace(weights=weights)), frequencies
+
+
+def has_copies(call: Call, traced: bool) -> Any:
+    """Whether the call's weights can be drawn as copies of its rows. Concrete ones must be."""
+    y, weights = call.inputs.y, call.inputs.weights
+    return are_copies(*signs_of_trials(y, weights, call.spec.scheme, traced), traced)
 
 
 def _inspectable(values: Any) -> Any:

@@ -21,7 +21,13 @@ from jaxreg.models.result import Fit
 from jaxreg.models.schemes import MODELS, ModelLike
 from jaxreg.models.values import check_values
 from jaxreg.precision import epsilon
-from jaxreg.resampling.calls import fit_null, refuse_derivatives, unsharded, with_precisions
+from jaxreg.resampling.calls import (
+    fit_null,
+    has_copies,
+    refuse_derivatives,
+    unsharded,
+    with_precisions,
+)
 from jaxreg.resampling.chunks import chunk_size, over_chunks, read_count
 from jaxreg.resampling.draws import are_counts, list_rows, listed_length, read_key
 from jaxreg.resampling.scores import Null, score_statistic, without_tested
@@ -134,7 +140,7 @@ def permutation_test(
     else:
         check_values(call.inputs, call.spec)
     call, frequencies = with_precisions(call.compiled(True) if traced else call, None)
-    listed_rows, spec = _observations(call, frequencies, tested), call.spec
+    listed_rows, spec = _observations(call, frequencies, tested, traced), call.spec
     fit, mask = _fit_without(call, tested, traced), tuple(tested.tolist())
     null = spec.run(without_tested, call.inputs, fit, *listed_rows, tested=mask)
     if traced:
@@ -170,12 +176,13 @@ def _read_columns(columns: Any, p: int) -> Bool[np.ndarray, " p"]:
 
 
 def _observations(
-    call: Call, frequencies: Any, tested: np.ndarray
+    call: Call, frequencies: Any, tested: np.ndarray, traced: bool
 ) -> tuple[Int[Array, " length"], Bool[Array, ""]]:
     """The row of each observation to shuffle, then padding; and whether that list is right."""
     (n, p), k = call.inputs.X.shape, call.spec.family.num_free
     counts: Any = np.ones(n) if frequencies is None else frequencies
     is_valid = are_counts(counts, "Rows with other weights cannot be exchanged.")
+    is_valid &= has_copies(call, traced)
     length = n if xp.is_jax(counts) else listed_length(counts.round().sum(), n)
     elements = length * max(p, int(tested.sum()) * k * k)
     if (p + 1) * k > MAX_HESSIAN_SIZE or elements > _MAX_ELEMENTS:

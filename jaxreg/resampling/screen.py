@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -30,9 +30,15 @@ from jaxreg.models.inputs import Inputs, read_features
 from jaxreg.models.program import Spec, as_problem, fit_by
 from jaxreg.models.result import Fit
 from jaxreg.models.schemes import ModelLike
-from jaxreg.models.values import are_proportions
+from jaxreg.models.values import are_proportions, failed_unless
 from jaxreg.precision import as_result
-from jaxreg.resampling.calls import fit_null, refuse_derivatives, unsharded, with_precisions
+from jaxreg.resampling.calls import (
+    fit_null,
+    has_copies,
+    refuse_derivatives,
+    unsharded,
+    with_precisions,
+)
 from jaxreg.resampling.chunks import chunk_size, each, for_warm_starts, for_whole_fits, over_chunks
 from jaxreg.solvers.fallback import solve_fast, solve_safeguarded, with_failures_redone
 from jaxreg.solvers.plan import can_warm_start
@@ -171,7 +177,9 @@ def screen(
     check_options(call.spec, cov, clusters, 0.95, joint=False)
     if cov == "classical":
         holds = are_proportions(call.inputs.y, call.inputs.weights, call.spec.scheme, traced)
-        null = replace(null, status=xp.where(holds, null.status, count(Status.INVALID_INPUT)))
+        null = failed_unless(holds, null)
+    elif clusters is None and var_weights is None:
+        null = failed_unless(has_copies(call, traced), null)
     ordered = None if clusters is None else read_clusters(clusters, len(X))
     study = _Study(call.inputs, null, frequencies, ordered, cov)
     spec = call.spec._replace(at_once=at_once)

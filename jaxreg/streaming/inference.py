@@ -21,6 +21,7 @@ from jaxreg.inference.spread import spread_of
 from jaxreg.inference.table import tabulate
 from jaxreg.models.inputs import read_scalar
 from jaxreg.models.result import Fit
+from jaxreg.models.values import are_copies
 from jaxreg.precision import in_precision
 from jaxreg.streaming.source import Batch, Batches, Source
 
@@ -65,9 +66,7 @@ def infer_batches(
     if isinstance(cov, str) and cov == "cluster":
         raise InputError("cov='cluster' needs all of a cluster's rows at once. Use infer.")
     num_classes = fit.coef.shape[-1] if fit.coef.ndim > 1 else None
-    source = Source(
-        batches, fit.model, num_classes, fit, isinstance(cov, str) and cov == "classical"
-    )
+    source = Source(batches, fit.model, num_classes, fit, cov if isinstance(cov, str) else None)
     blocks = source.blocks()
     first = next(blocks)
     # The source has checked the offset, which a linear model's y then comes without.
@@ -79,6 +78,7 @@ def infer_batches(
     stream, spec = _Stream(source, first, blocks), given.spec._replace(dtype=np.dtype(np.float64))
     information = spec.run(measure, estimate, stream, thorough=True)
     refuse_data(information.checks)
+    are_copies(source.has_fractions, source.are_counted, traced=False)
     if not information.checks.accurate:
         raise InputError(
             "The information in these data is singular. Check that they are the data that were "

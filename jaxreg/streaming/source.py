@@ -20,7 +20,7 @@ from jaxreg.models.inputs import Inputs, read_features, read_per_row, read_respo
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
 from jaxreg.models.schemes import MODELS, ModelKey, Scheme
-from jaxreg.models.values import are_proportions, check_values
+from jaxreg.models.values import are_proportions, check_values, signs_of_trials
 from jaxreg.progress import track
 from jaxreg.streaming.checksum import MODULUS, checksum
 
@@ -71,7 +71,7 @@ class Source:
         model: ModelKey,
         num_classes: int | None,
         fit: Fit | None = None,
-        needs_proportions: bool = False,
+        cov: str | None = None,
     ) -> None:
         if not (isinstance(batches, Iterable) or callable(batches)):
             raise InputError(f"batches is a {type(batches).__name__}. {HOW_TO_REREAD}")
@@ -79,7 +79,9 @@ class Source:
         outputs = (num_classes or MAX_CLASSES,) if scheme.is_multiclass else ()
         # What values are checked against, for which the precision and the options do not matter.
         self._spec = Spec(model, outputs, np.dtype(np.float64), True, False, None, True)
-        self._needs_proportions = needs_proportions
+        self._cov = cov
+        # For a sandwich: `signs_of_trials`, over the rows so far.
+        self.has_fractions, self.are_counted = False, True
         self.passes = self.num_rows = self._num_batches = 0
         self._checksum: int | None = None
         self.total_weight = np.float64(0)
@@ -233,8 +235,11 @@ class Source:
             if not is_valid and np.any(rows.weights):
                 inputs = Inputs._make([None] * len(Inputs._fields))._replace(**rows._asdict())
                 check_values(inputs, self._spec)
-            if self._needs_proportions:
+            if self._cov == "classical":
                 are_proportions(rows.y, rows.weights, self._spec.scheme, traced=False)
+            elif self._cov and self.are_counted:
+                signs = signs_of_trials(rows.y, rows.weights, self._spec.scheme, traced=False)
+                self.has_fractions, self.are_counted = self.has_fractions or signs[0], signs[1]
         except InputError as error:
             self.bad_rows = rows
             raise InputError(_ROW.sub(lambda row: str(start + int(row[0])), str(error))) from None

@@ -180,6 +180,62 @@ def test_inference_for_several_labels(firth):
     close(errors(ONE_HOT), np.stack([errors(y) for y in ONE_HOT.T], 1))
 
 
+@pytest.mark.parametrize("link", ["probit", "cloglog"])
+def test_inference_for_several_labels_with_other_links(link):
+    fit = jaxreg.fit_glm(X, ONE_HOT, Binomial(link))
+    z, X1 = X @ fit.coef + fit.intercept, np.column_stack([np.ones(N), X])
+    if link == "probit":
+        information = np.exp(-(z**2)) / (2 * np.pi * special.ndtr(z) * special.ndtr(-z))
+    else:
+        information = np.exp(2 * z) / np.expm1(np.exp(z))
+    wanted = np.stack([np.diag(np.linalg.inv(X1.T * w @ X1))[1:] for w in information.T], 1) ** 0.5
+    close(jaxreg.infer(fit, X, ONE_HOT).se.coef, wanted)
+    close(jaxreg.infer_batches(fit, [(X, ONE_HOT)]).se.coef, wanted)
+    close(jaxreg.screen(X[:, 2:], X[:, :2], ONE_HOT, link).se[0], wanted[2], 1e-5)
+
+
+@pytest.mark.parametrize("model", ["logistic", "softmax", "poisson"])
+def test_trials_are_not_taken_for_copies(model):
+    counts = np.random.default_rng(2).multinomial(8, SHARES)
+    y, key = (counts if model == "softmax" else counts[:, 1]) / 8, jax.random.key(0)
+
+    def calls(w):
+        fit = jaxreg.fit_batches([(X, y, w)], model)
+        return (
+            lambda: jaxreg.infer(fit, X, y, w, cov="HC0"),
+            lambda: jaxreg.infer_batches(
+                fit, [(X[:9], y[:9], w[:9]), (X[9:], y[9:], w[9:])], "HC0"
+            ),
+            lambda: jaxreg.screen(X[:, 2:], X[:, :2], y, model, weights=w, cov="HC0"),
+            lambda: jaxreg.bootstrap(key, X, y, model, 2, weights=w),
+            lambda: jaxreg.permutation_test(key, X, y, model, None, 9, weights=w),
+        )
+
+    for call in calls(np.full(N, 8)):
+        with pytest.raises(InputError, match="a weight copies its row"):
+            call()
+    # Only the first batch looks like trials.
+    copies = np.where(np.arange(N) < 9, 8, 3)
+    whole, streamed, *_ = (call() for call in calls(copies))
+    rows, targets = X.repeat(copies, 0), y.repeat(copies, 0)
+    wanted = jaxreg.infer(jaxreg.fit_batches([(rows, targets)], model), rows, targets, cov="HC0")
+    close(whole.se.coef, wanted.se.coef)
+    close(streamed.se.coef, wanted.se.coef)
+
+
+@pytest.mark.slow
+def test_traced_sandwich_is_nan_for_trials():
+    y = (SHARES[:, 1] * 4).round() / 4
+    fit = jaxreg.fit_logistic(X, y)
+
+    def errors(weights):
+        return jaxreg.infer(fit, X, y, weights, cov="HC0").se.coef
+
+    se = jax.jit(jax.vmap(errors))(np.array([[3.0], [4.0]]).repeat(N, 1))
+    close(se[0], errors(None) / 3**0.5, 1e-3)
+    assert np.isnan(se[1]).all()
+
+
 @pytest.mark.parametrize("model", CLASSIFIERS)
 def test_classical_errors_need_whole_counts(model):
     counts = RNG.integers(0, 4, (N, K)) + ONE_HOT
@@ -307,5 +363,17 @@ def test_metrics(run, model):
 def test_metrics_refuse_what_has_no_meaning():
     with pytest.raises(InputError, match=r"y\[0\] is 0.5, but must be a class"):
         metrics.accuracy([0.5, 2], [0, 2])
+    middle, thirds = [0, 0.5, 1], np.full((3, 3), 1 / 3)
+    for metric, *arguments in [
+        (metrics.accuracy, [0, 1, 2]),
+        (metrics.confusion_matrix, [0, 1, 2]),
+        (metrics.confusion_matrix, [0, 1, 1], 3),
+        (metrics.log_loss, thirds),
+        (metrics.brier_score, thirds),
+        (metrics.roc_auc, thirds),
+    ]:
+        with pytest.raises(InputError, match=r"y\[1\] is 0.5, but must be a class"):
+            metric(middle, *arguments)
+    assert metrics.confusion_matrix(middle, [0, 1, 1]).tolist() == [[1, 0.5], [0, 1.5]]
     with pytest.raises(InputError, match="one column at a time"):
         metrics.accuracy([[1, 1], [0, 1]], [0, 1])

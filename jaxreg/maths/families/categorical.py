@@ -44,7 +44,8 @@ class Categorical(Family):
     def rule(self) -> str:
         return (
             f"labels must be whole numbers from 0 to {self.size - 1}. "
-            "numpy.unique(y, return_inverse=True) gives such codes."
+            "numpy.unique(y, return_inverse=True) gives such codes. Probabilities need a column "
+            "for each class."
         )
 
     def accepts(self, y: PerRow) -> Bool[Array, " n"]:
