@@ -82,6 +82,12 @@ def specify(
     return specification, rows
 
 
+def either(frame: DataFrame, data: DataFrame) -> DataFrame:
+    if (frame is None) == (data is None):
+        raise InputError("Give one data frame: after the formula, or as data=.")
+    return data if frame is None else frame
+
+
 def _text(option: str, value: object) -> str:
     if not isinstance(value, str):
         raise InputError(

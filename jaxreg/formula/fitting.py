@@ -7,9 +7,9 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from jaxreg.errors import CollinearityWarning, InputError, SeparationError, Status
-from jaxreg.formula import response
+from jaxreg.formula import absent, response
 from jaxreg.formula.aliasing import dependences, dependences_by_pair
-from jaxreg.formula.arguments import Offset, Reference, specify
+from jaxreg.formula.arguments import Offset, Reference, either, specify
 from jaxreg.formula.encoding import subject
 from jaxreg.formula.figures import (
     for_amounts,
@@ -52,8 +52,9 @@ class SolverOptions(TypedDict, total=False):
 
 def linear(
     formula: str,
-    frame: DataFrame,
+    frame: DataFrame = None,
     *,
+    data: DataFrame = None,
     freq_weights: str | None = None,
     var_weights: str | None = None,
     sampling_weights: str | None = None,
@@ -73,6 +74,8 @@ def linear(
     frame
         A pandas or polars frame, or a dictionary of columns. Incomplete rows are left out, with
         an :class:`IncompleteRowsWarning`.
+    data
+        Another name for ``frame``, as in R and statsmodels.
     freq_weights
         The column that says how many observations each row stands for.
     var_weights
@@ -108,14 +111,18 @@ def linear(
     roles |= {"var_weights": var_weights, "clusters": clusters}
     cov = _covariance(cov, roles, level, solver)
     return fit_model(
-        *specify(formula, frame, "linear", offset, reference, **roles), cov, level, solver
+        *specify(formula, either(frame, data), "linear", offset, reference, **roles),
+        cov,
+        level,
+        solver,
     )
 
 
 def logistic(
     formula: str,
-    frame: DataFrame,
+    frame: DataFrame = None,
     *,
+    data: DataFrame = None,
     freq_weights: str | None = None,
     sampling_weights: str | None = None,
     offset: Offset = None,
@@ -175,7 +182,7 @@ def logistic(
     if firth and link != "logit":
         raise InputError("firth needs link='logit'. Use a penalty, such as l2=0.01.")
     kind = scheme if link == "logit" else link
-    specification, rows = specify(formula, frame, kind, offset, reference, **roles)
+    specification, rows = specify(formula, either(frame, data), kind, offset, reference, **roles)
     if firth and specification.is_multiclass:
         raise InputError(
             f"firth needs two classes, but {specification.response.name!r} has "
@@ -188,8 +195,9 @@ def logistic(
 
 def poisson(
     formula: str,
-    frame: DataFrame,
+    frame: DataFrame = None,
     *,
+    data: DataFrame = None,
     freq_weights: str | None = None,
     sampling_weights: str | None = None,
     offset: str | None = None,
@@ -216,7 +224,10 @@ def poisson(
     roles |= {"clusters": clusters}
     cov = _covariance(cov, roles, level, solver)
     return fit_model(
-        *specify(formula, frame, "poisson", offset, reference, **roles), cov, level, solver
+        *specify(formula, either(frame, data), "poisson", offset, reference, **roles),
+        cov,
+        level,
+        solver,
     )
 
 
@@ -226,7 +237,8 @@ def _covariance(
     """Check the options that need no data, and name the covariance."""
     if unknown := [name for name in solver if name not in SolverOptions.__annotations__]:
         known = [*roles, "offset", "reference", "cov", "level"]
-        advice = suggestion(unknown[0], [*known, *SolverOptions.__annotations__])
+        known += SolverOptions.__annotations__
+        advice = absent.OPTIONS.get(unknown[0]) or suggestion(unknown[0], known)
         if "weight" in unknown[0]:
             advice = (
                 "Use freq_weights for counts, sampling_weights for a survey, or, in a linear "
@@ -234,13 +246,15 @@ def _covariance(
             )
         raise InputError(f"This model has no option {unknown[0]!r}. {advice}")
     clusters, is_survey = roles["clusters"], roles["sampling_weights"] is not None
-    if is_survey and cov not in (None, "cluster"):
+    if is_survey and cov in _COVARIANCES and cov != "cluster":
         raise InputError(
             f"sampling_weights come with robust errors of their own, so leave out cov={cov!r}."
         )
     cov = cov or default_covariance(clusters, roles["sampling_weights"])
     if cov not in _COVARIANCES:
-        raise InputError(f"There is no cov {cov!r}. {suggestion(cov, _COVARIANCES)}")
+        letters = "".join(filter(str.isalpha, str(cov).lower()))
+        advice = absent.COVARIANCES.get(letters) or suggestion(cov, _COVARIANCES)
+        raise InputError(f"There is no cov {cov!r}. {advice}")
     if (cov == "cluster") != (clusters is not None):
         raise InputError(
             "cov='cluster' goes with clusters, the column that names each row's group."

@@ -17,6 +17,7 @@ from typing import Any
 from formulaic.errors import FormulaicError
 
 from jaxreg.errors import InputError
+from jaxreg.formula import absent
 from jaxreg.formula.columns import Categories, Level
 from jaxreg.formula.expressions import Call, Column, Expression, columns_of
 from jaxreg.formula.frames import Frame
@@ -40,12 +41,6 @@ _OPERATORS: dict[type, str] = {
     **{ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"},
     **{ast.FloorDiv: "//", ast.Mod: "%", ast.BitAnd: "&", ast.BitOr: "|"},
     **{ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="},
-}
-_R_NAMES = {
-    **dict.fromkeys(("factor", "as.factor"), "Mark a factor with C()."),
-    "relevel": "Choose a reference level with the reference option.",
-    "cbind": "cbind(successes, failures) can only be the whole response.",
-    "ns": "A natural spline is cr().",
 }
 
 
@@ -160,6 +155,7 @@ class _Reader:
         left, tilde, _ = self.code.partition("~")
         if not tilde or not left.strip():
             raise InputError(f"The formula {self.text!r} needs a response, as in 'y ~ x'.")
+        _refuse_other_models(self.code, self.text)
         taken = {*reserved, *(self.names[word] for word in re.findall(r"\bv\d+_\b", left))}
         taken.update(name for name in self.frame.names if is_filler(self.frame, name))
         others = [self._placeholder(name) for name in self.frame.names if name not in taken]
@@ -255,14 +251,30 @@ class _Reader:
         functions = SMOOTH | STEPS
         if function not in functions:
             known = [name for name in (*functions, *TRANSFORMS) if name.isidentifier()]
-            advice = _R_NAMES.get(function) or suggestion(function, known)
+            advice = absent.FUNCTIONS.get(function) or (
+                f"{suggestion(function, known)} Compute anything else as a column of the frame."
+            )
             raise ValueError(
-                f"{self._restore(function)} is not a function that may be used there. "
-                f"{advice} Compute anything else as a column of the frame."
+                f"{self._restore(function)} is not a function that may be used there. {advice}"
             )
         if len(node.args) != functions[function][0] or node.keywords:
             raise ValueError(f"{function} takes {functions[function][0]} unnamed argument(s).")
         return Call(function, tuple(map(self._expression, node.args)))
+
+
+def _refuse_other_models(code: str, text: str) -> None:
+    """Other packages mark random effects, absorbed effects and instruments with ``|`` and ``~``."""
+    code = re.sub(_STRING, "", code)
+    # For each open parenthesis, whether it is a function's, inside which | means "or".
+    calls: list[bool] = []
+    for piece in re.findall(r"\w?\(|[)|]", code):
+        if piece != "|":
+            calls = calls[:-1] if piece == ")" else [*calls, piece != "("]
+        elif not any(calls) and code.count("~") == 1:
+            advice = absent.RANDOM_EFFECTS if calls else absent.PARTS
+            raise InputError(f"Cannot read the formula {text!r}. {advice}")
+    if code.count("~") > 1:
+        raise InputError(f"A formula has one ~, outside all parentheses. {absent.INSTRUMENTS}")
 
 
 def _is_logical(node: ast.expr) -> bool:

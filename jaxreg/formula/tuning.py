@@ -9,7 +9,7 @@ from jaxtyping import ArrayLike, Int, PRNGKeyArray
 
 import jaxreg
 from jaxreg.errors import InputError
-from jaxreg.formula.arguments import Offset, Reference, specify
+from jaxreg.formula.arguments import Offset, Reference, either, specify
 from jaxreg.formula.expressions import Call, Expression
 from jaxreg.formula.fitting import as_model, default_covariance
 from jaxreg.formula.frames import DataFrame, new_frame
@@ -73,11 +73,12 @@ class Tuning:
 def cross_validate(
     key: PRNGKeyArray | None,
     formula: str,
-    frame: DataFrame,
+    frame: DataFrame = None,
     model: ModelName | None = None,
     l1: ArrayLike | None = None,
     l2: ArrayLike | None = None,
     *,
+    data: DataFrame = None,
     folds: int | str = 5,
     groups: str | None = None,
     score: Score = "loss",
@@ -130,7 +131,7 @@ def cross_validate(
     kind: ModelName = "softmax" if model == "logistic" else model or "linear"
     roles = {"freq_weights": freq_weights, "clusters": column}
     roles |= {"sampling_weights": sampling_weights}
-    specification, rows = specify(formula, frame, kind, offset, reference, **roles)
+    specification, rows = specify(formula, either(frame, data), kind, offset, reference, **roles)
     _refuse_learning(specification)
     arrays, labels = specification.arrays(rows), specification.cluster_codes(rows)
     if model is None:

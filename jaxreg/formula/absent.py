@@ -1,0 +1,51 @@
+"""What to say of other packages' features, for which the nearest spelling would mislead."""
+
+RANDOM_EFFECTS = (
+    "There are no random effects or mixed models. clusters='g' makes the errors allow for "
+    "dependence within groups, and in a linear model C(g) gives each group an intercept."
+)
+INSTRUMENTS = (
+    "There are no instrumental variables. Two stages fitted by hand have the wrong standard errors."
+)
+PARTS = (
+    "It cannot have a part after |. For a linear model's fixed effects, add C(g). "
+    f"{INSTRUMENTS} For 'or', write I(a | b)."
+)
+_STRATA = (
+    "There is no conditional logit, and C(stratum) is no substitute: in small matched sets it "
+    "inflates the odds ratios. Nor are a survey's strata allowed for, beyond sampling_weights."
+)
+_CLUSTERS = "For cluster-robust errors, name the groups' column in the clusters option."
+_SERIAL = (
+    "No covariance allows for serial or spatial correlation, and HC0 to HC3 do not. With many "
+    "independent series, name each row's series in the clusters option."
+)
+
+FUNCTIONS = {
+    **dict.fromkeys(("factor", "as.factor"), "Mark a factor with C()."),
+    "relevel": "Choose a reference level with the reference option.",
+    "cbind": "cbind(successes, failures) can only be the whole response.",
+    "ns": (
+        "cr() is a natural cubic spline too, but its df counts the intercept and it places knots "
+        "differently, so its fit is that of R's ns() only if both are given the same knots."
+    ),
+    **dict.fromkeys(
+        ("s", "te"), "There are no penalised smooths. bs() and cr() are fixed splines."
+    ),
+    "strata": _STRATA,
+    "cluster": _CLUSTERS,
+    "Surv": "There are no survival models.",
+}
+OPTIONS = {
+    **dict.fromkeys(("random", "re_formula", "vc_formula"), RANDOM_EFFECTS),
+    **dict.fromkeys(("instrument", "instruments", "iv"), INSTRUMENTS),
+    "strata": _STRATA,
+    "groups": f"{_CLUSTERS} There are no random effects, and there is no conditional logit.",
+    "family": "Use formula.linear, formula.poisson or formula.logistic, which takes a link.",
+    "link": "Only formula.logistic has a choice of link.",
+    **dict.fromkeys(("cov_type", "vcov"), "The option is cov."),
+}
+COVARIANCES = dict.fromkeys(
+    ("hac", "hacpanel", "hacgroupsum", "nw", "neweywest", "dk", "driscollkraay", "conley"), _SERIAL
+)
+"""By their letters, in lower case."""
