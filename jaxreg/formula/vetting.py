@@ -97,8 +97,8 @@ def vet_labels(column: Categories, name: str) -> None:
     if fractions := [level for level in column.levels if isinstance(level, float)]:
         raise InputError(
             f"The response {name!r} holds {listing(fractions)}, which are not class labels. Use "
-            "formula.linear for a measurement; for proportions, give each outcome its own row "
-            f"and count it with freq_weights.{cure}"
+            "formula.linear for a measurement; for proportions, give the counts, as "
+            f"cbind(successes, failures).{cure}"
         )
     _refuse_identifier(column, name, f" For a measurement, use formula.linear.{cure}")
     _refuse_placeholders(column, name, cure)

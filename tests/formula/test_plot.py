@@ -209,3 +209,11 @@ def test_coefficients_that_depend_on_a_dropped_column_are_marked(survey, ax):
         model = formula.linear("minutes ~ age + I(2 * age) + region", survey)
     labels = [label.get_text() for label in plot.coefficients(model, ax=ax).get_yticklabels()]
     assert labels == ["age †", "I(2 * age)", "region[T.north]", "region[T.west]"]
+
+
+def test_a_group_of_trials_is_drawn_in_each_class_that_it_has(survey, ax):
+    model = formula.logistic("cbind(count - 1, 3 - count) ~ age + income", survey)
+    plot.decision_regions(model, "age", "income", ax=ax)
+    scattered = [c for c in ax.collections if not hasattr(c, "filled")]
+    for dots, has_class in zip(scattered, (survey["count"] < 3, survey["count"] > 1), strict=True):
+        assert_allclose(dots.get_offsets(), survey.loc[has_class, ["age", "income"]])
