@@ -157,7 +157,7 @@ def null_model(problem: Problem, rows: Dense) -> Theta:
         return theta
     logits = problem.family.best_constant(rows.y, rows.each_weight)
     if rows.offset is not None:
-        logits -= xp.matmul(rows.each_weight, without_masks(rows.offset))
+        logits -= xp.matmul(rows.each_weight, open_part(rows.offset))
     return xp.set_at(theta, 0, problem.family.contract(logits))
 
 
@@ -216,6 +216,11 @@ def offset_level(offset: Array, counts: Bool[Array, " n"] | None) -> Array:
 def without_masks(logits: Array) -> Array:
     """0 in place of minus infinity, which rules a class out and says nothing of scale."""
     return xp.where(logits == -xp.inf, 0, logits)
+
+
+def open_part(offset: Float[Array, "n K"]) -> Float[Array, "n K"]:
+    """0 for a class far below the rest of its row, as a mask of -1e9 or minus infinity puts it."""
+    return xp.where(offset < offset.max(1, keepdims=True) - 100, 0, offset)
 
 
 def harmless_offset(family: Family, offset: Array, y: Array, matters: Array | bool) -> Array:

@@ -23,7 +23,7 @@ from jaxreg.models.values import check_values
 from jaxreg.solvers.fallback import has_fast_method, solve_fast, solve_safeguarded
 from jaxreg.solvers.plan import MAX_HESSIAN_SIZE
 from jaxreg.solvers.problem import Solution, Solver
-from jaxreg.solvers.standardisation import without_masks
+from jaxreg.solvers.standardisation import open_part
 from jaxreg.streaming.lockstep import in_lockstep
 from jaxreg.streaming.rows import Stream, StreamedProblem
 from jaxreg.streaming.source import Batch, Source
@@ -142,7 +142,8 @@ class StreamedFit:
         """The few rows that a `StreamedProblem` holds."""
         inputs, spec = self.inputs, self.spec
         y, weights = self.summary.responses(spec.scheme.num_classes)
-        offset = None if inputs.offset is None else np.median(without_masks(inputs.offset), 0)
+        if (offset := inputs.offset) is not None:
+            offset = np.median(open_part(offset) if spec.family.can_mask else offset, 0)
         typical = Batch(safe_centre(inputs.X, None), None, None, offset)
         rows = typical.map(lambda row: np.stack([row] * len(y)))._replace(y=y, weights=weights)
         return inputs._replace(**rows.map(lambda part: part.astype(spec.dtype))._asdict())

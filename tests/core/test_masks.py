@@ -163,3 +163,15 @@ def test_derivatives_of_a_posterior(x64):
     weights, direction = np.ones(N), RNG.normal(size=N)
     low, high = (spread(weights + h * direction) for h in (-1e-4, 1e-4))
     assert_allclose(jax.jit(jax.grad(spread))(weights) @ direction, (high - low) / 2e-4, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_huge_finite_offset_masks_too(dtype):
+    rng = np.random.default_rng(0)
+    rows, labels = rng.normal(size=(60, 2)).astype(dtype), np.arange(60) % 3
+    is_open = (rng.uniform(size=(60, 3)) < 0.3) | (labels[:, None] == np.arange(3))
+    found, wanted = (
+        jaxreg.fit_multiclass(rows, labels, offset=np.where(is_open, 0, low).astype(dtype)).coef
+        for low in (-1e9, -np.inf)
+    )
+    np.testing.assert_allclose(found, wanted, atol=1e-4 if dtype == np.float32 else 1e-7)
