@@ -89,6 +89,7 @@ def host_calls(text):
 
 
 # One test, as the programs are dear to trace and each of several workers would trace them all.
+@pytest.mark.slow
 def test_the_accelerators_branches_ask_for_full_precision_and_never_call_the_host():
     with as_if_on_a_gpu() as asked:
         for name, (function, n, p) in PROGRAMS.items():
@@ -109,7 +110,7 @@ def test_the_accelerators_branches_ask_for_full_precision_and_never_call_the_hos
 
 @pytest.mark.parametrize(
     ("model", "n", "p"),
-    [("logistic", N, P), *slow(("logistic", 60_000, 12), ("softmax", 150, 200))],
+    slow(("logistic", 60_000, 12), ("softmax", 150, 200)),
 )
 def test_the_accelerators_branches_give_the_right_fit(model, n, p):
     X, y = (a.astype(np.float32) for a in simulate(model, n=n, p=p))

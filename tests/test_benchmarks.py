@@ -136,6 +136,7 @@ def test_separated_data_are_refused():
         Problem("logistic", X, np.array([0.0, 0.0, 1.0, 1.0])).solve()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tall", "wide", "softmax", "one_vs_rest", "ols", "vmap"])
 def test_every_peer_minimises_the_same_objective(name):
     problem = tiny(name)

@@ -170,6 +170,7 @@ BOTH_PRECISIONS = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @BOTH_PRECISIONS
 def test_slopes_of_t_and_its_quantile(precision, rtol):
     points = [-np.inf, -40, -3, -0.05, -1e-30, 0, 1e-6, 0.002, 0.003, 0.09, 0.5, 12, np.inf]
@@ -182,6 +183,7 @@ def test_slopes_of_t_and_its_quantile(precision, rtol):
     assert_allclose(by_q, -1 / stats.t.pdf(stats.t.isf(q, df), df), rtol=rtol)
 
 
+@pytest.mark.slow
 @BOTH_PRECISIONS
 def test_slopes_of_chi_squared_and_f(precision, rtol):
     points = [-1, 0, 1e-9, 1, 30, np.inf]

@@ -488,6 +488,7 @@ def test_separate_fits_have_a_column_of_influence_each():
     assert_array_equal(got.leverage > 0, (COUNTS > 0)[:, None] & (CLASSES[:, None] != [2, 1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "cov", "precision", "rtol"),
     [
@@ -521,6 +522,7 @@ def test_traced_batch_agrees_and_its_failures_hold_nan(model, cov, precision, rt
         assert np.isnan(ours[1:]).all()
 
 
+@pytest.mark.slow
 def test_forward_derivative_matches_a_difference(x64):
     @jax.jit
     def error_and_slope(y):
@@ -533,6 +535,7 @@ def test_forward_derivative_matches_a_difference(x64):
     assert_allclose(error_and_slope(Y)[1], (above - below) / 2e-5, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_jacobian_of_an_error_matches_a_difference(x64):
     def error(X):
         fit = jaxreg.fit_logistic(X, LABELS, weights=COUNTS)

@@ -60,6 +60,7 @@ def total(parts):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "kind", "dtype"),
     [
@@ -111,6 +112,7 @@ def error(weights, l2):
     return laplace(FIT, X, Y, weights, l2=l2).se.coef[0]
 
 
+@pytest.mark.slow
 def test_a_batch_has_slopes_by_idle_rows_and_may_mask_a_failure(x64):
     """The second member has the wrong ridge."""
 

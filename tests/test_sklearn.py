@@ -151,7 +151,7 @@ def test_a_search_over_a_pipeline_on_a_frame():
 
     def search(model):
         pipeline = make_pipeline(StandardScaler().set_output(transform="pandas"), model)
-        grid = {"logisticregression__C": [0.01, 0.3, 100]}
+        grid = {"logisticregression__alpha": [100, 3, 0.01]}
         return GridSearchCV(pipeline, grid, scoring="neg_log_loss").fit(frame, labels)
 
     ours, expected = search(LogisticRegression()), search(theirs())

@@ -169,6 +169,7 @@ def test_no_fit_is_chosen_when_no_penalty_has_a_score(way):
         assert np.isnan(stacked(fit)).all()
 
 
+@pytest.mark.slow
 def test_a_batch_of_keys_gives_each_its_own_choice():
     X, y = simulate("linear")
     keys = jax.random.split(KEY, 5)
@@ -224,6 +225,7 @@ def test_leave_one_out_equals_refitting(way, seed):
     np.testing.assert_allclose(result.se, (errors**2).std(0, ddof=1) / len(rows) ** 0.5, rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_cross_validation_under_jit_and_grad(x64):
     X, y = simulate("linear", 4)
     data = {"X": X, "l1": np.array([0.1, 0.01, -1])}

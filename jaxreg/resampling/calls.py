@@ -32,24 +32,6 @@ def one_key(key: Any) -> PRNGKeyArray:
     return key
 
 
-def refuse_derivatives(arguments: Any) -> None:
-    """JAX's own error would come later, and name no cause."""
-    _constant([x for x in jax.tree.leaves(arguments) if xp.is_jax(x)])
-
-
-@jax.custom_jvp
-def _constant(arrays: Any) -> Any:
-    return arrays
-
-
-@_constant.defjvp
-def _(primals: Any, tangents: Any) -> Any:
-    raise InputError(
-        "screen and permutation_test have no derivatives. Pass them jax.lax.stop_gradient of the "
-        "data, or differentiate infer."
-    )
-
-
 def with_precisions(call: Call, var_weights: Any) -> tuple[Call, Any]:
     """The call with the product of both kinds of weight, and the frequencies alone."""
     frequencies, dtype = _inspectable(call.inputs.weights), call.spec.dtype

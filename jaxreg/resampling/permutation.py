@@ -24,7 +24,6 @@ from jaxreg.precision import epsilon
 from jaxreg.resampling.calls import (
     fit_null,
     has_copies,
-    refuse_derivatives,
     unsharded,
     with_precisions,
 )
@@ -135,9 +134,7 @@ def permutation_test(
     if call.spec.has_separate_fits:
         raise InputError("y must be one response. To test each of several, use jax.vmap.")
     tested, traced = _read_columns(columns, call.inputs.X.shape[1]), is_traced(key, call.inputs)
-    if traced:
-        refuse_derivatives(call.inputs)
-    else:
+    if not traced:
         check_values(call.inputs, call.spec)
     call, frequencies = with_precisions(call.compiled(True) if traced else call, None)
     listed_rows, spec = _observations(call, frequencies, tested, traced), call.spec

@@ -35,7 +35,6 @@ from jaxreg.precision import as_result
 from jaxreg.resampling.calls import (
     fit_null,
     has_copies,
-    refuse_derivatives,
     unsharded,
     with_precisions,
 )
@@ -163,8 +162,6 @@ def screen(
     others = {"offset": offset, "var_weights": var_weights, "clusters": clusters}
     check_rows(candidates=candidates, X=X, y=y, weights=weights, **others)
     traced = is_traced([x for x in given if isinstance(x, jax.Array)])
-    if traced:
-        refuse_derivatives(given)
     at_once = not (traced or xp.holds_jax((candidates, X)))
     candidates, X = _read_columns(candidates, X, intercept, traced)
     options = Options(weights=weights, offset=offset, intercept=intercept)

@@ -46,6 +46,7 @@ def assert_close(actual, expected, tol=1e-6):
     assert_allclose(actual, expected, rtol=0, atol=tol * np.abs(expected).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [*MODELS[:3], *slow(*MODELS[3:])])
 def test_gradient_with_respect_to_everything(model):
     (data, fixed), rng = arguments(model), np.random.default_rng(0)
@@ -76,6 +77,7 @@ def test_forward_mode(model, options):
     assert_close(tangent, difference(partial(reference, model, **fixed), data, direction))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["logistic", *slow("linear", "softmax")])
 def test_second_derivatives_in_a_batch(model):
     X, y = simulate(model)
@@ -159,6 +161,7 @@ def test_a_failed_fit_has_nan_derivatives():
     assert np.isnan(jax.jacfwd(lambda l2: jaxreg.fit_logistic(X, y, l2=l2).coef)(0.0)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["logistic", *slow("one_vs_rest")])
 def test_a_bad_member_leaves_the_others_values_and_gradients(model):
     X, y = simulate(model)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from ways import both_ways
+from ways import both_ways_in_full
 
 import jaxreg
 
@@ -30,7 +30,7 @@ def padded(values, dtype, filler=np.nan):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
-@both_ways
+@both_ways_in_full
 def test_hard_case(way, case):
     dtype, expect = case.get("dtype", "float64"), case["expect"]
     X, y = padded(case["X"], dtype), padded(case["y"], dtype)

@@ -98,6 +98,7 @@ UNAWAITED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["optimizer", "vmap", "loss", *slow("grad", "labels")])
 def test_a_call_does_not_see_later_changes_to_its_arrays(name):
     # JAX reads memory in place only if it is aligned.

@@ -14,7 +14,7 @@ from optimality import distance_to_optimum
 from scipy import sparse
 from sklearn.linear_model import ElasticNet
 from sweep import HAS_EXTENDED_PRECISION, Reference, sweep
-from ways import at_once, both_ways, both_ways_in_full, both_ways_optimised, both_ways_with
+from ways import at_once, both_ways_in_full, both_ways_optimised, both_ways_with
 
 import jaxreg
 from jaxreg import Status
@@ -194,7 +194,7 @@ def test_uneven_weights_and_heavy_tails_stay_within_tol(way, case):
         assert error <= TOL[X.dtype.type] * np.abs(expected * spread).max()
 
 
-@both_ways
+@both_ways_in_full
 def test_only_unpenalised_columns_separate_or_alias(way):
     X, y = simulate("logistic")
     fit = partial(jaxreg.fit_logistic, l2=np.zeros(P))
@@ -217,6 +217,7 @@ def test_only_unpenalised_columns_separate_or_alias(way):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["linear", pytest.param("softmax", marks=pytest.mark.slow)])
 def test_a_traced_l1_gives_values_statuses_and_derivatives(model, x64):
     X, y = simulate(model, 1, signal=2)

@@ -209,7 +209,7 @@ def test_the_plan_for_a_large_problem(model, shape, options, expected):
         for dtype in TOL
         if dtype is np.float64 or "rough" not in name
     ],
-    quick=[(name, np.float64) for name in ROUTES if "square" not in name and "shared" not in name],
+    quick=[(name, np.float64) for name in ("least squares", "Newton", "L-BFGS", "dual", "lasso")],
 )
 def test_the_fast_method_alone_is_right(way, name, dtype):
     route = ROUTES[name]
@@ -252,7 +252,7 @@ def test_several_responses_share_one_gram_matrix(dtype):
         assert abs(fit.coef[:, k] - expected).max() <= TOL[dtype] * abs(expected).max()
 
 
-@both_ways_with("model", MODELS[:3], quick=["logistic"])
+@both_ways_with("model", MODELS[:3])
 def test_the_orthant_lasso_alone_is_right(way, model):
     X, y = simulate(model, n=200, p=20)
     with planned(working_set=1), must_run(ORTHANT):
@@ -262,7 +262,7 @@ def test_the_orthant_lasso_alone_is_right(way, model):
     assert error_of(fit, model, X, y, l1=0.05) <= 1e-6
 
 
-@both_ways_with("model", MODELS[:3], quick=["logistic"])
+@both_ways_with("model", MODELS[:3])
 def test_the_matrix_free_method_alone_is_right_on_dense_rows(way, model):
     X, y = simulate(model, n=200, p=20)
     with planned(method="matrix_free", is_matrix_free=True), must_run("fast.solve_matrix_free"):

@@ -33,6 +33,7 @@ def badly_scaled(model):
     return (X + np.array([2000, 0, 0])) * [1, 1e5, 1e-5], 1e8 * y if model == "linear" else y
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "name"),
     [
@@ -47,6 +48,7 @@ def test_any_optimizer_fits_any_model_in_any_units(model, name):
     assert standardised_error(fit, reference(model, X, y), X) <= 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adam", *slow("lbfgs")])
 def test_in_float32_under_jit_and_vmap(name):
     X, y = (a.astype(np.float32) for a in simulate("logistic"))
@@ -187,6 +189,7 @@ def test_wrappers_take_their_own_steps(name, wanted):
     assert_allclose(jaxreg.descend(bowl, 0.0, WRAPPED[name], 2)[0], wanted, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["MultiSteps", "lookahead", "sophia"])
 def test_optimizers_with_needs_of_their_own_reach_the_optimum(name):
     X, y = simulate("logistic")

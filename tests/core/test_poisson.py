@@ -76,7 +76,7 @@ def test_penalties(way, form, penalties):
     assert_allclose(stacked(fit), expected, rtol=1e-6)
 
 
-@both_ways
+@both_ways_in_full
 def test_a_path_and_cross_validation(way):
     (X, y), folds = simulate_counts(), np.arange(N) % 3
     result = jaxreg.cross_validate(None, way(X), y, "poisson", l1=GRID, folds=folds)

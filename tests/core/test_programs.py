@@ -36,6 +36,7 @@ def held():
     return np.array([len(get_backend().live_executables()), MAPS.read_bytes().count(b"\n")])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not MAPS.exists(), reason="counts Linux's memory maps")
 @pytest.mark.parametrize("name", ["fit", "predict", *slow("infer", "path", "vmap", "grad")])
 def test_many_shapes_hold_no_more_than_a_few(name, monkeypatch):

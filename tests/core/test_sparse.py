@@ -125,7 +125,7 @@ def test_other_models_with_weights_and_an_idle_nan(way, model):
     assert_allclose(stacked(fit), expected, rtol=1e-6, atol=1e-12)
 
 
-@both_ways
+@both_ways_in_full
 def test_aliasing_and_separation_are_found(way):
     X, y = narrow()
     X[:, 2] = 2 * X[:, 0]
@@ -170,7 +170,6 @@ def test_what_cannot_be_read_is_refused():
     "model dtype tol",
     [(model, np.float64, 1e-6) for model in ("linear", "logistic", "softmax", "one_vs_rest")]
     + [("logistic", np.float32, 1e-3)],
-    quick=[("logistic", np.float64, 1e-6)],
 )
 def test_wide_ridge(way, model, dtype, tol):
     """Also with a column of years, and a deleted row that holds NaN."""
@@ -241,6 +240,7 @@ def test_float32_sums_over_sorted_labels(way):
         assert_allclose(fit.coef, expected[1:], atol=1e-3 * np.abs(expected[1:]).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "is_wide", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["narrow", "wide"]
 )

@@ -40,6 +40,7 @@ def floats(result):
 
 
 # With x64 on, a stray float64 or int64 meets the float32 data. Tracing is enough to find it.
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize(
     ("model", "n", "p", "options"),
@@ -76,6 +77,7 @@ def test_inference_traces(model):
     assert floats(jax.eval_shape(analyse, fit, *data)) == {"float32"}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("checking_leaks")
 def test_no_tracer_leaks_from_an_optimizer_a_batch_or_inference():
     def errors(X, y):
@@ -85,6 +87,7 @@ def test_no_tracer_leaks_from_an_optimizer_a_batch_or_inference():
     assert jax.eval_shape(jax.vmap(errors, (None, 0)), like(N, P), like(2, N)).shape == (2, P)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["linear", "logistic", "softmax"])
 def test_a_direct_call_makes_no_nan(model):
     X, y = (jnp.asarray(a, jnp.float32) for a in simulate(model))
@@ -94,6 +97,7 @@ def test_a_direct_call_makes_no_nan(model):
     assert (np.asarray(jaxreg.infer(fit, X, y).se.coef) > 0).all()
 
 
+@pytest.mark.slow
 def test_a_gradient_makes_no_nan_even_at_a_weight_of_zero():
     X, y = (jnp.asarray(a, jnp.float32) for a in simulate("logistic"))
 

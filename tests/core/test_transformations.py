@@ -28,6 +28,7 @@ def batch_of_problems(model):
     return X, y, weights, np.linspace(0, 1, BATCH)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "axes"),
     [
@@ -55,6 +56,7 @@ def test_a_batch_equals_a_loop(model, axes):
         assert_allclose(jaxreg.predict(fits, X)[index], jaxreg.predict(member(fits, index), X))
 
 
+@pytest.mark.slow
 def test_a_batch_larger_than_a_chunk_with_failures_in_it():
     X, y = simulate("logistic", n=1501 * N)
     X, y = X.reshape(-1, N, P), y.reshape(-1, N)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from data import K, fit_without_fallback, fitter, reference, simulate, stacked, standardised_error
 from numpy.testing import assert_allclose
-from ways import both_ways, both_ways_in_full, both_ways_with
+from ways import both_ways_in_full, both_ways_with
 
 import jaxreg
 from jaxreg.solvers.conjugate import least_curvature
@@ -55,7 +55,7 @@ def test_float32(way, model):
         assert standardised_error(fit, reference(model, X, y, l2=l2), X) <= 1e-3
 
 
-@both_ways
+@both_ways_in_full
 def test_unpenalised_columns_can_still_be_collinear_or_separate(way):
     X, y, weights, l2 = awkward("logistic")
     X[:, 1] = 2 * X[:, 0]
@@ -69,6 +69,7 @@ def test_unpenalised_columns_can_still_be_collinear_or_separate(way):
         jaxreg.fit_logistic(way(X), y, weights=weights, l2=l2)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("columns", [COLUMNS, pytest.param(5000, marks=pytest.mark.slow)])
 def test_a_batch_of_derivatives_by_the_ridge(columns):
@@ -85,7 +86,7 @@ def test_a_batch_of_derivatives_by_the_ridge(columns):
     assert_allclose(slopes(jnp.asarray(penalties)), [*map(expected, penalties)], rtol=1e-5)
 
 
-@both_ways_with("intercept", [True, False], quick=[True])
+@both_ways_with("intercept", [True, False])
 def test_the_fast_method_finds_the_softmax_optimum(way, intercept):
     X, y, weights, factors = awkward("softmax")
     spoilt = np.where(weights[:, None] > 0, X, np.nan)

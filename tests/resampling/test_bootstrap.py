@@ -222,6 +222,7 @@ def test_a_column_that_is_aliased_in_all_the_rows_fails_no_replicate():
     assert np.isnan(jaxreg.bootstrap_interval(fits).se.coef).tolist() == [False, False, True]
 
 
+@pytest.mark.slow
 def test_under_jit_failures_and_bad_input_become_statuses(x64):
     (X, y), ones = with_rare_column(), np.ones(N)
     compiled = jax.jit(lambda key, y, w: jaxreg.bootstrap(key, X, y, "logistic", B, weights=w))
@@ -235,6 +236,7 @@ def test_under_jit_failures_and_bad_input_become_statuses(x64):
     assert_allclose(spread, se, rtol=0.35)
 
 
+@pytest.mark.slow
 def test_a_replicate_has_the_derivative_of_its_fit(x64):
     (X, y), w = simulate("linear"), resamples()[3]
     slope = jax.grad(lambda y: jaxreg.bootstrap(KEY, X, y, "linear", B).coef[3, 0])(y)

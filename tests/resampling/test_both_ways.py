@@ -111,6 +111,7 @@ def assert_alike(ours, other):
     assert_allclose(ours, other, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", QUICK + slow(*(name for name in CALLS if name not in QUICK)))
 def test_both_ways_agree(name):
     model, call = CALLS[name]
@@ -154,6 +155,7 @@ def test_forward_derivatives_match_differences(name, x64):
     assert_allclose(jax.jvp(figure, (X,), (change,))[1], difference, rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bootstrap", "screen", "permutation"])
 def test_traces_promote_no_type_or_rank(name):
     model, call = CALLS[name]

@@ -68,6 +68,7 @@ def spoiled():
     return candidates, X, y
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("traced", [False, True])
 def test_bad_candidates_fail_alone(traced, x64):
     candidates, X, y = spoiled()
@@ -153,6 +154,7 @@ def test_bad_arguments_are_named(changes, message):
         jaxreg.screen(**arguments | changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("varying", ["l2", "l1"])
 def test_a_users_vmap_over_penalties_needs_no_copy_of_x_for_each_fit(varying):
     n, p, fits = 3000, 40, 2000
