@@ -42,6 +42,7 @@ OPTIONS = {
     "strata": _STRATA,
     "groups": f"{_CLUSTERS} There are no random effects, and there is no conditional logit.",
     "family": "Use formula.linear, formula.poisson or formula.logistic, which takes a link.",
+    "exposure": "Give its logarithm as the offset, as in offset='log(years)'.",
     "link": "Only formula.logistic has a choice of link.",
     **dict.fromkeys(("cov_type", "vcov"), "The option is cov."),
 }

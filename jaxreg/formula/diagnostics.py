@@ -74,16 +74,13 @@ def influence(model: Fitted) -> dict[str, np.ndarray]:
     model.require_inference("influence measures")
     model.refuse_survey(
         "influence measures",
-        "they would take the weights for precisions. For residuals, use outcomes().",
+        "they would take the weights for precisions. For residuals, use outcomes() or "
+        "plot.residuals(model, 'fitted').",
     )
     rows, specification = model.training_rows("influence measures"), model.specification
     measures = jaxreg.influence(model.fit, **specification.arrays(rows)._asdict())
     measures = jax.tree.map(np.asarray, measures)
-    figures = {}
-    if not specification.is_multiclass:
-        fitted = model.predictions(rows).reshape(len(rows), -1)[:, -1]
-        figures = {"fitted": fitted, "residual": specification.observed(rows.columns) - fitted}
-    return figures | {
+    return ({} if specification.is_multiclass else model.residuals_of(rows)) | {
         "standardised_residual": measures.standardised_residual,
         "leverage": measures.leverage,
         "cooks_distance": measures.cooks_distance,

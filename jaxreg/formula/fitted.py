@@ -140,6 +140,11 @@ class Fitted:
         """Values, or a probability for each class."""
         return response.predictions(self.specification.scheme, self.design(rows)[1])
 
+    def residuals_of(self, rows: CompleteRows) -> dict[str, Float[np.ndarray, " n"]]:
+        """The fitted means and the residuals, of a model with one logit."""
+        fitted = self.predictions(rows).reshape(len(rows), -1)[:, -1]
+        return {"fitted": fitted, "residual": self.specification.observed(rows.columns) - fitted}
+
     def per_row(
         self, rows: CompleteRows, figures: dict[str, Any], outcomes: tuple[Any, ...]
     ) -> DataFrame:

@@ -121,9 +121,12 @@ class Model(Fitted):
         The odds are those of the class in ``outcome`` against the reference class, or in
         one-vs-rest against the rest.
         """
-        self._require_classifier("odds ratios")
-        if not self.specification.scheme.has_log_odds:
-            raise InputError(f"A {self.fit.model} model has no odds ratios. Use marginal_effects.")
+        scheme = self.specification.scheme
+        if not scheme.family.has_counts:
+            self._require_classifier("odds ratios")
+        if not scheme.has_log_odds:
+            cure = "marginal_effects" if self.classes else "rate_ratios"
+            raise InputError(f"A {self.fit.model} model has no odds ratios. Use {cure}.")
         return new_frame(report.ratio_columns(self, "odds_ratio"), self.backend)
 
     def rate_ratios(self) -> DataFrame:

@@ -98,7 +98,9 @@ def screen(model: Fitted, data: DataFrame, columns: str | Sequence[str] | None) 
     used = [*specification.response_columns, *specification.levels]
     used += [specification.clusters] if specification.clusters else []
     names = _candidates(frame, columns, {*used, *weights})
-    rows = select_rows(frame, used, weights, specification.levels, pooled=True)
+    rows = select_rows(
+        frame, used, weights, specification.levels, pooled=True, trials=specification.trials
+    )
     account_for(rows)
     arrays = specification.arrays(rows)
     options = _sampling_options(model, rows, arrays)
@@ -134,5 +136,6 @@ def _in_names(model: Fitted, error: jaxreg.SeparationError, remedy: str) -> Exce
     if not error.columns:
         return error
     culprits = listing(names[column] for column in error.columns)
-    message = f"The classes are separated by {culprits}, so no estimate exists. {remedy}"
+    separated = "classes" if model.specification.classes else "zero counts"
+    message = f"The {separated} are separated by {culprits}, so no estimate exists. {remedy}"
     return jaxreg.SeparationError(message, error.columns, error.classes)

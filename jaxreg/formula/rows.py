@@ -1,6 +1,6 @@
 """Choosing the rows of a frame that a model can use, and accounting for the others."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -64,11 +64,13 @@ def select_rows(
     weights: Iterable[str] = (),
     levels: Mapping[str, tuple[Level, ...] | None] | None = None,
     pooled: bool = False,
+    trials: Callable[[Columns], np.ndarray | None] = lambda _: None,
 ) -> CompleteRows:
     """Read the named columns and the weights, and keep the complete rows of positive weight.
 
     ``levels`` gives what a fitted model expects of a column: its levels, or None for numbers.
-    Rows that are ``pooled`` into one answer must not include their totals.
+    Rows that are ``pooled`` into one answer must not include their totals. A row without
+    ``trials`` is left out, as one of zero weight is.
     """
     columns: Columns = {name: frame.read(name) for name in dict.fromkeys(names)}
     if columns:
@@ -87,6 +89,8 @@ def select_rows(
     if len(positions) < len(frame):
         dropped = _count_dropped(frame, gaps, counted, len(positions))
         columns = take(columns, positions)
+    if len(positions) and (sizes := trials(columns)) is not None:
+        columns, positions = take(columns, np.flatnonzero(sizes)), positions[sizes > 0]
     for name, values in columns.items():
         if not isinstance(values, Categories):
             require_finite(values, name, positions)
@@ -102,7 +106,8 @@ def select_rows(
 def account_for(rows: CompleteRows) -> None:
     """Warn of incomplete rows, or refuse if no others remain."""
     if not len(rows):
-        reason = rows.dropped if rows.dropped.rows else "The frame is empty, or all weights are 0."
+        reason = "The frame is empty, or all weights are 0, or no group has any trials."
+        reason = str(rows.dropped) if rows.dropped.rows else reason
         raise InputError(f"There are no rows to use. {reason}")
     if rows.dropped.rows:
         warn(str(rows.dropped), IncompleteRowsWarning)

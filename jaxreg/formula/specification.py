@@ -94,14 +94,15 @@ class Specification:
     ) -> CompleteRows:
         """The complete rows of another frame, checked against the training levels."""
         names = [*(self.response_columns if response else ()), *self.levels]
-        return select_rows(Frame(data), names, filter(None, weights), self.levels, pooled)
+        trials = {"trials": self.trials} if response else {}
+        return select_rows(Frame(data), names, filter(None, weights), self.levels, pooled, **trials)
 
     def observed(self, columns: Columns) -> np.ndarray:
         """The response: numbers, the number of each row's class, or its share of successes."""
         expression, name = self.response.expression, self.response.name
         if self.failures:
             successes, failures = self.tallies(columns)
-            return np.asarray(successes / np.maximum(successes + failures, 1))
+            return np.asarray(successes / (successes + failures))
         if self.scheme.family.has_counts:
             return read_counts(expression, columns, name, whole=False)
         if not self.classes:
@@ -121,6 +122,9 @@ class Specification:
             ]
         )
 
+    def trials(self, columns: Columns) -> Float[np.ndarray, " n"] | None:
+        return self.tallies(columns).sum(axis=0) if self.failures else None
+
     def offset(self, columns: Columns, rows: int) -> Inexact[np.ndarray, "n ..."] | None:
         if not self.offsets:
             return None
@@ -138,7 +142,7 @@ class Specification:
 
     def _stands_for(self, rows: CompleteRows) -> Float[np.ndarray, " n"] | None:
         """One observation's trials, times its sampling weight scaled to a mean of 1."""
-        trials = self.tallies(rows.columns).sum(axis=0) if self.failures else None
+        trials = self.trials(rows.columns)
         if self.sampling_weights is None:
             return trials
         weights = rows.weights(self.sampling_weights)

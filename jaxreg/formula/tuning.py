@@ -122,10 +122,10 @@ def cross_validate(
     is_named = isinstance(folds, str) and folds != "loo"
     if is_named and groups is not None:
         raise InputError("Pass groups or the folds themselves, but not both.")
-    if folds == "loo" and sampling_weights is not None:
+    if folds == "loo" and (sampling_weights is not None or model not in (None, "linear")):
         raise InputError(
-            "folds='loo' would take sampling_weights for counts. Give a number of folds, or name a "
-            "column that numbers the rows."
+            "folds='loo' is for a linear model without sampling_weights. Give a number of folds, "
+            "or name a column that numbers the rows."
         )
     column = str(folds) if is_named else groups
     kind: ModelName = "softmax" if model == "logistic" else model or "linear"

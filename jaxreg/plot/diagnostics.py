@@ -27,10 +27,10 @@ def residuals(
     ----------
     kind
         ``"fitted"``: residuals against fitted values, with their means in bins, which should stay
-        near zero. Linear and binary models. ``"qq"``: standardised residuals against normal
+        near zero. All but multiclass models. ``"qq"``: standardised residuals against normal
         quantiles. Linear models. ``"leverage"``: standardised residuals against leverage, with the
         three rows of largest Cook's distance labelled by the frame's index, or if it has none
-        numbered from 0. Any model.
+        numbered from 0. Any model. A survey or a penalised fit has only the first.
 
     Examples
     --------
@@ -42,21 +42,23 @@ def residuals(
     """
     canvas.require_model(model)
     offered = ["fitted", "qq", "leverage"]
-    if model.classes:
+    if not model.specification.scheme.family.has_identity_link:
         offered = ["leverage"] if model.specification.is_multiclass else ["fitted", "leverage"]
     if kind not in offered:
         raise InputError(f"For this model, kind must be one of {offered}, not {kind!r}.")
-    table, rows = model.influence(), model.training_rows("residuals")
+    rows = model.training_rows("residuals")
+    if kind == "fitted":
+        figures, ax = model.residuals_of(rows), canvas.axes(ax)
+        _against_fitted(ax, **figures, counts=model.specification.counts(rows))
+        return ax
+    table = model.influence()
     # Separate multiclass fits give each row of the frame once for each outcome.
     positions = np.arange(len(table)) // (len(table) // rows.frame_length)
     counts = rows.spread(model.specification.counts(rows))[positions]
-    used = np.isfinite(canvas.column(table, "residual" if kind == "fitted" else "cooks_distance"))
-    used &= counts > 0
+    used = np.isfinite(canvas.column(table, "cooks_distance")) & (counts > 0)
     values = {name: canvas.column(table, name)[used] for name in table.columns}
     ax = canvas.axes(ax)
-    if kind == "fitted":
-        _against_fitted(ax, values["fitted"], values["residual"], counts[used])
-    elif kind == "qq":
+    if kind == "qq":
         _against_normal(ax, values["standardised_residual"], counts[used])
     else:
         labels = positions[used] if rows.index is None else rows.index[positions[used]]

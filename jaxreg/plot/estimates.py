@@ -85,6 +85,10 @@ def _coefficient_label(model: "Model", odds_ratios: bool) -> str:
         other = "the rest" if model.specification.is_against_the_rest else model.classes[0]
         event = "" if model.specification.is_multiclass else f" of {model.classes[1]}"
         label = f"{'odds ratio' if odds_ratios else 'log-odds'}{event} against {other}"
+    elif model.classes:
+        label = f"{model.fit.model} of {model.classes[1]}"
+    elif model.specification.scheme.family.has_counts:
+        label = "log rate ratio"
     if model.inference is None:
         return f"penalised {label}"
     return f"{label}, {100 * float(model.inference.level):g}% interval"
@@ -129,6 +133,8 @@ def prediction(
     if len(groups) > 1:
         label = "probability"
         canvas.legend(ax, lines, list(groups), response)
+    elif model.specification.failures:
+        label = f"probability of {model.classes[1]}"
     elif model.classes:
         label = f"probability that {response} = {model.classes[1]}"
     if model.classes:

@@ -226,3 +226,24 @@ def test_a_level_without_events_is_named(jars):
         formula.poisson("dead ~ dose + sex", jars)
     with pytest.raises(jaxreg.SeparationError, match=r"sex\[T.m\].* Use a penalty"):
         formula.logistic(GROUPED, jars, link="probit")
+
+
+def test_a_group_without_trials_is_left_out_of_any_frame():
+    jars = {"g": list("aabbc"), "dead": [1, 3, 6, 8, 0], "alive": [9, 7, 4, 2, 0]}
+    jars |= {"w": [1, 1, 1, 1, 9], "x": [0, 1, 0, 1, 5]}
+    model = formula.logistic("cbind(dead, alive) ~ g", jars, sampling_weights="w")
+    assert_allclose(model.evaluate(jars).confusion, [[16, 6], [4, 14]])
+    assert_allclose(model.marginal_effects(jars)["estimate"], 0.7 - 0.2)
+    found = formula.logistic("cbind(dead, alive) ~ g", jars).screen(jars, "x")
+    refit = formula.logistic("cbind(dead, alive) ~ g + x", jars).coefficients()
+    assert_allclose(found["estimate"], refit["estimate"].iloc[-1], rtol=1e-6)
+    with pytest.raises(jaxreg.InputError, match="no group has any trials"):
+        model.marginal_effects({name: values[-1:] for name, values in jars.items()})
+
+
+def test_refusals_name_a_cure_that_a_formula_takes():
+    frame = {"x": [0, 1, 2, 3], "y": [1, 0, 1, 1]}
+    with pytest.raises(jaxreg.InputError, match="logarithm as the offset"):
+        formula.poisson("y ~ x", frame, exposure="x")
+    with pytest.raises(jaxreg.InputError, match="name a column that numbers the rows"):
+        formula.cross_validate(None, "y ~ x", frame, "logistic", l2=[1.0], folds="loo")

@@ -137,7 +137,7 @@ def test_resampling_keeps_weights_with_their_rows(survey):
         (lambda m, f: formula.logistic("drives ~ 1", f, firth=True, **WEIGHTED), "firth corrects"),
         (
             lambda m, f: formula.cross_validate(None, "age ~ 1", f, folds="loo", **WEIGHTED),
-            "counts",
+            "without sampling_weights",
         ),
         (
             lambda m, f: formula.linear("age ~ 1", f, freq_weights="precision", clusters="street"),

@@ -217,3 +217,24 @@ def test_a_group_of_trials_is_drawn_in_each_class_that_it_has(survey, ax):
     scattered = [c for c in ax.collections if not hasattr(c, "filled")]
     for dots, has_class in zip(scattered, (survey["count"] < 3, survey["count"] > 1), strict=True):
         assert_allclose(dots.get_offsets(), survey.loc[has_class, ["age", "income"]])
+
+
+def test_a_survey_has_residuals_with_weighted_means(ax):
+    frame = {"g": ["a", "a", "b", "b"], "y": [0, 4, 5, 10], "w": [3, 1, 4, 1]}
+    plot.residuals(formula.linear("y ~ g", frame, sampling_weights="w"), ax=ax)
+    assert_allclose(ax.collections[0].get_offsets(), [[1, -1], [1, 3], [6, -1], [6, 4]])
+    assert_allclose(ax.lines[0].get_xydata(), [[1, 0], [6, 0]], atol=1e-12)
+
+
+def test_axes_say_what_other_links_estimate():
+    jars = {"dose": [1, 2, 3, 4], "dead": [2, 5, 10, 15], "alive": [18, 15, 10, 5]}
+    probit = formula.logistic("cbind(dead, alive) ~ dose", jars, link="probit")
+    counts = formula.poisson("dead ~ dose", jars)
+    a, b, c = Figure().subplots(3)
+    assert plot.prediction(probit, "dose", ax=a).get_ylabel() == "probability of dead"
+    assert plot.coefficients(probit, ax=b).get_xlabel() == "probit of dead, 95% interval"
+    assert plot.coefficients(counts, ax=c).get_xlabel() == "log rate ratio, 95% interval"
+    with pytest.raises(InputError, match="kind must be"):
+        plot.residuals(counts, "qq")
+    with pytest.raises(InputError, match="Use rate_ratios"):
+        plot.coefficients(counts, odds_ratios=True)
