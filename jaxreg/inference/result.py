@@ -122,7 +122,7 @@ class Inference:
         return _covariance(self.root, self.centre, self.estimated, self.joint, self.bread)
 
     def draw(self, key: PRNGKeyArray) -> Params:
-        """Parameters from the normal distribution about :attr:`estimate` with this covariance.
+        """Parameters from the normal distribution about ``estimate`` with this covariance.
 
         They have the fit's shapes, ready for :func:`predict`: softmax and baseline get zeros for
         class 0. For many draws, ``vmap`` over keys. Aliased coefficients stay 0, and outcomes whose
