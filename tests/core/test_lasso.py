@@ -172,6 +172,11 @@ def test_a_flat_loss_is_no_tie_if_the_penalty_slopes():
     assert {*sweep([574])} <= {"right", "ill-posed"}
 
 
+@pytest.mark.skipif(not HAS_EXTENDED_PRECISION, reason="It needs a wider longdouble.")
+def test_a_softmax_hessian_that_has_drifted_does_not_flatter_the_step():
+    assert list(sweep([8445])) == ["right"]
+
+
 def test_a_float32_path_converges_with_one_huge_row():
     X, y = simulate("linear", n=100, p=20)
     X[0], y[0] = 1000 * X[0], 1000 * y[0]

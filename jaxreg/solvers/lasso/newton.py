@@ -169,7 +169,9 @@ class ProximalNewton(NamedTuple):
         # The step is exact but for the model's errors, each a share of the step.
         mismatch = rounding_share(tableau.inflation, model.hessian) + float(not model.is_complete)
         if not objective.family.has_constant_curvature:
-            mismatch = mismatch + MAX_MOVE + 1.5 * drift
+            # This bounds e^drift - 1. Softmax's log-odds can drift twice as far as its logits.
+            growth = 1.5 if objective.family.num_logits == 1 else 3.5
+            mismatch = mismatch + MAX_MOVE + growth * drift
         after = Point(point.theta + step, *point[1:])
         curvature = model.curvature(tableau.variances())
         error = estimate_error(curvature, after, mismatch * step, self.intercept, self.spreads)
