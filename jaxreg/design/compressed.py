@@ -216,7 +216,7 @@ class Entries:
         return per_column[self.pattern.columns]
 
     def of_rows(self, per_row: Array) -> Array:
-        ends = np.append(self.pattern.starts[1:-1], len(self.values))
+        ends = np.append(self.pattern.starts[1:-1], np.int32(len(self.values)))
         return xp.repeat(per_row, ends - self.pattern.starts[:-1])
 
     def columns(self, chosen: Int[Array, " c"]) -> Float[Array, "n c"]:

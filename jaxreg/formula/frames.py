@@ -187,7 +187,7 @@ def _from_arrow(column: Any, rows: NDArray[np.intp] | None) -> pd.Series:
             _from_arrow(column.dictionary, None), sort=not column.type.ordered
         )
         indices = column.indices.cast(pa.int64()).fill_null(-1).to_numpy()
-        return pd.Series(pd.Categorical.from_codes(np.append(codes, -1)[indices], levels))
+        return pd.Series(pd.Categorical.from_codes(np.append(codes, np.int8(-1))[indices], levels))
     if pa.types.is_run_end_encoded(column.type):
         column = pc.run_end_decode(column)
     plain = {"string_view": pa.large_string(), "binary_view": pa.large_binary()}
