@@ -1,7 +1,9 @@
 """What a model says in the units of the response: marginal effects and intervals."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,16 +13,23 @@ from jaxreg import contrast_se, distributions, prediction_se
 from jaxreg.errors import InputError
 from jaxreg.formula import response
 from jaxreg.formula.aliasing import undetermined
-from jaxreg.formula.columns import Categories, Columns, Level, Values, take
+from jaxreg.formula.columns import Categories, Columns, Level, take
 from jaxreg.formula.expressions import Column
 from jaxreg.formula.fitted import Fitted, require_level
 from jaxreg.formula.messages import suggestion, warn
+from jaxreg.formula.multiplicity import adjusted
 from jaxreg.formula.rows import CompleteRows
 from jaxreg.formula.specification import Specification
 from jaxreg.formula.transforms import NoSlopeError
+from jaxreg.inference.result import Inference
 from jaxreg.maths.links import plain_sigmoid
 
+WALD_COLUMNS = ("std_error", "statistic", "p_value", "conf_low", "conf_high")
 _BLOCK_ENTRIES = 1 << 20
+
+type Tails = Callable[[np.ndarray, float, float], tuple[np.ndarray, float]]
+"""From statistics, their degrees of freedom and a level, to p-values and a critical value."""
+_UNADJUSTED: Tails = partial(adjusted, None, sizes=[])
 
 
 def require_variable(specification: Specification, name: str) -> None:
@@ -70,6 +79,22 @@ def _require_determined(model: Fitted, X: np.ndarray) -> None:
         raise NoSlopeError("an aliased coefficient, which the data do not determine")
 
 
+def unchecked(model: Fitted) -> Fitted:
+    """The model with aliased coefficients taken as 0, for a caller that checks what that spoils."""
+    return replace(model, dependences=model.dependences[:, :0])
+
+
+def set_to(model: Fitted, columns: Columns, values: Mapping[str, Level], rows: int) -> Columns:
+    """The same rows, with some variables set to one value in all of them."""
+    columns = dict(columns)
+    for name, value in values.items():
+        if known := model.specification.levels[name]:
+            columns[name] = Categories(np.full(rows, known.index(value)), known)
+        else:
+            columns[name] = np.full(rows, value)
+    return columns
+
+
 def average_slope(
     model: Fitted, columns: Columns, shares: Float[np.ndarray, " n"], name: str
 ) -> Float[np.ndarray, "K q"]:
@@ -84,10 +109,7 @@ def _effects_of(
     model: Fitted, columns: Columns, shares: np.ndarray, name: str
 ) -> dict[str, np.ndarray]:
     def everyone_at(level: Level) -> np.ndarray:
-        values: Values = np.full(len(shares), level)
-        if known := model.specification.levels[name]:
-            values = Categories(np.full(len(shares), known.index(level)), known)
-        return average_prediction(model, columns | {name: values}, shares)
+        return average_prediction(model, set_to(model, columns, {name: level}, len(shares)), shares)
 
     def effect(label: str, level: Level | None = None) -> np.ndarray:
         try:
@@ -118,26 +140,45 @@ def marginal_effects(model: Fitted, rows: CompleteRows, variables: Sequence[str]
         for label, effect in _effects_of(model, rows.columns, counts / counts.sum(), name).items()
     }
     shown = np.stack(list(effects.values()), axis=1)
-    estimate, gradient = shown[..., 0].ravel(), shown[..., 1:].reshape(-1, shown.shape[-1] - 1)
-    se, df, level = np.full_like(estimate, np.nan), np.inf, 0.95
-    if model.inference is not None:
-        inference = model.joint_inference("errors of marginal effects")
-        df, level, known = inference.df_test, inference.level, ~np.isnan(estimate)
-        se[known] = contrast_se(inference, gradient[known])
-    with np.errstate(all="ignore"):
-        statistic = estimate / se
-    margin = distributions.t_isf((1 - level) / 2, df) * se
     outcomes = [label for label in specification.classes[-len(shown) :] for _ in effects]
     return ({"outcome": outcomes} if outcomes else {}) | {
         "term": [name for name, _ in effects] * len(shown),
         "contrast": [label for _, label in effects] * len(shown),
-        "estimate": estimate,
-        "std_error": se,
-        "statistic": statistic,
-        "p_value": 2 * distributions.t_sf(np.abs(statistic), df),
-        "conf_low": estimate - margin,
-        "conf_high": estimate + margin,
+        **wald_columns(model, shown, None, "marginal effects"),
     }
+
+
+def wald_columns(
+    model: Fitted,
+    values: Float[np.ndarray, "... q"],
+    level: float | None,
+    what: str,
+    tails: Tails = _UNADJUSTED,
+) -> dict[str, np.ndarray]:
+    """A table of estimates, each followed by its gradient. A penalised model has no errors."""
+    values = values.reshape(-1, values.shape[-1])
+    if model.inference is None:
+        return {"estimate": values[:, 0]} | {n: np.full(len(values), np.nan) for n in WALD_COLUMNS}
+    return wald_table(model.joint_inference(f"errors of {what}"), values, level, tails)
+
+
+def wald_table(
+    inference: Inference,
+    values: Float[np.ndarray, "r q"],
+    level: float | None,
+    tails: Tails = _UNADJUSTED,
+) -> dict[str, np.ndarray]:
+    """The delta method."""
+    level = float(inference.level) if level is None else level
+    require_level(level)
+    estimate, se = values[:, 0], np.full(len(values), np.nan)
+    known = ~np.isnan(estimate)
+    se[known] = contrast_se(inference, values[known, 1:])
+    with np.errstate(all="ignore"):
+        statistic = estimate / se
+    p_value, critical = tails(statistic, float(inference.df_test), level)
+    figures = se, statistic, p_value, estimate - critical * se, estimate + critical * se
+    return {"estimate": estimate, **dict(zip(WALD_COLUMNS, figures, strict=True))}
 
 
 def intervals(

@@ -12,6 +12,9 @@ from jaxreg.formula import diagnostics, effects, report, resampling, typical
 from jaxreg.formula.columns import Categories, Level
 from jaxreg.formula.fitted import Fitted
 from jaxreg.formula.frames import DataFrame, Series, cells, new_frame
+from jaxreg.formula.hypotheses import wald_tests
+from jaxreg.formula.margins import Comparison, Names, contrasts, groups_of, margins
+from jaxreg.formula.multiplicity import Adjustment
 from jaxreg.formula.rows import CompleteRows, account_for
 from jaxreg.formula.scores import Outcomes, Scores, likeliest, outcomes_of, score
 from jaxreg.formula.syntax import columns_in
@@ -199,19 +202,14 @@ class Model(Fitted):
     ) -> DataFrame:
         """The prediction and its confidence interval as one variable takes each ``value``.
 
-        The other variables are held as in :meth:`typical`.
+        The other variables are held as in :meth:`typical`. A prediction that rests on an aliased
+        coefficient is missing.
         """
         grid = typical.grid_of(self, variable, points)
         rows = self.specification.read(self.typical({variable: grid}, at=at))
         rows = replace(rows, backend=self.backend, index=None)
         outcomes = self.classes if self.specification.is_multiclass else ()
-        if self.inference is not None:
-            figures = effects.intervals(self, rows, None)
-        else:
-            estimate = self.predictions(rows).reshape(len(rows), -1)[:, -(len(outcomes) or 1) :]
-            figures = {"estimate": estimate} | dict.fromkeys(
-                ("conf_low", "conf_high"), estimate * np.nan
-            )
+        figures = typical.profile_of(self, rows)
         values = np.repeat(np.array(grid)[rows.positions, None], len(outcomes) or 1, axis=1)
         return self.per_row(rows, {"value": values, **figures}, outcomes)
 
@@ -248,6 +246,57 @@ class Model(Fitted):
             effects.require_variable(self.specification, name)
         rows = self._counted_rows(frame, response=self.specification.failures is not None)
         return new_frame(effects.marginal_effects(self, rows, variables), rows.backend)
+
+    def margins(
+        self,
+        variables: Names = None,
+        by: Names = None,
+        *,
+        at: Mapping[str, Any] | None = None,
+        frame: DataFrame = None,
+        level: float | None = None,
+    ) -> DataFrame:
+        """The average prediction, as every row is given each combination of some variables' values.
+
+        Those are a factor's levels or a number's quartiles, unless ``at`` gives one or several.
+        ``at`` may set other variables too, and the rest keep each row's own values. With ``by``,
+        each group of rows is averaged apart. There is a column for each of all these variables,
+        and then those of :meth:`coefficients`. See :doc:`/guides/questions`.
+        """
+        rows = self._counted_rows(frame, response=self.specification.failures is not None)
+        table = margins(self, rows, groups_of(rows, by, frame), variables, at or {}, level)
+        return new_frame(table, rows.backend)
+
+    def contrasts(
+        self,
+        variable: str,
+        by: Names = None,
+        *,
+        at: Mapping[str, Any] | None = None,
+        kind: Comparison = "difference",
+        adjust: Adjustment | None = None,
+        frame: DataFrame = None,
+        level: float | None = None,
+    ) -> DataFrame:
+        """Each pair of one variable's :meth:`margins`, in a ``contrast`` such as ``"b vs a"``.
+
+        The ``kind`` is their ``"difference"``, ``"ratio"`` or ``"odds_ratio"``. Ratios are tested
+        against 1, on the logarithmic scale. With ``adjust`` as ``"tukey"``, ``"holm"`` or
+        ``"bonferroni"``, the p-values and intervals allow for all the rows of the table.
+        """
+        rows = self._counted_rows(frame, response=self.specification.failures is not None)
+        groups = groups_of(rows, by, frame)
+        table = contrasts(self, rows, groups, variable, at or {}, kind, adjust, level)
+        return new_frame(table, rows.backend)
+
+    def test(self, hypotheses: str | Sequence[str], *, level: float | None = None) -> DataFrame:
+        """Wald tests of linear equations in the coefficients, such as ``"x = 2 * z"``.
+
+        Each ``hypothesis`` gets the ``estimate`` of its left side less its right, with a t or z
+        test. Several get a last row, which tests them jointly on ``df`` restrictions. A name may
+        go in backticks. In a multiclass model it follows its outcome, as in ``"[car]income"``.
+        """
+        return new_frame(wald_tests(self, hypotheses, level), self.backend)
 
     def term_tests(self) -> DataFrame:
         """A Wald test of each term, over all its columns and outcomes.

@@ -1,15 +1,18 @@
 """The values at which a variable is shown, and at which the others are held meanwhile."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxreg.errors import InputError
-from jaxreg.formula.columns import Columns, as_categories, recode
-from jaxreg.formula.effects import levels_of, require_variable
+from jaxreg.errors import CollinearityWarning, InputError
+from jaxreg.formula.aliasing import undetermined
+from jaxreg.formula.columns import Columns, Level, as_categories, as_level, recode
+from jaxreg.formula.effects import intervals, levels_of, require_variable, unchecked
 from jaxreg.formula.expressions import Call, Expression, columns_of, evaluate
 from jaxreg.formula.fitted import Fitted
+from jaxreg.formula.messages import suggestion, warn
+from jaxreg.formula.rows import CompleteRows
 from jaxreg.formula.transforms import STEPS
 
 
@@ -67,3 +70,50 @@ def grid_of(model: Fitted, name: str, points: int) -> Sequence[Any]:
         return list(levels)
     values = np.asarray(model.training_rows(f"the range of {name!r}").columns[name])
     return list(np.linspace(values.min(), values.max(), points))
+
+
+def values_of(
+    model: Fitted, name: str, at: Mapping[str, Any], rows: CompleteRows | None = None
+) -> list[Level]:
+    """The values that ``at`` gives a variable, or else its levels, or else its quartiles."""
+    levels = levels_of(model, name)
+    if name not in at:
+        if levels:
+            return list(levels)
+        rows = model.training_rows(f"the quartiles of {name!r}") if rows is None else rows
+        x, counts = np.asarray(rows.columns[name]), model.specification.counts(rows)
+        quartiles = np.quantile(x, [0.25, 0.5, 0.75], weights=counts, method="inverted_cdf")
+        return list(dict.fromkeys(map(as_level, quartiles)))
+    is_several = isinstance(at[name], Iterable) and not isinstance(at[name], str)
+    values = list(dict.fromkeys(map(as_level, at[name] if is_several else [at[name]])))
+    if not values:
+        raise InputError(f"at gives {name!r} no values.")
+    # A column of 0 and 1 may be set to a share between them.
+    levels = () if name in model.indicators else levels
+    for value in values:
+        if levels and value not in levels:
+            raise InputError(f"{value!r} is not a level of {name!r}. {suggestion(value, levels)}")
+        if not levels and (isinstance(value, str) or not np.isfinite(float(value))):
+            raise InputError(f"{name!r} can be set only to finite numbers, not {value!r}.")
+    return [levels[levels.index(value)] for value in values] if levels else values
+
+
+def profile_of(model: Fitted, rows: CompleteRows) -> dict[str, np.ndarray]:
+    """Made-up rows' predictions and intervals, missing where the data do not determine them."""
+    specification, lenient = model.specification, unchecked(model)
+    if model.inference is not None:
+        figures = intervals(lenient, rows, None)
+    else:
+        estimate = lenient.predictions(rows).reshape(len(rows), -1)
+        estimate = estimate if specification.is_multiclass else estimate[:, -1:]
+        missing = estimate * np.nan
+        figures = {"estimate": estimate, "conf_low": missing, "conf_high": missing}
+    lost = undetermined(specification.encoding.matrix(rows.columns, len(rows)), model.dependences)
+    if lost.any():
+        warn(
+            f"The data cannot determine {lost.sum()} of these {len(rows)} predictions, so they are "
+            "left missing. They rest on an aliased coefficient, as when a combination of levels "
+            "has no rows.",
+            CollinearityWarning,
+        )
+    return {name: np.where(lost[:, None], np.nan, values) for name, values in figures.items()}
