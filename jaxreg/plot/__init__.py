@@ -5,8 +5,9 @@ from jaxreg.extras import requiring
 with requiring("plot"):
     from jaxreg.plot.classification import calibration, confusion_matrix, roc
     from jaxreg.plot.diagnostics import residuals
-    from jaxreg.plot.estimates import coefficients, prediction
+    from jaxreg.plot.estimates import coefficients
     from jaxreg.plot.penalties import cross_validation, path
+    from jaxreg.plot.predictions import margins, prediction
     from jaxreg.plot.regions import decision_regions
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "confusion_matrix",
     "cross_validation",
     "decision_regions",
+    "margins",
     "path",
     "prediction",
     "residuals",

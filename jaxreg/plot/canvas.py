@@ -47,9 +47,12 @@ def name_axes(ax: Axes, x: str, y: str) -> None:
 def name_held(ax: Axes, model: Any, shown: Sequence[str], at: Mapping[str, Any] | None) -> None:
     """Say above the axes where a formula's other variables were held."""
     columns = model.typical(dict.fromkeys(shown, (0,)), at=at)
-    held = {name: values[0] for name, values in columns.items() if name not in shown}
+    name_values(ax, {name: values[0] for name, values in columns.items() if name not in shown})
+
+
+def name_values(ax: Axes, held: Mapping[str, Any]) -> None:
     # Spaces that do not break keep each name on the line of its value.
-    words = [f"{name}\xa0=\xa0{_rounded(value)}" for name, value in held.items()]
+    words = [f"{name}\xa0=\xa0{rounded(value)}" for name, value in held.items()]
     if len(words) > _MOST_HELD:
         words[_MOST_HELD - 1 :] = [f"and {len(words) - _MOST_HELD + 1} more"]
     if words:
@@ -58,10 +61,15 @@ def name_held(ax: Axes, model: Any, shown: Sequence[str], at: Mapping[str, Any] 
         ax.set_title(text, loc="left", fontsize="small", fontweight="normal", **verbatim())
 
 
-def _rounded(value: Any) -> str:
+def rounded(value: Any) -> str:
     if not isinstance(value, float | np.floating):
         return str(value)
     return f"{value:.0f}" if 1e4 <= abs(float(value)) < 1e15 else f"{value:.4g}"
+
+
+def dodge(count: int) -> np.ndarray:
+    """Shifts that set several outcomes side by side around one tick."""
+    return (np.arange(count) - (count - 1) / 2) * min(0.22, 0.7 / count)
 
 
 def name_ticks(axis: Axis, labels: Sequence[object]) -> None:

@@ -2,6 +2,7 @@
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 from matplotlib.figure import Figure
@@ -238,3 +239,53 @@ def test_axes_say_what_other_links_estimate():
         plot.residuals(counts, "qq")
     with pytest.raises(InputError, match="Use rate_ratios"):
         plot.coefficients(counts, odds_ratios=True)
+
+
+def test_coefficients_kept_and_dropped_as_rate_ratios(survey, ax):
+    model = formula.poisson("household ~ age + income + region", survey)
+    plot.coefficients(
+        model, rate_ratios=True, keep=["region", "age"], drop="region[T.north]", ax=ax
+    )
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["region[T.west]", "age"]
+    assert_allclose(ax.lines[0].get_xdata(), np.exp(model.fit.coef[[3, 0]]))
+    assert (ax.get_xlabel(), ax.get_xscale()) == ("rate ratio, 95% interval", "log")
+    with pytest.raises(InputError, match="no coefficient"):
+        plot.coefficients(model, keep="age", drop="age")
+
+
+def test_prediction_by_a_factor_shows_rates_at_the_held_exposure(survey, ax):
+    model = formula.poisson("household ~ age * gender + region + offset(log(income))", survey)
+    plot.prediction(model, "age", "gender", at={"income": 2, "region": "west"}, ax=ax)
+    assert legend(ax) == ["female", "male"]
+    assert ax.get_title("left") == "held at region = west, income = 2"
+    x, y = ax.lines[1].get_data()
+    assert_allclose(y, model.predict({"age": x, "gender": "male", "income": 2, "region": "west"}))
+    own = survey[(survey.gender == "male") & (survey.region == "west")]
+    assert_allclose(ax.collections[-1].get_offsets().T, [own.age, 2 * own.household / own.income])
+
+
+def test_prediction_shows_weighted_shares(survey, ax):
+    model = formula.logistic(MULTI, survey, freq_weights="count")
+    plot.prediction(model, "region", "age", at={"age": [20, 60]}, ax=ax)
+    assert legend(ax) == ["bicycle", "bus", "car", "age = 20", "age = 60"]
+    own = survey[survey.age > 40]
+    shares = pd.crosstab(own.region, own["mode"], own["count"], aggfunc="sum", normalize="index")
+    assert_allclose(ax.collections[-1].get_offsets()[:, 1], shares.car)
+    bare = plot.prediction(model, "region", data=False, ax=Figure().subplots())
+    assert len(bare.collections) == len(model.classes)
+    with pytest.raises(InputError, match="too many"):
+        plot.prediction(model, "region", "age", at={"age": range(20, 60)})
+
+
+def test_margins(survey, ax):
+    model = formula.logistic(BINARY, pl.from_pandas(survey))
+    plot.margins(model, "income", "region", at={"age": 30}, ax=ax)
+    x, y = ax.lines[2].get_data()
+    west = survey[survey.region == "west"].assign(age=30, income=x[-1])
+    assert_allclose([x[-1], y[-1]], [survey.income.max(), model.predict_proba(west)[1].mean()])
+    assert (legend(ax), ax.get_title("left")) == (["east", "north", "west"], "held at age = 30")
+    at = {"region": ["west", "east"], "age": [20, 60]}
+    ax = plot.margins(model, "region", at=at, ax=Figure().subplots())
+    assert [label.get_text() for label in ax.get_xticklabels()] == at["region"]
+    expected = model.margins("region", at=at).filter(pl.col("age") == 60)["conf_low", "conf_high"]
+    assert_allclose(np.array(ax.collections[1].get_segments())[..., 1], expected)
