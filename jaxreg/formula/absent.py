@@ -2,13 +2,14 @@
 
 RANDOM_EFFECTS = (
     "There are no random effects or mixed models. clusters='g' makes the errors allow for "
-    "dependence within groups, and in a linear model C(g) gives each group an intercept."
+    "dependence within groups, and in a linear model y ~ x | g gives each group an intercept."
 )
 INSTRUMENTS = (
     "There are no instrumental variables. Two stages fitted by hand have the wrong standard errors."
 )
-PARTS = (
-    "It cannot have a part after |. For a linear model's fixed effects, add C(g). "
+PARTS = f"It can have one part after |, of fixed effects. {INSTRUMENTS} For 'or', write I(a | b)."
+EFFECTS = (
+    "Only formula.linear absorbs effects after |. For a few large groups, add C(g). "
     f"{INSTRUMENTS} For 'or', write I(a | b)."
 )
 _STRATA = (

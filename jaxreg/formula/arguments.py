@@ -1,11 +1,12 @@
 """From a call's formula, frame and options to a specification and its training rows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from jaxreg.errors import InputError
+from jaxreg.formula import absent
 from jaxreg.formula.columns import Categories, Level, as_categories, as_level
 from jaxreg.formula.encoding import learn_encoding, learn_levels, subject
 from jaxreg.formula.expressions import evaluate, learn, numbers, read_counts
@@ -18,6 +19,7 @@ from jaxreg.formula.vetting import vet_groups, vet_labels
 from jaxreg.models.schemes import MODELS, ModelName
 
 type Offset = str | Mapping[Level, str] | None
+type Clusters = str | Sequence[str] | None
 type Reference = Level | Mapping[str, Level] | None
 
 
@@ -27,12 +29,13 @@ def specify(
     kind: ModelName,
     offset: Offset,
     reference: Reference,
-    **roles: str | None,
+    **roles: Clusters,
 ) -> tuple[Specification, CompleteRows]:
     """``roles`` names the weights and clusters. Two classes make any scheme ``"logistic"``."""
     if not isinstance(text, str):
         raise InputError("The formula comes first, as text such as 'y ~ x'; then the frame.")
     frame = Frame(data)
+    roles |= _clusterings(roles.get("clusters"))
     named = {role: frame.resolve(_text(role, n)) for role, n in roles.items() if n is not None}
     given = offset if isinstance(offset, Mapping) else {} if offset is None else {None: offset}
     offsets = [(k, parse_offset(_text("offset", code), frame)) for k, code in given.items()]
@@ -40,11 +43,15 @@ def specify(
     offsets += [(None, factor) for factor in formula.offsets]
     predictors = columns_in([*formula.factors, *(factor for _, factor in offsets)])
     weights = [name for role, name in named.items() if role.endswith("weights")]
-    names = [*columns_in(formula.responses), *predictors, *named.values()]
+    if formula.effects and kind != "linear":
+        raise InputError(f"Cannot read the formula {text!r}. {absent.EFFECTS}")
+    absorbed = [factor for term in formula.effects for factor in term]
+    names = [*columns_in(formula.responses), *predictors, *columns_in(absorbed), *named.values()]
     rows = select_rows(frame, names, weights, pooled=True)
     account_for(rows)
     rows = _with_trials(formula, kind, rows) if formula.failures else rows
-    rows = _training_rows(rows, named.get("clusters"))
+    clusters = [name for role, name in named.items() if role.endswith("clusters")]
+    rows = _training_rows(rows, clusters, absorbed)
     counts = rows.weights(named.get("freq_weights"))
 
     references = _references(reference, formula.response)
@@ -70,7 +77,8 @@ def specify(
         " ".join(text.split()),
         "logistic" if len(classes) == 2 and MODELS[kind].is_multiclass else kind,
         response,
-        encoding,
+        # Factors are coded as beside an intercept, which the effects take over.
+        replace(encoding, intercept=False) if absorbed else encoding,
         tuple((_offset_class(k, classes), _learn_numbers(f, rows, counts)) for k, f in offsets),
         {name: getattr(rows.columns[name], "levels", None) for name in predictors},
         freq_weights=named.get("freq_weights"),
@@ -78,6 +86,8 @@ def specify(
         clusters=named.get("clusters"),
         sampling_weights=named.get("sampling_weights"),
         failures=formula.failures,
+        second_clusters=named.get("second_clusters"),
+        effects=tuple(dict.fromkeys(tuple(columns_in(term)) for term in formula.effects)),
     )
     return specification, rows
 
@@ -86,6 +96,17 @@ def either(frame: DataFrame, data: DataFrame) -> DataFrame:
     if (frame is None) == (data is None):
         raise InputError("Give one data frame: after the formula, or as data=.")
     return data if frame is None else frame
+
+
+def _clusterings(clusters: Clusters) -> dict[str, Clusters]:
+    if not isinstance(clusters, list | tuple):
+        return {}
+    if len(clusters) not in (1, 2):
+        raise InputError(
+            f"clusters must name a column, or list two, but has {len(clusters):,} items. Keep each "
+            "row's cluster in the frame."
+        )
+    return dict(zip(("clusters", "second_clusters"), clusters, strict=False))
 
 
 def _text(option: str, value: object) -> str:
@@ -128,13 +149,21 @@ def _is_classifier(kind: ModelName) -> bool:
     return bool(MODELS[kind].is_multiclass or MODELS[kind].num_classes)
 
 
-def _training_rows(rows: CompleteRows, clusters: str | None) -> CompleteRows:
+def _training_rows(rows: CompleteRows, clusters: list[str], absorbed: list[Factor]) -> CompleteRows:
     columns = {
         name: as_categories(values) if isinstance(values, Categories) else values
         for name, values in rows.columns.items()
     }
-    if clusters is not None and isinstance(labels := columns[clusters], Categories):
-        vet_groups(labels, clusters, cure="number the clusters")
+    unmarked = [factor.name for factor in absorbed if factor.contrast is None]
+    for name in dict.fromkeys([*clusters, *unmarked]):
+        cure = "number the clusters" if name in clusters else f"write C({name})"
+        if isinstance(labels := columns[name], Categories):
+            vet_groups(labels, name, cure)
+        elif name in unmarked and labels.dtype.kind == "f" and (labels % 1).any():
+            raise InputError(
+                f"{name!r} comes after |, so it should name groups, but it holds fractions. If "
+                f"each value is meant as a group, write C({name}). {absent.INSTRUMENTS}"
+            )
     return replace(rows, columns=columns)
 
 

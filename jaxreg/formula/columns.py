@@ -53,6 +53,16 @@ def as_level(value: Any) -> Level:
     return value if isinstance(value, int) else str(value)
 
 
+def numbered(values: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[Any]]:
+    """Each value's place among the distinct ones, and those in order."""
+    # Identifiers are mostly small whole numbers, which a table finds much faster than a hash.
+    if values.dtype.kind == "i" and len(values) and 0 <= values.min() <= values.max() < len(values):
+        occurs = np.bincount(values) > 0
+        return (np.cumsum(occurs) - 1).take(values), np.flatnonzero(occurs)
+    codes, levels = pd.factorize(values, sort=True)
+    return codes, levels
+
+
 def as_categories(values: Values) -> Categories:
     """The values as categories, with only the levels that occur."""
     if not isinstance(values, Categories):
@@ -60,8 +70,11 @@ def as_categories(values: Values) -> Categories:
             raise InputError(
                 "A polynomial or spline has several columns, so it is not categorical."
             )
-        codes, levels = pd.factorize(values, sort=True)
-        return Categories(codes, tuple(map(as_level, levels)))
+        codes, levels = numbered(values)
+        plain = levels.tolist()
+        return Categories(
+            codes, tuple(plain if levels.dtype.kind in "iu" else map(as_level, plain))
+        )
     occurs = np.bincount(values.codes + 1, minlength=len(values.levels) + 1)[1:] > 0
     if occurs.all():
         return values

@@ -49,12 +49,17 @@ def linear_statistics(
     residual: np.ndarray,
     counts: np.ndarray,
     precision: np.ndarray,
+    absorbed: int = 0,
 ) -> dict[str, float]:
-    """``target`` is the response less any offset, and ``precision`` the variance weights."""
-    weights = counts * precision
-    spread = target - np.average(target, weights=weights) * fit.has_intercept
+    """``target`` is the response less any offset, and ``precision`` the variance weights.
+
+    ``absorbed`` counts the parameters of the effects.
+    """
+    weights, has_mean = counts * precision, fit.has_intercept or absorbed > 0
+    spread = target - np.average(target, weights=weights) * has_mean
     rss, tss = weights @ residual**2, weights @ spread**2
     parameters, slopes = _count_parameters(specification, fit)
+    parameters += absorbed
     df = np.float64(nobs - parameters if nobs > parameters else np.nan)
     with np.errstate(all="ignore"):
         log_precision = counts @ np.log(precision) if specification.var_weights else 0
@@ -62,7 +67,7 @@ def linear_statistics(
         figures = {"nobs": nobs, "r2": 1 - rss / tss, "deviance": rss, "null_deviance": tss}
         if inference is not None:
             figures |= {
-                "adj_r2": 1 - rss / df / (tss / (nobs - fit.has_intercept)),
+                "adj_r2": 1 - rss / df / (tss / (nobs - has_mean)),
                 "residual_sd": np.sqrt(rss / df),
                 "df_model": slopes,
                 "df_residual": max(0, nobs - parameters),

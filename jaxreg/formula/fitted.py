@@ -1,8 +1,9 @@
 """The state of a fitted formula, and the steps that its methods share."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from jaxtyping import Float
 from jaxreg import infer
 from jaxreg.errors import CollinearityWarning, InputError
 from jaxreg.formula import response
+from jaxreg.formula.absorbed import Absorbed
 from jaxreg.formula.aliasing import undetermined
 from jaxreg.formula.columns import Categories
 from jaxreg.formula.frames import DataFrame, cells, new_frame
@@ -20,6 +22,7 @@ from jaxreg.formula.scores import Scores
 from jaxreg.formula.specification import Arrays, Specification
 from jaxreg.inference.result import Inference, uncentred
 from jaxreg.inference.table import restated
+from jaxreg.inference.two_way import two_way
 from jaxreg.models.result import Fit
 
 NO_ERRORS = (
@@ -37,16 +40,28 @@ def require_level(level: float) -> None:
 def infer_rows(
     specification: Specification, fit: Fit, rows: CompleteRows, arrays: Arrays, **options: Any
 ) -> Inference:
-    clusters = specification.cluster_codes(rows)
+    clusterings: list[Any] = specification.clusterings(rows)
+    if len(clusterings) > 1 and specification.scheme.has_own_rows:
+        raise InputError("scheme='baseline' takes clusters of one kind. Use scheme='softmax'.")
     try:
-        inference = infer(fit, **arrays._asdict(), clusters=clusters, **options)
+        each = [
+            infer(fit, **arrays._asdict(), clusters=c, **options) for c in clusterings or [None]
+        ]
     except InputError as error:
         # infer counts only the rows that were used.
         def in_frame(row: re.Match[str]) -> str:
             return f"Row {rows.positions[int(row[1])]} (counting from 0)"
 
         raise InputError(re.sub(r"^Row (\d+)", in_frame, str(error))) from None
-    inference = jax.tree.map(np.asarray, inference)
+    inference, *others = jax.tree.map(np.asarray, each)
+    if others:
+        inference, is_negative = two_way(inference, *others)
+        if is_negative:
+            warn(
+                "The two-way variance of some combination of the estimates is negative, as happens "
+                "with few clusters. It was replaced by the sum of the two one-way variances, "
+                "which errs on the large side."
+            )
     if inference.bread is not None and not inference.bread.any():
         inference = replace(inference, bread=None)
     if specification.sampling_weights:
@@ -96,6 +111,8 @@ class Fitted:
     training: CompleteRows | None
     indicators: tuple[str, ...] = ()
     """The numeric variables that held just 0 and 1 in training, and so count as Booleans do."""
+    absorbed: Absorbed | None = None
+    """The effects after ``|``. ``fit`` and ``inference`` then describe only the slopes."""
 
     def training_rows(self, purpose: str) -> CompleteRows:
         if self.training is None:
@@ -111,6 +128,18 @@ class Fitted:
         if self.specification.sampling_weights:
             raise InputError(f"A model with sampling_weights has no {what}: {reason}")
 
+    def refuse_absorbed(self, what: str, reason: str = "") -> None:
+        self.specification.refuse_absorbed(what, reason)
+
+    def for_differences(self, variables: Iterable[str]) -> Self:
+        """The model without any absorbed effects, which cancel as just these variables change."""
+        if self.absorbed is None:
+            return self
+        for name in variables:
+            if any(name in effect for effect in self.specification.effects):
+                self.refuse_absorbed(f"effect of {name!r}", "its levels are among them.")
+        return replace(self, specification=self.specification.without_effects(), absorbed=None)
+
     def joint_inference(self, purpose: str) -> Inference:
         """The covariance of all outcomes together. Separate fits get it from a sandwich."""
         inference = self.require_inference(purpose)
@@ -125,6 +154,7 @@ class Fitted:
         self, rows: CompleteRows
     ) -> tuple[Float[np.ndarray, "n p"], Float[np.ndarray, "m n"]]:
         """The design matrix of these rows, and their logits."""
+        self.refuse_absorbed("intervals of predictions", "the effects' errors are not computed.")
         X = self.specification.encoding.matrix(rows.columns, len(rows))
         if rows is not self.training and (lost := undetermined(X, self.dependences)).any():
             warn(
@@ -138,7 +168,14 @@ class Fitted:
 
     def predictions(self, rows: CompleteRows) -> Float[np.ndarray, "n ..."]:
         """Values, or a probability for each class."""
-        return response.predictions(self.specification.scheme, self.design(rows)[1])
+        if self.absorbed is None:
+            return response.predictions(self.specification.scheme, self.design(rows)[1])
+        slopes = self.specification.without_effects()
+        X = slopes.encoding.matrix(rows.columns, len(rows))
+        z = response.logits(self.fit, X, slopes.offset(rows.columns, len(rows)))[0]
+        # The training rows obey every dependence.
+        dependences = None if rows is self.training else self.dependences
+        return np.asarray(z + self.absorbed.total(rows, X, dependences))
 
     def residuals_of(self, rows: CompleteRows) -> dict[str, Float[np.ndarray, " n"]]:
         """The fitted means and the residuals, of a model with one logit."""

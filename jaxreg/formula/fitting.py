@@ -1,5 +1,7 @@
 """Fitting a formula to a data frame."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, get_args
 
 import jax
@@ -9,7 +11,7 @@ from jaxtyping import ArrayLike
 from jaxreg.errors import CollinearityWarning, InputError, SeparationError, Status
 from jaxreg.formula import absent, response
 from jaxreg.formula.aliasing import dependences, dependences_by_pair
-from jaxreg.formula.arguments import Offset, Reference, either, specify
+from jaxreg.formula.arguments import Clusters, Offset, Reference, either, specify
 from jaxreg.formula.encoding import subject
 from jaxreg.formula.figures import (
     for_amounts,
@@ -26,7 +28,9 @@ from jaxreg.formula.report import collinearity
 from jaxreg.formula.rows import CompleteRows
 from jaxreg.formula.scores import outcomes_of, score
 from jaxreg.formula.specification import Arrays, Specification
+from jaxreg.formula.within import Within
 from jaxreg.inference.result import Covariance, Inference
+from jaxreg.maths.losses import Params
 from jaxreg.models.call import read_call
 from jaxreg.models.fitters import fit_call
 from jaxreg.models.result import Fit, labelled
@@ -61,7 +65,7 @@ def linear(
     offset: str | None = None,
     reference: Reference = None,
     cov: str | None = None,
-    clusters: str | None = None,
+    clusters: Clusters = None,
     level: float = 0.95,
     **solver: Unpack[SolverOptions],
 ) -> Model:
@@ -71,6 +75,8 @@ def linear(
     ----------
     formula
         Such as ``"log(income) ~ poly(age, 2) + gender * region"``. See :doc:`/guides/formulas`.
+        ``"y ~ x | state + year"`` :doc:`absorbs </derivations/fixed-effects>` an intercept for
+        each state and each year.
     frame
         A pandas or polars frame, or a dictionary of columns. Incomplete rows are left out, with
         an :class:`IncompleteRowsWarning`.
@@ -91,7 +97,8 @@ def linear(
     cov
         ``"classical"`` (the default), or ``"HC0"`` to ``"HC3"`` for robust standard errors.
     clusters
-        The column whose groups of rows are not independent, for cluster-robust errors.
+        The column whose groups of rows are not independent, for cluster-robust errors. Or a list
+        of two, for errors that are clustered both ways.
     level
         The coverage of intervals.
     **solver
@@ -107,8 +114,8 @@ def linear(
     0  Intercept    1.0000     0.6349
     1          x    1.9643     0.1420
     """
-    roles = {"freq_weights": freq_weights, "sampling_weights": sampling_weights}
-    roles |= {"var_weights": var_weights, "clusters": clusters}
+    roles = {"freq_weights": freq_weights, "clusters": clusters}
+    roles |= {"var_weights": var_weights, "sampling_weights": sampling_weights}
     cov = _covariance(cov, roles, level, solver)
     return fit_model(
         *specify(formula, either(frame, data), "linear", offset, reference, **roles),
@@ -131,7 +138,7 @@ def logistic(
     scheme: SchemeName = "softmax",
     firth: bool = False,
     cov: str | None = None,
-    clusters: str | None = None,
+    clusters: Clusters = None,
     level: float = 0.95,
     **solver: Unpack[SolverOptions],
 ) -> Model:
@@ -167,8 +174,8 @@ def logistic(
        outcome         term  odds_ratio  conf_low  conf_high  p_value
     0     True  arm[T.drug]         3.0     1.164      7.732    0.023
     """
-    roles = {"freq_weights": freq_weights, "sampling_weights": sampling_weights}
-    roles |= {"clusters": clusters}
+    roles = {"freq_weights": freq_weights, "clusters": clusters}
+    roles |= {"sampling_weights": sampling_weights}
     cov = _covariance(cov, roles, level, solver)
     if firth and sampling_weights is not None:
         raise InputError(
@@ -203,7 +210,7 @@ def poisson(
     offset: str | None = None,
     reference: Reference = None,
     cov: str | None = None,
-    clusters: str | None = None,
+    clusters: Clusters = None,
     level: float = 0.95,
     **solver: Unpack[SolverOptions],
 ) -> Model:
@@ -220,8 +227,8 @@ def poisson(
                   term  rate_ratio  conf_low  conf_high  p_value
     0  driver[T.young]         3.0     1.704      5.283      0.0
     """
-    roles = {"freq_weights": freq_weights, "sampling_weights": sampling_weights}
-    roles |= {"clusters": clusters}
+    roles = {"freq_weights": freq_weights, "clusters": clusters}
+    roles |= {"sampling_weights": sampling_weights}
     cov = _covariance(cov, roles, level, solver)
     return fit_model(
         *specify(formula, either(frame, data), "poisson", offset, reference, **roles),
@@ -232,7 +239,7 @@ def poisson(
 
 
 def _covariance(
-    cov: str | None, roles: dict[str, str | None], level: float, solver: SolverOptions
+    cov: str | None, roles: Mapping[str, Clusters], level: float, solver: SolverOptions
 ) -> str:
     """Check the options that need no data, and name the covariance."""
     if unknown := [name for name in solver if name not in SolverOptions.__annotations__]:
@@ -263,7 +270,7 @@ def _covariance(
     return cov
 
 
-def default_covariance(clusters: str | None, sampling_weights: str | None) -> str:
+def default_covariance(clusters: Clusters, sampling_weights: object) -> str:
     return "cluster" if clusters is not None else "classical" if sampling_weights is None else "HC0"
 
 
@@ -340,15 +347,73 @@ def _require_counts(specification: Specification, rows: CompleteRows) -> None:
 def fit_model(
     specification: Specification, rows: CompleteRows, cov: str, level: float, options: Any
 ) -> Model:
-    arrays = specification.arrays(rows)
-    fit = _checked_fit(specification, arrays, options)
     given = {name: np.asarray(options.get(name, 0)) for name in ("l1", "l2")}
     penalty = ", ".join(f"{name} = {x.tolist()}" for name, x in given.items() if x.any())
-    model = as_model(specification, rows, arrays, fit, penalty, cov, level)
+    if specification.effects:
+        model = _absorbing(specification, rows, penalty, cov, level, options)
+    else:
+        arrays = specification.arrays(rows)
+        fit = _checked_fit(specification, arrays, options)
+        model = as_model(specification, rows, arrays, fit, penalty, cov, level)
     if message := collinearity(model):
         remedy = "Drop a term, or merge levels whose combinations never occur."
         warn(f"{message} {remedy}", CollinearityWarning)
     return model
+
+
+def _absorbing(
+    specification: Specification,
+    rows: CompleteRows,
+    penalty: str,
+    cov: str,
+    level: float,
+    options: Any,
+) -> Model:
+    if cov in ("HC2", "HC3"):
+        reason = "they need each row's leverage. Use cov='HC1' or clusters."
+        specification.refuse_absorbed(f"{cov} errors", reason)
+    if not penalty:
+        _require_counts(specification, rows)
+    within = Within(specification, rows, bool(penalty))
+    X, y, *_ = within.arrays
+    fit = _checked_fit(specification, within.arrays, options)
+    inference = None if fit.penalised else within.infer(fit, cov, level)
+    residual = y - X @ fit.coef
+    if not specification.encoding.names:
+        fit, inference = _without_slopes(fit, inference)
+    fit = replace(fit, aliased=fit.aliased | within.aliased)
+    combinations = within.dependences(np.asarray(fit.aliased))
+    counts, precision = specification.counts(rows), rows.weights(specification.var_weights)
+    nobs = float(rows.weights(specification.freq_weights).sum())
+    figures = linear_statistics(
+        specification, fit, inference, nobs, within.target, residual, counts, precision, within.rank
+    )
+    left = float(counts * precision @ y**2)
+    figures["within_r2"] = 1 - figures["deviance"] / left if left else np.nan
+    return Model(
+        specification=specification,
+        fit=fit,
+        inference=inference,
+        penalty=penalty,
+        dependences=combinations,
+        figures=for_survey(figures, inference) if specification.sampling_weights else figures,
+        scores=None,
+        dropped=rows.dropped,
+        backend=rows.backend,
+        training=rows,
+        indicators=_indicators(specification, rows),
+        absorbed=within.absorbed(fit, combinations),
+    )
+
+
+def _without_slopes(fit: Fit, inference: Any) -> tuple[Fit, Inference | None]:
+    """Take out the column of zeros that stood for none."""
+    fit = jax.tree.map(lambda x: x[:0] if x.ndim else x, fit)
+    if inference is None:
+        return fit, None
+    tables = {k: x._replace(coef=fit.coef) for k, x in vars(inference).items() if type(x) is Params}
+    tables |= {"estimated": inference.estimated[:, :1], "root": inference.root[:, :1]}
+    return fit, replace(inference, **tables, centre=fit.coef, column_hashes=fit.column_hashes)
 
 
 def as_model(
@@ -383,7 +448,6 @@ def as_model(
         combinations = dependences_by_pair(X, y, response.dropped(fit), fit.has_intercept)
     else:
         combinations = dependences(X, np.asarray(fit.aliased), fit.has_intercept)
-    numeric = (name for name, levels in specification.levels.items() if levels is None)
     return Model(
         specification=specification,
         fit=fit,
@@ -395,7 +459,7 @@ def as_model(
         dropped=rows.dropped,
         backend=rows.backend,
         training=rows,
-        indicators=tuple(name for name in numeric if _is_indicator(rows.columns[name])),
+        indicators=_indicators(specification, rows),
     )
 
 
@@ -434,6 +498,11 @@ def _figures(
 def _has_amounts(specification: Specification, arrays: Arrays) -> bool:
     """Whether a model of counts was given fractions."""
     return specification.scheme.family.has_counts and not is_whole(arrays.y).all()
+
+
+def _indicators(specification: Specification, rows: CompleteRows) -> tuple[str, ...]:
+    numeric = (name for name, levels in specification.levels.items() if levels is None)
+    return tuple(name for name in numeric if _is_indicator(rows.columns[name]))
 
 
 def _is_indicator(x: Any) -> bool:

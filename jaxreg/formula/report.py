@@ -32,6 +32,7 @@ _TITLES = {
 }
 _FIGURES = {
     "r2": "R²",
+    "within_r2": "Within R²",
     "adj_r2": "Adjusted R²",
     "residual_sd": "Residual standard deviation",
     "rmse": "Root mean squared error",
@@ -131,8 +132,9 @@ def collinearity(model: Fitted) -> str:
     if not aliased.any():
         return ""
     names, terms = np.array(encoding.names), np.array([term.name for term in encoding.terms])
+    cause = "are absorbed by the effects," if model.absorbed else "are constant"
     message = (
-        "These columns are constant or repeat earlier ones, so they are aliased, with a "
+        f"These columns {cause} or repeat earlier ones, so they are aliased, with a "
         f"coefficient of 0 and no standard error: {listing(names[aliased].tolist(), 12)}."
     )
     ties = {tuple(np.unique(encoding.term_of_column[own])) for own in model.dependences[1:].T != 0}
@@ -209,7 +211,8 @@ def _fit(model: Fitted) -> Table:
             if name == "f":
                 df += f" and {_count(float(np.nan_to_num(model.inference.df_test)))}"
             rows.append((f"{label} on {df} df", number(figures[name], 1, 2)))
-            rows.append(("p, against no predictors", p_value(figures[f"{name}_log_p_value"])))
+            null = "the effects alone" if model.absorbed else "no predictors"
+            rows.append((f"p, against {null}", p_value(figures[f"{name}_log_p_value"])))
     return Table("Fit", (), tuple(rows))
 
 
@@ -283,16 +286,32 @@ def _dispersion_notes(model: Fitted) -> Iterator[str]:
         )
 
 
+def _absorbed_notes(model: Fitted) -> Iterator[str]:
+    if (absorbed := model.absorbed) is None:
+        return
+    sizes = ", ".join(f"{e.name} ({len(e.estimates):,} levels)" for e in absorbed.effects)
+    yield f"Absorbed effects: {sizes}. They count as {absorbed.rank:,} parameters."
+    if absorbed.singletons:
+        yield (
+            f"Singletons: {absorbed.singletons:,}. The effects fit these rows exactly, so they "
+            "count in R² but not in the errors."
+        )
+
+
 def _notes(model: Fitted) -> Iterator[str]:
     specification, inference = model.specification, model.inference
     treated = [f for f in specification.encoding.factors if f.contrast == "treatment"]
     if references := [f"{subject(f)} = {f.reference}" for f in treated]:
         yield f"Reference levels: {'; '.join(dict.fromkeys(references))}."
+    yield from _absorbed_notes(model)
     if inference is None:
         yield f"Penalty: {model.penalty}. {NO_ERRORS}"
     elif inference.cov == "cluster":
         count = _count(float(inference.num_clusters))
-        yield f"Standard errors are clustered by {specification.clusters} ({count} clusters)."
+        by = f"{specification.clusters} ({count} clusters)"
+        if second := specification.second_clusters:
+            by = f"{specification.clusters} and by {second} (the fewer has {count} clusters)"
+        yield f"Standard errors are clustered by {by}."
         if inference.num_clusters < 20:
             yield "With fewer than 20 clusters, these errors tend to be too small."
     elif inference.cov != "classical" and not specification.sampling_weights:
@@ -311,7 +330,7 @@ def _notes(model: Fitted) -> Iterator[str]:
         yield "Estimates have Firth's bias reduction."
     if specification.scheme.has_separate_fits:
         yield "These separate fits maximise no joint likelihood, so there is no AIC, BIC or test."
-    if not model.fit.has_intercept:
+    if not (model.fit.has_intercept or model.absorbed):
         yield "With no intercept, the fit is measured against a linear predictor of zero."
     if message := collinearity(model):
         yield message
@@ -327,6 +346,7 @@ def _notes(model: Fitted) -> Iterator[str]:
 
 def summary(model: Fitted) -> Report:
     tables, notes = [_coefficients(model), _fit(model)], list(_notes(model))
+    tables = [table for table in tables if table.rows]
     if model.scores is not None:
         tables += _score_tables(model.scores)
         notes += _score_notes(model.scores)

@@ -32,6 +32,7 @@ def bootstrap(
     model: Fitted, key: PRNGKeyArray, replicates: int, level: float | None
 ) -> dict[str, Any]:
     inference = model.require_inference("bootstrap intervals")
+    model.refuse_absorbed("bootstrap", "each resample would need its own effects. Use clusters.")
     rows = model.training_rows("a bootstrap")
     level = float(inference.level) if level is None else level
     require_level(level)
@@ -61,6 +62,9 @@ def permutation_test(
     specification, encoding = model.specification, model.specification.encoding
     model.refuse_survey(
         "permutation test", "rows of unequal weight cannot be exchanged. Use term_tests()."
+    )
+    model.refuse_absorbed(
+        "permutation test", "rows of different groups cannot be exchanged. Use term_tests()."
     )
     if specification.failures:
         raise InputError(
@@ -94,9 +98,12 @@ def screen(model: Fitted, data: DataFrame, columns: str | Sequence[str] | None) 
     specification, frame = model.specification, Frame(data)
     cov = model.require_inference("tests").cov
     model.refuse_survey("screen", "its tests are not a survey's. Add each column to the formula.")
+    model.refuse_absorbed(
+        "screen", "each column would need its own effects. Add it to the formula."
+    )
     weights = [name for name in (specification.freq_weights, specification.var_weights) if name]
     used = [*specification.response_columns, *specification.levels]
-    used += [specification.clusters] if specification.clusters else []
+    used += filter(None, (specification.clusters, specification.second_clusters))
     names = _candidates(frame, columns, {*used, *weights})
     rows = select_rows(
         frame, used, weights, specification.levels, pooled=True, trials=specification.trials

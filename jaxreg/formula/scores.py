@@ -84,6 +84,8 @@ def score(outcomes: Outcomes, threshold: float | None, in_sample: bool, dropped:
     # Scaled sampling weights add up to the number of rows, but for rounding.
     overall = {"nobs": float(f"{weights.sum():.14g}")}
     if not classes:
+        if lost := np.isnan(predicted).sum():
+            raise InputError(f"Leave out the {lost:,} rows whose prediction is missing.")
         overall["r2"] = float(metrics.r2(y, predicted, weights=weights))
         overall["rmse"] = float(metrics.rmse(y, predicted, weights=weights))
         return Scores(overall, classes, None, {}, None, in_sample, dropped)

@@ -1,13 +1,15 @@
 """What a model needs from a frame, and how those columns become the fitters' arrays."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Inexact
 
-from jaxreg.formula.columns import Columns, Level, as_categories, recode
+from jaxreg.errors import InputError
+from jaxreg.formula.absorbed import cells_of
+from jaxreg.formula.columns import Columns, Level, recode
 from jaxreg.formula.encoding import Encoding, subject
 from jaxreg.formula.expressions import evaluate, numbers, read_counts
 from jaxreg.formula.frames import DataFrame, Frame
@@ -52,6 +54,20 @@ class Specification:
     sampling_weights: str | None = None
     failures: Factor | None = None
     """If each row is a group of trials, its failures. ``response`` then counts its successes."""
+    second_clusters: str | None = None
+    effects: tuple[tuple[str, ...], ...] = ()
+    """The columns of each absorbed effect. With any, `arrays` and `offset` refuse."""
+
+    def without_effects(self) -> "Specification":
+        return replace(self, effects=())
+
+    def refuse_absorbed(self, what: str, reason: str = "") -> None:
+        if self.effects:
+            reason = reason or "it would need a column for each of their levels."
+            raise InputError(
+                f"A model with absorbed effects has no {what}: {reason} For a few levels, write "
+                "C(g) in place of | g."
+            )
 
     @property
     def response_columns(self) -> list[str]:
@@ -94,6 +110,7 @@ class Specification:
     ) -> CompleteRows:
         """The complete rows of another frame, checked against the training levels."""
         names = [*(self.response_columns if response else ()), *self.levels]
+        names += [name for effect in self.effects for name in effect]
         trials = {"trials": self.trials} if response else {}
         return select_rows(Frame(data), names, filter(None, weights), self.levels, pooled, **trials)
 
@@ -126,6 +143,7 @@ class Specification:
         return self.tallies(columns).sum(axis=0) if self.failures else None
 
     def offset(self, columns: Columns, rows: int) -> Inexact[np.ndarray, "n ..."] | None:
+        self.refuse_absorbed("answer to this", "it would need the errors of their estimates.")
         if not self.offsets:
             return None
         parts = [(k, numbers(f.expression, columns, f.name)) for k, f in self.offsets]
@@ -151,6 +169,7 @@ class Specification:
 
     def arrays(self, rows: CompleteRows) -> Arrays:
         """Every weight that adds no observations is part of ``var_weights``."""
+        self.refuse_absorbed("answer to this")
         precisions = rows.weights(self.var_weights) if self.var_weights else None
         return Arrays(
             self.encoding.matrix(rows.columns, len(rows)),
@@ -162,7 +181,18 @@ class Specification:
 
     def cluster_codes(self, rows: CompleteRows) -> np.ndarray | None:
         """Each row's cluster as a number."""
-        return None if self.clusters is None else as_categories(rows.columns[self.clusters]).codes
+        if self.second_clusters is not None:
+            raise InputError(
+                "This takes clusters of one kind, and the model has two. Use its tests and "
+                "intervals, or fit it with one."
+            )
+        return next(iter(self.clusterings(rows)), None)
+
+    def clusterings(self, rows: CompleteRows) -> list[np.ndarray]:
+        """Each row's cluster of each kind, and if there are two, of both together."""
+        kinds = [[name] for name in (self.clusters, self.second_clusters) if name is not None]
+        kinds += [kinds[0] + kinds[1]] if len(kinds) > 1 else []
+        return [cells_of(rows.columns, names)[0] for names in kinds]
 
     def options(self, arrays: Arrays) -> dict[str, Any]:
         """This model's arguments to the array functions that take a ``model``."""

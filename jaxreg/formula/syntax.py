@@ -73,6 +73,8 @@ class Formula:
     offsets: tuple[Factor, ...]
     failures: Factor | None
     """The second column of a ``cbind()`` response, whose first is then ``response``."""
+    effects: tuple[tuple[Factor, ...], ...] = ()
+    """The terms after ``|``, whose factors are columns."""
 
     @property
     def responses(self) -> list[Factor]:
@@ -87,7 +89,9 @@ def parse_formula(text: str, frame: Frame, reserved: Collection[str] = ()) -> Fo
     """Read a formula. Its ``.`` stands for every column but the response and the reserved."""
     reader = _Reader(text, frame)
     written = set(reader.names.values())
-    response, terms, intercept = reader.expand(reserved)
+    effects = reader.effects()
+    absorbed = columns_in(factor for term in effects for factor in term)
+    response, terms, intercept = reader.expand([*reserved, *absorbed])
     read = functools.cache(reader.factor)
     offsets = [term for term in terms if any(code.startswith("offset(") for code in term)]
     if any(len(term) > 1 for term in offsets):
@@ -96,17 +100,18 @@ def parse_formula(text: str, frame: Frame, reserved: Collection[str] = ()) -> Fo
     formula = Formula(
         first,
         tuple(tuple(map(read, term)) for term in terms if term not in offsets),
-        intercept,
+        intercept or bool(effects),
         tuple(reader.factor(code.removeprefix("offset(")[:-1]) for (code,) in offsets),
         failures,
+        effects,
     )
     for own in formula.responses:
-        if own.expression in [factor.expression for factor in formula.factors]:
+        if own.expression in [*(f.expression for f in formula.factors), *map(Column, absorbed)]:
             raise InputError(f"The response {own.name!r} is also a predictor.")
     for name in columns_in(formula.factors):
         if name not in written:
             refuse_saved_index(frame, name)
-    if not formula.terms and not intercept:
+    if not formula.terms and not formula.intercept:
         raise InputError(f"The formula {text!r} leaves nothing to estimate.")
     return formula
 
@@ -150,12 +155,25 @@ class _Reader:
 
         return self.names[code] if code in self.names else re.sub(rf"{_STRING}|\w+", spell, code)
 
+    def effects(self) -> tuple[tuple[Factor, ...], ...]:
+        """Take the part after ``|`` off the code, and read its terms."""
+        if (bar := _find_bar(self.code, self.text)) is None:
+            return ()
+        self.code, part = self.code[:bar], re.sub(r"\s", "", self.code[bar + 1 :])
+        terms = [re.split(r":|\*\*", term) for term in part.split("+")]
+        if not all(re.fullmatch(r"v\d+_|C\(v\d+_\)", code) for term in terms for code in term):
+            raise InputError(
+                f"Cannot read the formula {self.text!r}. After | come the columns whose effects "
+                "are absorbed, as in y ~ x | state + year, with a:b for each pair of levels. A "
+                "slope for each group goes before it, as in x:C(g). For 'or', write I(a | b)."
+            )
+        return tuple(tuple(map(self.factor, term)) for term in terms)
+
     def expand(self, reserved: Collection[str]) -> tuple[str, list[tuple[str, ...]], bool]:
         """The response's code, the codes of each term's factors, and if there is an intercept."""
         left, tilde, _ = self.code.partition("~")
         if not tilde or not left.strip():
             raise InputError(f"The formula {self.text!r} needs a response, as in 'y ~ x'.")
-        _refuse_other_models(self.code, self.text)
         taken = {*reserved, *(self.names[word] for word in re.findall(r"\bv\d+_\b", left))}
         taken.update(name for name in self.frame.names if is_filler(self.frame, name))
         others = [self._placeholder(name) for name in self.frame.names if name not in taken]
@@ -262,19 +280,23 @@ class _Reader:
         return Call(function, tuple(map(self._expression, node.args)))
 
 
-def _refuse_other_models(code: str, text: str) -> None:
-    """Other packages mark random effects, absorbed effects and instruments with ``|`` and ``~``."""
-    code = re.sub(_STRING, "", code)
-    # For each open parenthesis, whether it is a function's, inside which | means "or".
-    calls: list[bool] = []
-    for piece in re.findall(r"\w?\(|[)|]", code):
-        if piece != "|":
-            calls = calls[:-1] if piece == ")" else [*calls, piece != "("]
-        elif not any(calls) and code.count("~") == 1:
-            advice = absent.RANDOM_EFFECTS if calls else absent.PARTS
-            raise InputError(f"Cannot read the formula {text!r}. {advice}")
+def _find_bar(code: str, text: str) -> int | None:
+    """Where the effects begin. Other packages use ``|`` for random effects and instruments."""
+    code = re.sub(_STRING, lambda string: " " * len(string[0]), code)
     if code.count("~") > 1:
         raise InputError(f"A formula has one ~, outside all parentheses. {absent.INSTRUMENTS}")
+    # For each open parenthesis, whether it is a function's, inside which | means "or".
+    calls: list[bool] = []
+    bar = None
+    for piece in re.finditer(r"\w?\(|[)|]", code):
+        if piece[0] != "|":
+            calls = calls[:-1] if piece[0] == ")" else [*calls, piece[0] != "("]
+        elif not any(calls) and "~" in code:
+            if calls or bar is not None or piece.start() < code.index("~"):
+                advice = absent.RANDOM_EFFECTS if calls else absent.PARTS
+                raise InputError(f"Cannot read the formula {text!r}. {advice}")
+            bar = piece.start()
+    return bar
 
 
 def _is_logical(node: ast.expr) -> bool:

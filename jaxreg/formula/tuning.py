@@ -119,6 +119,8 @@ def cross_validate(
             f"folds must be a whole number or name a column, but its type is {type(folds).__name__}"
             ". Add each row's fold to the frame, so that it stays with its row."
         )
+    if not isinstance(groups, str | None):
+        raise InputError(f"groups must name a column, but its type is {type(groups).__name__}.")
     is_named = isinstance(folds, str) and folds != "loo"
     if is_named and groups is not None:
         raise InputError("Pass groups or the folds themselves, but not both.")
@@ -132,6 +134,7 @@ def cross_validate(
     roles = {"freq_weights": freq_weights, "clusters": column}
     roles |= {"sampling_weights": sampling_weights}
     specification, rows = specify(formula, either(frame, data), kind, offset, reference, **roles)
+    specification.refuse_absorbed("cross-validation", "a held-out row's level may have no effect.")
     _refuse_learning(specification)
     arrays, labels = specification.arrays(rows), specification.cluster_codes(rows)
     if model is None:

@@ -1,8 +1,12 @@
 """Formula models as records. The training rows are never among them."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, cast
 
+import numpy as np
+
+from jaxreg.formula.absorbed import Absorbed, Effect
 from jaxreg.formula.columns import Level
 from jaxreg.formula.model import Model
 from jaxreg.formula.rows import Dropped
@@ -19,6 +23,7 @@ from jaxreg.saving.encodings import (
 )
 from jaxreg.saving.fits import read_fit, read_inference, write_fit, write_inference
 from jaxreg.saving.records import Document, Record
+from jaxreg.solvers.redundancy import NUM_PROBES
 
 # narwhals imports the library that is named, so a file may name only these.
 _FRAMES = ("pandas", "polars", "pyarrow", "modin", "cudf")
@@ -28,8 +33,9 @@ _BY_CLASS = ("precision", "recall", "f1", "auc")
 def write_model(model: Model) -> Document:
     dropped = model.dropped
     added = _write_additions(model.specification)
+    version = 3 if model.absorbed or "second_clusters" in added else 2
     return {
-        **({"version": 2} if added else {}),
+        **({"version": version} if added or model.absorbed else {}),
         "fit": write_fit(model.fit),
         "formula": _write_specification(model.specification) | added,
         "inference": model.inference and write_inference(model.inference),
@@ -44,6 +50,7 @@ def write_model(model: Model) -> Document:
         },
         "frames": model.backend,
         **({"indicators": list(model.indicators)} if model.indicators else {}),
+        **({"absorbed": _write_absorbed(model.absorbed)} if model.absorbed else {}),
     }
 
 
@@ -60,6 +67,9 @@ def read_model(record: Record) -> Model:
         by_column=_read_named(record["incomplete"]["by_column"], Record.whole),
     )
     indicators = record["indicators"].items() if record.has("indicators") else []
+    absorbed = record.get("absorbed").optional(_read_absorbed, fit)
+    if absorbed:
+        specification = replace(specification, effects=tuple(e.columns for e in absorbed.effects))
     model = Model(
         specification=specification,
         fit=fit,
@@ -72,6 +82,7 @@ def read_model(record: Record) -> Model:
         backend=record["frames"].one_of(_FRAMES),
         training=None,
         indicators=tuple(name.one_of(specification.levels) for name in indicators),
+        absorbed=absorbed,
     )
     try:
         # Which statistics a model needs is the report's to know.
@@ -95,9 +106,10 @@ def _write_specification(specification: Specification) -> Document:
 
 
 def _write_additions(specification: Specification) -> Document:
-    """What version 2 added, and a reader of version 1 would overlook."""
+    """What later versions added, and a reader of version 1 would overlook."""
     failures = specification.failures and write_factor(specification.failures)
     added = {"sampling_weights": specification.sampling_weights, "failures": failures}
+    added["second_clusters"] = specification.second_clusters
     return {key: value for key, value in added.items() if value is not None}
 
 
@@ -127,6 +139,48 @@ def _read_specification(record: Record, fit: Fit) -> Specification:
         clusters=record["clusters"].optional(Record.text),
         sampling_weights=record.get("sampling_weights").optional(Record.text),
         failures=failures,
+        second_clusters=record.get("second_clusters").optional(Record.text),
+    )
+
+
+def _write_absorbed(absorbed: Absorbed) -> Document:
+    effects = [
+        {
+            "columns": _write_named(dict(zip(effect.columns, effect.levels, strict=True))),
+            "cells": effect.cells,
+            "estimates": effect.estimates,
+            "null": effect.null,
+            "aliased": effect.aliased,
+        }
+        for effect in absorbed.effects
+    ]
+    return {"effects": effects, "rank": absorbed.rank, "singletons": absorbed.singletons}
+
+
+def _read_absorbed(record: Record, fit: Fit) -> Absorbed:
+    if fit.model != "linear" or fit.has_intercept:
+        record.refuse("needs a linear fit without an intercept")
+    effects = (_read_effect(item, int(fit.aliased.sum())) for item in record["effects"].items(1))
+    return Absorbed(tuple(effects), record["rank"].whole(1), record["singletons"].whole())
+
+
+def _read_effect(record: Record, aliased: int) -> Effect:
+    record["columns"].items(1)
+    levels = _read_named(record["columns"], read_levels)
+    cells, sizes = record["cells"].array("int", (None, len(levels))), [*map(len, levels.values())]
+    if len(levels) == 1:
+        is_sound = np.array_equal(cells[:, 0], np.arange(sizes[0]))
+    else:
+        is_sound = 0 < len(np.unique(cells, axis=0)) == len(cells)
+    if not is_sound or np.any((cells < 0) | (cells >= sizes)):
+        record["cells"].refuse("must be different combinations of the columns' levels")
+    return Effect(
+        columns=tuple(levels),
+        levels=tuple(levels.values()),
+        cells=cells,
+        estimates=record["estimates"].array("float", (len(cells),)),
+        null=record["null"].array("float", (len(cells), NUM_PROBES)),
+        aliased=record["aliased"].array("float", (len(cells), aliased)),
     )
 
 

@@ -14,7 +14,7 @@ from jaxreg import InputError, formula
         ("s(age)", {}, "no penalised smooths"),
         ("age + (1 | street)", {}, "no random effects"),
         ("log(age) + (1 + log(age) || street)", {}, "no random effects"),
-        ("age | street", {}, r"add C\(g\). There are no instrumental"),
+        ("age | street", {}, r"Only formula.linear.*add C\(g\). There are no instrumental"),
         ("age | street | income ~ count", {}, "no instrumental"),
         ("age + [income ~ count]", {}, "no instrumental"),
         ("age", {"cov": "HAC"}, "serial"),

@@ -240,7 +240,7 @@ def test_nothing_is_run(survey, tmp_path, payload):
         ("minutes ~ age +", "Cannot read the formula"),
         ("minutes ~ 0 + (age - age) / income", "nothing to estimate"),
         ("minutes ~ (age", "Cannot read the formula"),
-        ("minutes ~ age | region", "Cannot read the formula"),
+        ("minutes ~ age | region | age", "Cannot read the formula"),
         ("minutes ~ age income", "Cannot read the formula"),
         ("minutes ~ lgo(age)", "Did you mean 'log'"),
         ("minutes ~ log(age, 2)", "log takes 1"),
