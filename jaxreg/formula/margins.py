@@ -122,6 +122,7 @@ def margins(
     at: Mapping[str, Any],
     level: float | None,
 ) -> dict[str, Any]:
+    model.refuse_absorbed("margins", "their errors would need the effects'. Use contrasts.")
     labels, values, is_known = _averages(model, rows, groups, as_names(variables, "variables"), at)
     table = effects.wald_columns(model, _where_known(values, is_known, labels), level, "margins")
     mean = table["estimate"]
@@ -157,6 +158,9 @@ def contrasts(
             raise InputError(f"{name} cannot be {given!r}. {suggestion(given, choices)}")
     if kind == "odds_ratio" and not model.specification.classes:
         raise InputError(f"A {model.fit.model} model predicts no odds. Use kind='ratio'.")
+    if kind != "difference":
+        model.refuse_absorbed("ratios of margins", "the effects cancel only from a difference.")
+    model = model.for_differences([variable])
     labels, values, is_known = _averages(model, rows, groups, [variable], at)
     cells = np.arange(len(labels)).reshape(len({label[variable] for label in labels}), -1)
     if len(cells) < 2:

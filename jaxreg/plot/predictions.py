@@ -73,7 +73,7 @@ def prediction(
     if data and model.training is not None:
         for series, x, y, weights in _observed(model, variable, by, settings, all_series):
             size = (30 if model.classes else 10) * np.clip(weights, 0.25, 6)
-            style: dict[str, Any] = {"alpha": 0.35, "linewidths": 0, "zorder": 1.5}
+            style: dict[str, Any] = {"alpha": 0.45, "linewidths": 0, "zorder": 1.5}
             style["clip_on"] = not model.classes  # Shares of 0 and 1 lie on the frame.
             ax.scatter(x, y, size, series.colour, marker=series.marker, **style)
     _name(ax, model, variable, levels, all_series, by or "", groups)
@@ -197,7 +197,8 @@ def _observed(
         if model.classes:
             if series.outcome is not None:
                 height = height == model.classes.index(series.outcome)
-            place, height, weights = _in_bins(place, height, weights, len(levels) or _BINS)
+            bins = len(levels) or int(np.clip(max(len(place), weights.sum()) // 10, 2, _BINS))
+            place, height, weights = _in_bins(place, height, weights, bins)
             weights = weights / (counts.sum() / len(settings) / (len(levels) or _BINS))
         else:
             weights = weights / counts.mean()

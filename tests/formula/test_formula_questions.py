@@ -295,3 +295,27 @@ def test_frequencies_equal_repeated_rows(survey):
     pd.testing.assert_frame_equal(
         weighted.margins("age", "region"), repeated.margins("age", "region")
     )
+
+
+def test_absorbed_effects_cancel_from_differences(survey):
+    absorbed = formula.linear(f"minutes ~ {RIGHT} | street", survey, cov="classical")
+    dummies = formula.linear(f"minutes ~ {RIGHT} + C(street)", survey)
+    for ask in (
+        lambda m: m.contrasts("region", "gender", adjust="tukey"),
+        lambda m: m.test("age = 0.1, region[T.west] = region[T.north]"),
+    ):
+        pd.testing.assert_frame_equal(ask(absorbed), ask(dummies))
+    for ask in (
+        lambda m: m.margins("region"),
+        lambda m: m.contrasts("region", kind="ratio"),
+        lambda m: m.contrasts("street"),
+    ):
+        with pytest.raises(InputError, match="absorbed effects"):
+            ask(absorbed)
+    frame = survey.assign(side=survey.street % 2)
+    with pytest.warns(CollinearityWarning):
+        model = formula.linear("minutes ~ age + side | street", frame)
+    with pytest.warns(CollinearityWarning):
+        assert model.contrasts("side").estimate.isna().all()
+    with pytest.raises(InputError, match="cannot test"):
+        model.test("side")
