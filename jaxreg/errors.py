@@ -30,6 +30,8 @@ class Status(IntEnum):
 class InputError(ValueError):
     """An argument has the wrong shape, type or value.
 
+    The message names the argument and the first place at fault. See :doc:`/guides/failures`.
+
     Examples
     --------
     >>> import jaxreg
@@ -41,6 +43,10 @@ class InputError(ValueError):
 
 class SeparationError(ValueError):
     """The likelihood keeps rising as coefficients grow, so no estimate exists.
+
+    First make sure that none of ``columns`` gives the answer away. Then merge rare categories, or
+    pass ``l2`` if you want predictions, or ``firth=True`` if you want a logistic model's estimates.
+    See :doc:`/guides/failures`, and :doc:`/derivations/separation` for the reason.
 
     Attributes
     ----------
@@ -70,6 +76,11 @@ class SeparationError(ValueError):
 class ConvergenceError(RuntimeError):
     """The solver could not establish that it had reached the optimum.
 
+    With an ``optimizer`` of your own, try another learning rate, a larger ``max_steps`` or the
+    default solver. In float32, try :doc:`float64 </guides/precision>`. If columns are nearly
+    collinear or nearly separate the classes, drop some or pass ``l2``. ``check=False`` returns the
+    last iterate, which is not an estimate. See :doc:`/guides/failures`.
+
     Examples
     --------
     >>> import jaxreg
@@ -96,6 +107,9 @@ class FormatError(InputError):
 
 class CollinearityWarning(UserWarning):
     """Some columns repeat earlier ones, and were given a coefficient of 0.
+
+    The fitted values are unaffected. Drop the columns marked in ``fit.aliased``, or put first
+    those that you most want to keep. See :doc:`/guides/failures`.
 
     Examples
     --------
