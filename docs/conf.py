@@ -12,7 +12,8 @@ logging.basicConfig(level=logging.WARNING)
 
 project = "jaxreg"
 release = metadata.version("jaxreg")
-language = "en_GB"
+# Not en_GB, whose translations lack a plural, which stops the search with a script error.
+language = "en"
 
 extensions = [
     "myst_nb",
@@ -25,7 +26,10 @@ extensions = [
     "sphinx-mathjax-offline",
     "code_links",
     "drawings",
+    "notebooks",
     "page_checks",
+    "ratios",
+    "search_terms",
 ]
 exclude_patterns = ["_build", "**/.ipynb_checkpoints"]
 nitpicky = True
@@ -74,6 +78,7 @@ html_theme_options = {"light_css_variables": {"code-font-size": "0.73rem"}}
 pygments_dark_style = "github-dark"
 html_static_path = ["_static"]
 html_css_files = ["site.css"]
+html_js_files = ["search.js"]
 html_show_copyright = False
 html_copy_source = False
 copybutton_prompt_text = r">>> |\.\.\. ?|\$ "

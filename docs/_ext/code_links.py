@@ -50,7 +50,9 @@ class Derives(SphinxDirective):
 
     def run(self):
         links = ", ".join(f"{{py:obj}}`~jaxreg.{name}`" for name in self.arguments[0].split())
-        text, messages = self.parse_inline(f"In the library: {links}", lineno=self.lineno)
+        install = '{doc}`Install </guides/installing>` `".[examples]"` to run this page.'
+        line = f"In the library: {links}. {install}"
+        text, messages = self.parse_inline(line, lineno=self.lineno)
         return [nodes.paragraph("", "", *text, classes=["derives"]), *messages]
 
 
@@ -69,7 +71,9 @@ class Source(SphinxDirective):
         self.env.note_dependency(path)
         sources = (without_docstring(textwrap.dedent(inspect.getsource(o))) for o in objects)
         code = "\n\n\n".join(sources)
-        caption = nodes.caption(text=objects[0].__module__.replace(".", "/") + ".py")
+        file = objects[0].__module__.replace(".", "/") + ".py"
+        key, _ = self.parse_inline("{ref}`how to read it <reading-the-source>`", lineno=self.lineno)
+        caption = nodes.caption("", f"{file} · ", *key)
         listing = nodes.literal_block(code, code, language="python")
         wrapper = nodes.container("", caption, listing, literal_block=True)
         wrapper["classes"].append("literal-block-wrapper")
