@@ -38,6 +38,11 @@ def with_options(function, **options):
     return functools.partial(function, **options)
 
 
+def specificity_of_each(y, predicted, **options):
+    negatives = sk.multilabel_confusion_matrix(y, predicted, **options)[:, 0]
+    return negatives[:, 0] / negatives.sum(axis=1)
+
+
 SCORES = {"precision": sk.precision_score, "recall": sk.recall_score, "f1": sk.f1_score}
 WITH_ORACLE = [
     case("confusion_matrix", CLASSES, GUESSES, sk.confusion_matrix, num_classes=3),
@@ -47,6 +52,8 @@ WITH_ORACLE = [
         case(name, CLASSES, GUESSES, with_options(oracle, average=how), num_classes=3, average=how)
         for (name, oracle), how in zip(SCORES.items(), [None, "macro", "weighted"], strict=True)
     ),
+    case("specificity", BINARY, CALLED, with_options(sk.recall_score, pos_label=0)),
+    case("specificity", CLASSES, GUESSES, specificity_of_each, num_classes=3, average=None),
     case("roc_auc", BINARY, CHANCE, sk.roc_auc_score),
     case(
         "roc_auc", CLASSES, CHANCES, with_options(sk.roc_auc_score, multi_class="ovr", average=None)
@@ -64,6 +71,7 @@ CASES = [
     case("calibration_curve", BINARY, CHANCE, bins=4),
     case("calibration_curve", BINARY, CHANCE, bins=4, strategy="quantile"),
     case("best_threshold", BINARY, CHANCE, false_negative_cost=1.7),
+    case("auc_interval", BINARY, CHANCE, level=0.9),
 ]
 ARGUMENTS = ("metric", "y", "predictions", "oracle")
 
@@ -223,3 +231,23 @@ def test_reads_booleans_series_and_jax_arrays():
 def test_bad_input_is_named(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+def test_auc_interval_is_delongs():
+    ahead = CHANCE[BINARY == 1][:, None] - CHANCE[BINARY == 0]
+    wins = (ahead > 0) + (ahead == 0) / 2
+    se = np.sqrt(sum(means.var(ddof=1) / len(means) for means in (wins.mean(0), wins.mean(1))))
+    ends = wins.mean() + np.array([-1, 1]) * 1.6448536269514722 * se
+    assert_allclose(metrics.auc_interval(BINARY, CHANCE, level=0.9), [wins.mean(), se, *ends])
+
+
+@pytest.mark.parametrize("y", [[0, 0, 1, 1], [1, 1, 0, 0], [0, 1, 0, 0]])
+def test_auc_has_no_interval_where_the_rows_show_no_error(y):
+    auc, *rest = metrics.auc_interval(y, [0.1, 0.2, 0.3, 0.4])
+    assert np.isfinite(auc)
+    assert np.isnan(rest).all()
+
+
+def test_auc_interval_refuses_a_percentage():
+    with pytest.raises(InputError, match="level is 95"):
+        metrics.auc_interval(BINARY, CHANCE, level=95)

@@ -8,6 +8,7 @@ The true classes may be given as probabilities: of class 1 of two, or in a colum
 row then counts as one row of each class, with those shares of its weight.
 """
 
+from jaxreg.metrics.delong import AucInterval, auc_interval
 from jaxreg.metrics.labels import (
     ClassScores,
     accuracy,
@@ -16,6 +17,7 @@ from jaxreg.metrics.labels import (
     f1,
     precision,
     recall,
+    specificity,
 )
 from jaxreg.metrics.probabilities import (
     Calibration,
@@ -34,11 +36,13 @@ from jaxreg.metrics.ranking import (
 from jaxreg.metrics.regression import r2, rmse
 
 __all__ = [
+    "AucInterval",
     "Calibration",
     "ClassScores",
     "RocCurve",
     "Threshold",
     "accuracy",
+    "auc_interval",
     "best_threshold",
     "brier_score",
     "calibration_curve",
@@ -53,4 +57,5 @@ __all__ = [
     "rmse",
     "roc_auc",
     "roc_curve",
+    "specificity",
 ]

@@ -25,7 +25,7 @@ class ClassScores(NamedTuple):
     precision
         For each class, the share of the rows predicted to be in it that are.
     recall
-        For each class, the share of its rows that were predicted to be in it.
+        For each class, the share of its rows that were predicted to be in it: the sensitivity.
     f1
         The harmonic mean of the two.
     support
@@ -172,6 +172,32 @@ def recall(
 
 
 @on_host
+def specificity(
+    y: Values,
+    predicted: Values,
+    num_classes: int | None = None,
+    *,
+    average: Average = "binary",
+    weights: Values | None = None,
+) -> Float[Values, "..."]:
+    """Of the rows outside a class, the share predicted to be. Arguments as for :func:`precision`.
+
+    Examples
+    --------
+    >>> from jaxreg import metrics
+    >>> float(metrics.specificity([0, 0, 0, 0, 1], [0, 0, 0, 1, 1]))
+    0.75
+    """
+    return _averaged("specificity", y, predicted, num_classes, average, weights)
+
+
+def specificities(confusion: Float[Values, "K K"]) -> Float[Values, " K"]:
+    # Sums over the other classes, as subtracting a large class from the total would lose them.
+    others = 1 - xp.eye(len(confusion), confusion)
+    return 1 - (others * confusion).sum(0) / (others * confusion.sum(1)).sum(1)
+
+
+@on_host
 def f1(
     y: Values,
     predicted: Values,
@@ -203,8 +229,10 @@ def _averaged(
         raise InputError(f"average is {average!r}, but must be one of {get_args(Average)}.")
     if average == "binary" and xp.is_jax(y):
         num_classes = num_classes or (2 if y.ndim == 1 else None)
-    scores = classification_scores(confusion_matrix(y, predicted, num_classes, weights=weights))
-    values, support = getattr(scores, name), scores.support
+    confusion = confusion_matrix(y, predicted, num_classes, weights=weights)
+    scores = classification_scores(confusion)
+    values = specificities(confusion) if name == "specificity" else getattr(scores, name)
+    support = scores.support
     if average == "binary" and len(values) > 2:
         raise InputError(
             f"average='binary' needs classes 0 and 1, but these run to {len(values) - 1}. "

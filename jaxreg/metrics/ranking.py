@@ -81,13 +81,13 @@ def roc_auc(y: Values, score: Values, *, weights: Values | None = None) -> Float
     0.875
     """
     if score.ndim < 2:
-        return _area(_binary_sweep(y, score, weights))
+        return area(_binary_sweep(y, score, weights))
     rows = ScoredRows(y, score, weights)
     score = rows.numbers("score", score, rows.per_row("score", score))
     y = rows.share_of_ones(y, score.shape) if y.ndim > 1 else rows.share_of_each(y, score.shape[1])
 
     def against_rest(share: Values, column: Values) -> Values:
-        return _area(sweep(share, column, rows))
+        return area(sweep(share, column, rows))
 
     return vmap(against_rest)(xp.row_major(y.T), xp.row_major(score.T))
 
@@ -166,7 +166,7 @@ def _binary_sweep(y: Values, score: Values, weights: Values | None) -> Sweep:
     return sweep(rows.share_of_ones(y, y.shape[:1]), rows.numbers("score", score, y.shape), rows)
 
 
-def _area(counts: Sweep) -> Float[Values, ""]:
+def area(counts: Sweep) -> Float[Values, ""]:
     false, true = (count / count[-1] for count in counts[:2])
     return ((false[1:] - false[:-1]) * (true[1:] + true[:-1])).sum() / 2
 
