@@ -7,6 +7,7 @@ with requiring("formula"):
     from jaxreg.formula.messages import IncompleteRowsWarning
     from jaxreg.formula.model import Evaluation, Model, compare
     from jaxreg.formula.scores import Outcomes
+    from jaxreg.formula.side_by_side import table
     from jaxreg.formula.tables import Report
     from jaxreg.formula.tuning import Tuning, cross_validate
 
@@ -22,4 +23,5 @@ __all__ = [
     "linear",
     "logistic",
     "poisson",
+    "table",
 ]

@@ -6,33 +6,53 @@ import operator
 import re
 import textwrap
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 Row = tuple[str, ...]
 
-_DECIMAL = re.compile(r"-?[\d,]+(\.\d+)")
+_DECIMAL = re.compile(r"\(?-?[\d,]+(\.\d+[)*†]*)")
+_MARKS = re.compile(r"(?<=\d)[)*†]+(?=(&#8199;)*$)")
 _LATEX = {
     **{character: "\\" + character for character in "#$%&_{}"},
     # Bare, these would be read as an argument of the line break before them.
     **{character: "{" + character + "}" for character in "[]*"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}"},
-    **{"²": r"\textsuperscript{2}", "†": r"\dag{}", '"': r"\texttt{\char34}"},
+    **{
+        "²": r"\textsuperscript{2}",
+        "†": r"\dag{}",
+        "\u00d7": r"$\times$",
+        '"': r"\texttt{\char34}",
+    },
 }
+# Figures never wrap, and labels do. On a phone, a label goes above a row of many figures.
 _STYLE = """<style>
-.jaxreg { max-width: 100%; overflow-x: auto; }
-.jaxreg table { border-collapse: collapse; margin: 1em 0; width: auto; table-layout: auto;
+.jaxreg, .jaxreg > div { max-width: 100%; overflow-x: auto; }
+.jaxreg div table { border-collapse: collapse; margin: 1em 0; width: auto; table-layout: auto;
   font-variant-numeric: tabular-nums; border-top: 2px solid; border-bottom: 2px solid; }
 .jaxreg caption { caption-side: top; text-align: left; font-weight: bold; padding: 0.3em 0;
-  color: inherit; white-space: nowrap; }
-.jaxreg table th, .jaxreg table td { padding: 0.15em 0.7em; text-align: right;
-  white-space: pre; }
-.jaxreg thead th { border-bottom: 1px solid; }
-.jaxreg table tr > :first-child { text-align: left; }
+  color: inherit; }
+.jaxreg div table :is(th, td) { padding: 0.15em 0.7em; text-align: right; white-space: nowrap;
+  max-width: none; }
+.jaxreg div table tr > :first-child { text-align: left; white-space: normal; }
+.jaxreg thead { border-bottom: 1px solid; }
+.jaxreg tbody + tbody { border-top: 1px solid; }
 .jaxreg tbody th { font-weight: normal; }
-.jaxreg tbody th[colspan] { font-style: italic; padding-top: 0.6em; }
-.jaxreg p { margin: 0.3em 0; }
+.jaxreg div table th[colspan] { font-style: italic; padding-top: 0.6em; }
+.jaxreg .marks { display: inline-block; text-align: left; }
+.jaxreg p { margin: 0.3em 0; overflow-wrap: anywhere; }
+@media screen and (max-width: 40em) {
+  .jaxreg div table :is(th, td) { padding: 0.15em 0.25em; white-space: normal; }
+  .jaxreg div table :is(td) { white-space: nowrap; }
+  .jaxreg div table tr > :first-child { overflow-wrap: anywhere; min-width: 6em; }
+  .jaxreg div table:has(td:nth-child(4)) { display: grid; width: 100%; min-width: min-content;
+    grid-template-columns: repeat(var(--figures), auto); font-size: min(0.85em, 3.1vw);
+    :is(thead, tbody, tr) { display: grid; grid-template-columns: subgrid; align-items: end; }
+    :is(caption, thead, tbody, tr, tr > :first-child) { grid-column: 1 / -1; }
+    th:first-child:empty { display: none; }
+  }
+}
 </style>"""
 
 
@@ -43,6 +63,8 @@ class Table:
     title: str
     header: Row
     rows: tuple[Row, ...]
+    rules: tuple[int, ...] = ()
+    """The rows that have a line above them."""
 
     @property
     def width(self) -> int:
@@ -83,33 +105,38 @@ class Report:
 
     def __repr__(self) -> str:
         notes = [textwrap.fill(_visible(note), 88, subsequent_indent="  ") for note in self.notes]
-        heading = f"{self.title}\n{_visible(self.subtitle)}"
-        return "\n\n".join([heading, *map(_text_table, self.tables), "\n".join(notes)]).rstrip()
+        heading = _joined("\n", _visible(self.title), _visible(self.subtitle))
+        return _joined("\n\n", heading, *map(_text_table, self.tables), "\n".join(notes))
 
     def to_html(self) -> str:
         """An HTML fragment, which takes its colours from the page."""
-        heading = f"<p><strong>{_html(self.title)}</strong><br>{_html(self.subtitle)}</p>"
+        title = self.title and f"<strong>{_html(self.title)}</strong>"
+        heading = _joined("<br>", title, _html(self.subtitle))
         notes = [f"<p><small>{_html(note)}</small></p>" for note in self.notes]
         # These classes keep MathJax from reading dollar signs in a label as mathematics.
         opening = '<div class="jaxreg tex2jax_ignore mathjax_ignore">'
-        return "\n".join(
-            [opening, _STYLE, heading, *map(_html_table, self.tables), *notes, "</div>"]
-        )
+        body = [heading and f"<p>{heading}</p>", *map(_html_table, self.tables), *notes]
+        return _joined("\n", opening, _STYLE, *body, "</div>")
 
     def _repr_html_(self) -> str:
         return self.to_html()
 
     def to_markdown(self) -> str:
         """Markdown with pipe tables."""
-        heading = [f"**{_markdown(self.title)}**", _markdown(self.subtitle)]
+        heading = [self.title and f"**{_markdown(self.title)}**", _markdown(self.subtitle)]
         body = [*map(_markdown_table, self.tables), *map(_markdown, self.notes)]
-        return "\n\n".join(heading + body) + "\n"
+        return _joined("\n\n", *heading, *body) + "\n"
 
     def to_latex(self) -> str:
         """A LaTeX fragment, for a document that loads the ``booktabs`` package."""
-        heading = rf"\noindent\textbf{{{_latex(self.title)}}}\\ {_latex(self.subtitle)}"
+        title = self.title and rf"\noindent\textbf{{{_latex(self.title)}}}"
+        heading = _joined(r"\\ ", title, _latex(self.subtitle))
         notes = [rf"\noindent{{\footnotesize {_latex(note)}\par}}" for note in self.notes]
-        return "\n\n".join([heading, *map(_latex_table, self.tables), *notes]) + "\n"
+        return _joined("\n\n", heading, *map(_latex_table, self.tables), *notes) + "\n"
+
+
+def _joined(separator: str, *parts: str) -> str:
+    return separator.join(filter(None, parts))
 
 
 def _decimals(cell: str) -> int:
@@ -151,7 +178,13 @@ def _text_table(table: Table) -> str:
         for row, own in zip(rows, sizes, strict=True)
     ]
     rule = "-" * (sum(widths) + 2 * len(widths) - 2)
-    return "\n".join([_visible(table.title), *lines[: len(header)], rule, *lines[len(header) :]])
+    body = _ruled(lines[len(header) :], table, rule)
+    return _joined("\n", _visible(table.title), *lines[: len(header)], rule, *body)
+
+
+def _ruled(lines: Iterable[str], table: Table, rule: str) -> Iterator[str]:
+    for index, line in enumerate(lines):
+        yield from (rule, line) if index in table.rules else (line,)
 
 
 def _html(text: str) -> str:
@@ -160,16 +193,25 @@ def _html(text: str) -> str:
 
 
 def _html_table(table: Table) -> str:
-    lines = [f"<table><caption>{_html(table.title)}</caption>"]
-    if table.header:
-        cells = "".join(f'<th scope="col">{_html(cell)}</th>' for cell in table.header)
-        lines.append(f"<thead><tr>{cells}</tr></thead>")
-    lines.append("<tbody>")
-    for label, *figures in table.aligned(_html, "&#8199;"):
+    def as_wide_as_digits(marks: re.Match[str]) -> str:
+        return f'<span class="marks" style="width: {len(marks[0])}ch">{marks[0]}</span>'
+
+    def line(row: Row) -> str:
+        label, *figures = row
         scope = 'scope="row"' if figures else f'colspan="{table.width}"'
-        cells = "".join(f"<td>{figure}</td>" for figure in figures)
-        lines.append(f"<tr><th {scope}>{label}</th>{cells}</tr>")
-    return "\n".join([*lines, "</tbody></table>"])
+        cells = "".join(f"<td>{_MARKS.sub(as_wide_as_digits, figure)}</td>" for figure in figures)
+        return f"<tr><th {scope}>{label}</th>{cells}</tr>"
+
+    cells = "".join(f'<th scope="col">{_html(cell)}</th>' for cell in table.header)
+    return _joined(
+        "\n",
+        f'<div><table style="--figures: {table.width - 1}">',
+        table.title and f"<caption>{_html(table.title)}</caption>",
+        cells and f"<thead><tr>{cells}</tr></thead>",
+        "<tbody>",
+        *_ruled(map(line, table.aligned(_html, "&#8199;")), table, "</tbody><tbody>"),
+        "</tbody></table></div>",
+    )
 
 
 def _markdown(text: str) -> str:
@@ -184,12 +226,13 @@ def _markdown_table(table: Table) -> str:
         (":--", *["--:"] * (table.width - 1)),
         *(r if len(r) > 1 else (f"*{r[0]}*", *blanks[1:]) for r in table.aligned(_markdown, "")),
     ]
-    return f"**{_markdown(table.title)}**\n\n" + "\n".join(f"| {' | '.join(r)} |" for r in rows)
+    title = table.title and f"**{_markdown(table.title)}**"
+    return _joined("\n\n", title, "\n".join(f"| {' | '.join(r)} |" for r in rows))
 
 
 def _latex(text: str) -> str:
     escaped = "".join(_LATEX.get(c, c) for c in unicodedata.normalize("NFC", _visible(text)))
-    return re.sub(r"^-(?=\d)", "$-$", re.sub("-(?=-)", "-{}", escaped))
+    return re.sub(r"(?:^|(?<=^\{\[\})|(?<=\d, ))-(?=\d)", "$-$", re.sub("-(?=-)", "-{}", escaped))
 
 
 def _latex_table(table: Table) -> str:
@@ -198,14 +241,14 @@ def _latex_table(table: Table) -> str:
         return (" & ".join(row) if len(row) > 1 else heading) + r" \\"
 
     header = [line(tuple(map(_latex, table.header))), r"\midrule"] if table.header else []
-    return "\n".join(
-        [
-            rf"\medskip\noindent\textbf{{{_latex(table.title)}}}\par\nopagebreak\smallskip",
-            rf"\noindent{{\small\begin{{tabular}}{{@{{}}l{'r' * (table.width - 1)}@{{}}}}",
-            r"\toprule",
-            *header,
-            *map(line, table.aligned(_latex, r"\phantom{0}")),
-            r"\bottomrule",
-            r"\end{tabular}}\par\medskip",
-        ]
+    title = rf"\medskip\noindent\textbf{{{_latex(table.title)}}}\par\nopagebreak\smallskip"
+    return _joined(
+        "\n",
+        table.title and title,
+        rf"\noindent{{\small\begin{{tabular}}{{@{{}}l{'r' * (table.width - 1)}@{{}}}}",
+        r"\toprule",
+        *header,
+        *_ruled(map(line, table.aligned(_latex, r"\phantom{0}")), table, r"\midrule"),
+        r"\bottomrule",
+        r"\end{tabular}}\par\medskip",
     )
