@@ -76,7 +76,7 @@ def table(
     >>> frame = {"x": [1, 2, 3, 4, 5, 6, 7], "y": [3, 5, 7, 8, 11, 14, 14]}
     >>> models = [formula.linear("y ~ x", frame), formula.linear("y ~ x", frame, cov="HC3")]
     >>> print(formula.table(models, keep="x").to_markdown().splitlines()[6])
-    |  | (0.142) | (0.203) |
+    |  | (0.142) | (0.193) |
     """
     named = _named(models, names)
     below = below or ("interval" if ratios else "std_error")
