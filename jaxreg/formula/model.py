@@ -8,15 +8,15 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxreg.errors import InputError
-from jaxreg.formula import diagnostics, effects, report, resampling, typical
+from jaxreg.formula import choosing, diagnostics, effects, goodness, report, resampling, typical
 from jaxreg.formula.columns import Categories, Level
-from jaxreg.formula.fitted import Fitted
 from jaxreg.formula.frames import DataFrame, Series, cells, new_frame
 from jaxreg.formula.hypotheses import wald_tests
 from jaxreg.formula.margins import Comparison, Names, contrasts, groups_of, margins
 from jaxreg.formula.multiplicity import Adjustment
+from jaxreg.formula.plugin import Tabulated
 from jaxreg.formula.rows import CompleteRows, account_for
-from jaxreg.formula.scores import Outcomes, Scores, likeliest, outcomes_of, score
+from jaxreg.formula.scores import Outcomes, Scores, evaluated, likeliest, outcomes_of
 from jaxreg.formula.syntax import columns_in
 from jaxreg.formula.tables import Report
 from jaxreg.resampling.permutation import PermutationTest
@@ -48,7 +48,11 @@ class Evaluation:
         return dict(self.scores.overall)
 
     def by_class(self) -> DataFrame:
-        """Each ``outcome`` with its ``precision``, ``recall``, ``f1`` and ``auc``."""
+        """Each ``outcome`` with its ``precision``, ``recall``, ``f1``, ``auc`` and ``specificity``.
+
+        ``auc_low`` and ``auc_high`` are DeLong's interval, at the model's level. They allow for
+        its clusters or sampling weights, so a clustered model needs that column in the frame.
+        """
         return new_frame(
             {"outcome": list(self.scores.classes), **self.scores.by_class}, self.backend
         )
@@ -70,7 +74,7 @@ class Evaluation:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Model(Fitted):
+class Model(Tabulated):
     """A fitted formula, as :func:`linear` and the like return it. It prints as a report.
 
     Tables come in the kind of frame that was given. Wherever ``frame`` is optional, it defaults
@@ -103,9 +107,12 @@ class Model(Fitted):
         """
         return effects.levels_of(self, variable)
 
-    def summary(self) -> Report:
-        """The coefficients, the fit statistics, the in-sample classification and notes."""
-        return report.summary(self)
+    def summary(self, *, keep: choosing.Names = None, drop: choosing.Names = None) -> Report:
+        """The coefficients, the fit statistics, the in-sample classification and notes.
+
+        ``keep`` and ``drop`` name the terms to show and to hide, as in :func:`table`.
+        """
+        return choosing.shortened(report.summary(self), keep, drop)
 
     def coefficients(self) -> DataFrame:
         """A row for each coefficient.
@@ -225,7 +232,9 @@ class Model(Fitted):
         if threshold is not None:
             self._require_classifier("threshold")
         rows = self._counted_rows(frame, response=True)
-        scores = score(self._outcomes(rows), threshold, frame is None, rows.dropped)
+        scores = evaluated(
+            self.specification, self.inference, rows, frame, self._outcomes(rows), threshold
+        )
         return Evaluation(self.specification.formula, scores, rows.backend)
 
     def marginal_effects(
@@ -312,6 +321,24 @@ class Model(Fitted):
         ``se_inflation`` is ``vif ** (1 / (2 * df))``, which is comparable between terms.
         """
         return new_frame(diagnostics.variance_inflation(self), self.backend)
+
+    def residuals(
+        self,
+        frame: DataFrame = None,
+        *,
+        kind: Literal["response", "pearson", "deviance"] = "response",
+    ) -> Series:
+        """Each row's :doc:`residual </derivations/goodness>`, or a missing value if incomplete."""
+        return goodness.residuals(self, frame, kind)
+
+    def goodness_of_fit(self, frame: DataFrame = None, *, groups: int = 10) -> DataFrame:
+        """Each ``test`` of the model's assumptions, with its ``statistic``, ``df`` and ``p_value``.
+
+        A ``note`` says why a test has no p-value. Held-out rows add the calibration intercept and
+        slope, with an ``estimate``, ``conf_low`` and ``conf_high``. ``groups`` is for the
+        Hosmer-Lemeshow test. :doc:`/guides/papers` says which model gets which test.
+        """
+        return goodness.goodness_of_fit(self, frame, groups)
 
     def influence(self) -> DataFrame:
         """Each training row's ``standardised_residual``, ``leverage`` and ``cooks_distance``.

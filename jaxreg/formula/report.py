@@ -49,6 +49,7 @@ _FIGURES = {
     "brier_score": "Brier score",
 }
 _TESTS = {"f": "F", "lr": "Likelihood-ratio chi-squared", "wald": "Wald chi-squared"}
+_BY_CLASS = {"auc": "AUC", "auc_low": "AUC low", "auc_high": "AUC high"}
 _COLUMNS = {
     "std_error": "se",
     **{name: name for name in ("statistic", "p_value", "log_p_value", "conf_low", "conf_high")},
@@ -227,7 +228,7 @@ def _score_tables(scores: Scores) -> Iterator[Table]:
                 scores.classes, scores.confusion, by_class, strict=True
             )
         )
-        header += ("Precision", "Recall", "F1", "AUC")
+        header += tuple(_BY_CLASS.get(name, name.capitalize()) for name in scores.by_class)
         yield Table(f"Classification ({where})", header, tuple(rows))
     size = [] if scores.in_sample else [("Observations", _count(scores.overall["nobs"]))]
     yield Table(f"Prediction ({where})", (), (*size, *_figure_rows(scores.overall)))
@@ -236,6 +237,7 @@ def _score_tables(scores: Scores) -> Iterator[Table]:
 def _score_notes(scores: Scores) -> Iterator[str]:
     if scores.threshold is not None:
         yield f"{scores.classes[1]} is predicted above a probability of {scores.threshold:g}."
+    yield from scores.notes
     if scores.in_sample:
         yield "In-sample scores flatter a model. For a fair test, evaluate it on held-out rows."
 

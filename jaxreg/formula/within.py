@@ -13,7 +13,7 @@ from jaxreg.formula.absorbed import Absorbed, Effect, cells_of
 from jaxreg.formula.aliasing import dependences
 from jaxreg.formula.fitted import infer_rows
 from jaxreg.formula.rows import CompleteRows
-from jaxreg.formula.specification import Specification
+from jaxreg.formula.specification import Arrays, Specification
 from jaxreg.inference.result import Inference
 from jaxreg.inference.table import restated
 from jaxreg.models.result import Fit
@@ -29,12 +29,19 @@ _SAMPLE = 64
 class Within:
     """The training rows, with the effects taken out of the response and of each column."""
 
-    def __init__(self, specification: Specification, rows: CompleteRows, penalised: bool) -> None:
+    def __init__(
+        self,
+        specification: Specification,
+        rows: CompleteRows,
+        penalised: bool,
+        arrays: Arrays | None = None,
+    ) -> None:
+        """`arrays` stand for those of the rows, and their X is overwritten."""
         self.specification, self.rows = specification, rows
         found = [cells_of(rows.columns, names) for names in specification.effects]
         self.order = sorted(range(len(found)), key=lambda k: -len(found[k][2]))
         self.factors, self.cells = [found[k][0] for k in self.order], [f[1:] for f in found]
-        arrays = specification.without_effects().arrays(rows)
+        arrays = arrays or specification.without_effects().arrays(rows)
         X, self.weights = arrays.X, arrays.total_weights
         self.is_single = singletons(self.factors, arrays.weights)
         self.absorption = Absorption(self.factors, self.weights)
