@@ -1,16 +1,22 @@
 """How well a model predicts some rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from jaxreg import metrics
+from jaxreg.distributions.functions import two_sided_critical_value
 from jaxreg.errors import InputError
-from jaxreg.formula.columns import Level
-from jaxreg.formula.rows import Dropped
+from jaxreg.formula.columns import Level, is_missing
+from jaxreg.formula.frames import DataFrame, Frame
+from jaxreg.formula.rows import CompleteRows, Dropped
 from jaxreg.formula.specification import Specification
+from jaxreg.inference.result import Inference
+from jaxreg.metrics import delong
+from jaxreg.metrics.labels import specificities
+from jaxreg.metrics.rows import ScoredRows
 from jaxreg.models.values import is_whole
 
 
@@ -54,6 +60,7 @@ class Scores:
     threshold: float | None
     in_sample: bool
     dropped: Dropped
+    notes: tuple[str, ...] = ()
 
 
 def outcomes_of(
@@ -106,3 +113,79 @@ def score(outcomes: Outcomes, threshold: float | None, in_sample: bool, dropped:
     return Scores(
         overall, classes, confusion, by_class | {"auc": auc}, threshold, in_sample, dropped
     )
+
+
+def with_clusters(
+    specification: Specification, rows: CompleteRows, frame: DataFrame
+) -> CompleteRows:
+    """These rows of the frame with their clusters, which a prediction does not read."""
+    for name in specification.clusters, specification.second_clusters:
+        if name is None or name in rows.columns:
+            continue
+        table = Frame(frame)
+        if name not in table.names or is_missing(values := table.read(name)[rows.positions]).any():
+            raise InputError(f"The model is clustered by {name!r}, so each row needs that column.")
+        rows = replace(rows, columns={**rows.columns, name: values})
+    return rows
+
+
+def evaluated(
+    specification: Specification,
+    inference: Inference | None,
+    rows: CompleteRows,
+    frame: DataFrame,
+    outcomes: Outcomes,
+    threshold: float | None,
+) -> Scores:
+    """The scores of a summary, and those that only an evaluation has time for."""
+    scores = score(outcomes, threshold, frame is None, rows.dropped)
+    if scores.confusion is None:
+        return scores
+    level = 0.95 if inference is None else float(inference.level)
+    is_robust = inference is not None and inference.cov != "classical"
+    is_grouped = is_robust and specification.failures
+    has_units = specification.clusters or specification.sampling_weights or is_grouped
+    y, predicted, weights, classes = outcomes
+    # Of two classes, each has the other's area.
+    each = [(1.0 * (y == k), predicted[:, k]) for k in range(len(classes) == 2, len(classes))]
+    note = f"AUC low and high bound a {100 * level:.6g}% interval, by DeLong's method"
+    note += " with the model's clusters or sampling units." if has_units else "."
+    with np.errstate(all="ignore"):
+        try:
+            if has_units:
+                rows = with_clusters(specification, rows, frame)
+                ends = [_auc_by_units(specification, rows, *own, weights, level) for own in each]
+            else:
+                ends = [metrics.auc_interval(*own, level=level, weights=weights) for own in each]
+            low, high = np.broadcast_to(np.array(ends)[:, 2:], (len(classes), 2)).T.copy()
+        except InputError as error:
+            low, high = np.full((2, len(classes)), np.nan)
+            note = f"The AUC has no interval. {error}"
+        added = {"auc_low": low, "auc_high": high, "specificity": specificities(scores.confusion)}
+    return replace(scores, by_class=scores.by_class | added, notes=(note,))
+
+
+def _auc_by_units(
+    specification: Specification,
+    rows: CompleteRows,
+    y: np.ndarray,
+    chance: np.ndarray,
+    weights: np.ndarray,
+    level: float,
+) -> metrics.AucInterval:
+    """The sandwich: the spread of what each independent unit adds to the AUC."""
+    auc, above, below = delong.placements(y, chance, ScoredRows(y, chance, weights))
+    shifts = y * (below - auc) / (weights @ y) + (1 - y) * (above - auc) / (weights @ (1 - y))
+    # A group of trials has two outcomes.
+    shifts = (weights * shifts).reshape(len(rows), -1).sum(axis=1)
+    totals = [np.bincount(codes, shifts) for codes in specification.clusterings(rows)]
+    copies = rows.weights(specification.freq_weights)
+    spreads = [(own @ own, len(own)) for own in totals] or [
+        (shifts**2 @ (1 / copies), copies.sum())
+    ]
+    variance, *others = (squares * units / (units - 1) for squares, units in spreads)
+    if others:
+        # Clusters of two kinds count twice the pairs of rows that share both.
+        variance += others[0] - others[1] * (others[1] < variance + others[0])
+    df = np.float64(min(units for _, units in spreads) - 1)
+    return delong.interval_about(auc, variance, two_sided_critical_value(level, df))
