@@ -158,6 +158,8 @@ def _least_linked(matrix: Any, rng: np.random.Generator) -> Int[np.ndarray, " ch
     rows = np.arange(len(links)).repeat(links)
     is_first[rows[place[matrix.indices] < place[rows]]] = False
     chosen = order[is_first[order]]
+    # A well-linked core waits, or its entries would fill the room before the chains are gone.
+    chosen = chosen[links[chosen] <= 2 * links[chosen[:_FEWEST_LEVELS]].max()]
     return np.asarray(chosen[np.cumsum(links[chosen] ** 2) <= _MOST_FILL * matrix.nnz])
 
 
