@@ -53,7 +53,17 @@ def infer_rows(
             return f"Row {rows.positions[int(row[1])]} (counting from 0)"
 
         raise InputError(re.sub(r"^Row (\d+)", in_frame, str(error))) from None
-    inference, *others = jax.tree.map(np.asarray, each)
+    inference = clustered(jax.tree.map(np.asarray, each))
+    if inference.bread is not None and not inference.bread.any():
+        inference = replace(inference, bread=None)
+    if specification.sampling_weights:
+        inference = _design_based(inference, specification.scheme.family.has_dispersion)
+    return _recentred(inference, arrays.X) if fit.has_intercept else inference
+
+
+def clustered(each: list[Inference]) -> Inference:
+    """One result, from one for each of `Specification.clusterings`."""
+    inference, *others = each
     if others:
         inference, is_negative = two_way(inference, *others)
         if is_negative:
@@ -62,11 +72,7 @@ def infer_rows(
                 "with few clusters. It was replaced by the sum of the two one-way variances, "
                 "which errs on the large side."
             )
-    if inference.bread is not None and not inference.bread.any():
-        inference = replace(inference, bread=None)
-    if specification.sampling_weights:
-        inference = _design_based(inference, specification.scheme.family.has_dispersion)
-    return _recentred(inference, arrays.X) if fit.has_intercept else inference
+    return inference
 
 
 def _design_based(inference: Inference, is_linear: bool) -> Inference:

@@ -377,8 +377,8 @@ def _absorbing(
     within = Within(specification, rows, bool(penalty))
     X, y, *_ = within.arrays
     fit = _checked_fit(specification, within.arrays, options)
-    inference = None if fit.penalised else within.infer(fit, cov, level)
     residual = y - X @ fit.coef
+    inference = None if fit.penalised else within.infer(fit, cov, level)
     if not specification.encoding.names:
         fit, inference = _without_slopes(fit, inference)
     fit = replace(fit, aliased=fit.aliased | within.aliased)

@@ -4,17 +4,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jaxreg import infer
 from jaxreg.errors import InputError
 from jaxreg.formula import absent
 from jaxreg.formula.absorbed import Absorbed, Effect, cells_of
 from jaxreg.formula.aliasing import dependences
-from jaxreg.formula.fitted import infer_rows
+from jaxreg.formula.fitted import clustered
 from jaxreg.formula.rows import CompleteRows
 from jaxreg.formula.specification import Arrays, Specification
 from jaxreg.inference.result import Inference
+from jaxreg.inference.saturation import bread_of
 from jaxreg.inference.table import restated
 from jaxreg.models.result import Fit
 from jaxreg.solvers.absorption import Absorption, Codes
@@ -23,7 +26,7 @@ from jaxreg.solvers.redundancy import is_nested, null_space, singletons
 # A combination of columns is aliased if the effects leave less than this share of its spread,
 # or less than the rounding of its values.
 _ALIASED, _ROUNDING = 1e-9, 1e-14
-_SAMPLE = 64
+_SAMPLE, _BLOCK_ROWS, _HIGH_LEVERAGE = 64, 4096, 0.9
 
 
 class Within:
@@ -105,34 +108,63 @@ class Within:
                 recipes, basis = np.c_[recipes, recipe / size], np.c_[basis, left / size]
         return aliased, combinations
 
-    def infer(self, fit: Fit, cov: str, level: float) -> Inference:
+    def infer(self, fit: Fit, cov: Any, level: float) -> Inference:
         """The errors of the slopes, which allow for the parameters that the effects use up."""
-        specification, arrays, alone = self.specification, self.arrays, int(self.is_single.sum())
-        if alone:
-            counts = self.rows.weights(specification.freq_weights)
-            arrays = arrays._replace(weights=counts * ~self.is_single)
-        plain = replace(specification.without_effects(), sampling_weights=None)
-        clusterings = specification.clusterings(self.rows)[:2]
-        inference = infer_rows(plain, fit, self.rows, arrays, cov=cov, level=level)
-        before = float(inference.df_residual)
-        df = before - (self.rank - alone)
-        ratio = before / df if df > 0 else np.nan
-        factor, df_test = ratio, df if df > 0 else np.nan
+        specification, alone = self.specification, int(self.is_single.sum())
+        plain = jax.tree.map(np.asarray, infer(fit, **self.arrays._asdict(), level=level))
+        n, p = float(plain.nobs) - alone, float(plain.rank)
+        df = float(plain.df_residual) - self.rank
+        factor = plain.df_residual / (df_test := df if df > 0 else np.nan)
+        changed: dict[str, Any] = {"rank": plain.rank + self.rank, "df_residual": np.float64(df)}
+        inference = replace(plain, **changed, dispersion=plain.dispersion * factor, cov=cov)
+        if cov == "classical":
+            return restated(inference, factor, df_test)
+        root = plain.root[0, 1:] / (np.sqrt(plain.dispersion) or 1)
+        clusterings = specification.clusterings(self.rows)
+        residual = self.arrays.y - self.arrays.X @ fit.coef
+        inference = clustered(self._sandwiches(inference, root, residual, clusterings))
         if clusterings:
-            free = before - self._not_nested(clusterings, self.rank - alone)
-            factor, df_test = before / free if df > 0 else np.nan, float(inference.df_test)
-        elif cov == "HC0":
-            # A survey gets HC1, as a short panel's residuals are much smaller than its noise.
-            factor = (float(inference.nobs) if specification.sampling_weights else df) / df_test
-        changed: dict[str, Any] = {
-            "nobs": inference.nobs + alone,
-            "rank": inference.rank + self.rank,
-            "df_residual": np.float64(df),
-            "dispersion": inference.dispersion * ratio,
-        }
-        if cov != "classical":
-            changed["bread"] = self._bread(inference, fit, clusterings)
-        return restated(replace(inference, **changed), factor, df_test)
+            factor = (n - 1) / (n - p - self._not_nested(clusterings[:2], self.rank - alone))
+            return restated(inference, factor if df > 0 else np.nan, float(inference.df_test))
+        # A survey gets HC1, as a short panel's residuals are much smaller than its noise.
+        is_raw = cov == "HC0" and not specification.sampling_weights
+        return restated(inference, (df if is_raw else n) / df_test, df_test)
+
+    def _sandwiches(
+        self, plain: Inference, root: np.ndarray, residual: np.ndarray, clusterings: list[Codes]
+    ) -> list[Inference]:
+        """One for each clustering, or else for the rows, given a `root` of the inverse Hessian.
+
+        `infer` would count singletons, and miss a column that is 0 outside one cluster, which the
+        effects spread over all of them.
+        """
+        X, copies, results = self.arrays.X, self.arrays.weights, []
+        weights = np.ones(len(X)) if self.weights is None else self.weights
+        white = (block @ root for block in np.array_split(X, 1 + len(X) // _BLOCK_ROWS))
+        leverage = weights * np.concatenate([np.einsum("nr,nr->n", z, z) for z in white])
+        # Copies of a row are independent, unless they lie in one cluster.
+        slope = weights * residual / (1 if clusterings or copies is None else np.sqrt(copies))
+        for codes in clusterings or [np.arange(len(X))]:
+            count = np.count_nonzero(np.bincount(codes, ~self.is_single)) if clusterings else 0
+            if count == 1:
+                raise InputError("The rows that are not singletons lie in one cluster, but need 2.")
+            totals = np.array([np.bincount(codes, x * slope) for x in X.T]).T @ root
+            sandwich = root @ np.linalg.qr(totals, mode="r").T * np.sqrt(count / (count - 1) or 1)
+            missed = np.zeros((root.shape[1],) * 2)
+            for code in np.flatnonzero(np.bincount(codes, leverage) > _HIGH_LEVERAGE):
+                z = X[codes == code] @ root
+                missed += np.linalg.matrix_power(z.T * weights[codes == code] @ z, 2)
+            used = {j: codes[rows & ~self.is_single] for j, rows in self.support.items()}
+            if own := [j for j, at in used.items() if root[j].any() and (at == at[:1]).all()]:
+                axes = np.linalg.qr((self.gram[own] @ root).T).Q
+                others = np.eye(len(axes)) - axes @ axes.T
+                missed = axes @ axes.T + others @ missed @ others
+            rooted: Any = root[None, :, None], missed[None]
+            bread = np.insert(bread_of(rooted[0], rooted[1], joint=False)[..., 0, :], 0, 0, axis=2)
+            fields: dict[str, Any] = {"num_clusters": np.float64(count)}
+            fields |= {"df_test": np.float64(count - 1), "bread": bread if bread.any() else None}
+            results.append(replace(plain, root=np.insert(sandwich, 0, 0, axis=0)[None], **fields))
+        return results
 
     def _not_nested(self, clusterings: Sequence[Codes], rank: int) -> int:
         """The intercept, and the parameters that the effects nested in clusters do not span."""
@@ -143,30 +175,6 @@ class Within:
             return 1 if nested else rank
         nested = [(np.cumsum(np.bincount(codes) > 0) - 1)[codes] for codes in nested]
         return 1 + rank - null_space(Absorption(nested, None))[0]
-
-    def _bread(self, inference: Inference, fit: Fit, clusterings: Sequence[Codes]) -> Any:
-        """Add the columns that are 0 outside one cluster, which the effects spread over all."""
-        kept = np.flatnonzero(~np.asarray(fit.aliased)[: len(self.gram)])
-
-        def is_confined(rows: np.ndarray) -> bool:
-            rows = np.flatnonzero(rows & ~self.is_single)
-            return len(rows) < 2 or any(np.ptp(codes[rows]) == 0 for codes in clusterings)
-
-        own = np.flatnonzero(np.isin(kept, [j for j, x in self.support.items() if is_confined(x)]))
-        if not len(own):
-            return inference.bread
-        size = np.sqrt(np.diagonal(self.gram)[kept])
-        gram = self.gram[np.ix_(kept, kept)] / size / size[:, None]
-        shares, axes = np.linalg.eigh(gram)
-        root = axes / np.sqrt(np.maximum(shares, np.finfo(float).eps))
-        bread = np.zeros((2, 1, len(self.gram) + 1, len(kept)))
-        bread[0, 0, 1 + kept] = root / size[:, None]
-        part = np.linalg.solve(gram[np.ix_(own, own)], gram[own] @ root)
-        bread[1, 0, 1 + kept[own]] = part / size[own, None]
-        if inference.bread is None:
-            return bread
-        bread *= np.linalg.norm(inference.bread[0]) / np.linalg.norm(bread[0])
-        return np.concatenate([inference.bread, bread], axis=-1)
 
     def dependences(self, aliased: Bool[np.ndarray, " p"]) -> Float[np.ndarray, "p1 a"]:
         """For each column that the fit dropped, a combination that the effects account for."""

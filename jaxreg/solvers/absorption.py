@@ -4,7 +4,9 @@ The factors' sizes depend on the data, so this runs on NumPy alone.
 """
 
 import itertools
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +20,7 @@ type Codes = Int[np.ndarray, " n"]
 
 # The error can be the residual over the root of the least eigenvalue, so go almost to rounding.
 _RESIDUAL, _LITTLE = 1e-13, 1e-3
+_PER_THREAD = 200_000  # Entries of the equations.
 _QUICK_STEPS, _MOST_STEPS = 50, 20_000
 # A pivot that has lost all but this share of its size is a redundant level's rounding.
 _LEAST_PIVOT = 1e-11
@@ -113,9 +116,19 @@ class Absorption:
             alone.append(stage.inverse * totals[stage.chosen])
             totals = totals[stage.others] - stage.coupling.T @ alone[-1]
             diagonal = diagonal[stage.others]
-        effects = _conjugate_gradients(self.stages[-1], self.rest, diagonal, totals, goal, steps)
-        if effects is None:
+
+        def solve(own: np.ndarray) -> Any:
+            part = totals.take(own, axis=1)
+            return _conjugate_gradients(last, self.rest, diagonal, part, goal[own], steps)
+
+        # SciPy's products use one core, but let other threads run.
+        last = self.stages[-1]
+        threads = min(len(goal), os.process_cpu_count() or 1, 1 + last.coupling.nnz // _PER_THREAD)
+        with ThreadPoolExecutor(threads) as pool:
+            parts = list(pool.map(solve, np.array_split(np.arange(len(goal)), threads)))
+        if any(part is None for part in parts):
             return None
+        effects = np.hstack(parts)
         for stage, own in zip(self.stages[::-1], alone[::-1], strict=True):
             whole = np.empty((len(own) + len(effects), len(goal)))
             whole[stage.chosen] = own - stage.inverse * (stage.coupling @ effects)

@@ -162,6 +162,18 @@ def test_a_policy_in_one_cluster_has_no_clustered_error(panel):
     assert model.coefficients().std_error.isna().tolist() == [False, True]
 
 
+@pytest.mark.parametrize("options", [{"clusters": "firm"}, {"cov": "HC1"}])
+def test_errors_are_missing_where_those_with_indicators_are(panel, options):
+    frame = panel.assign(
+        outlier=np.arange(len(panel)) == 7, twin=panel.x + (panel.firm == 5) * panel.z
+    )
+    terms = ["x", "twin", "outlier", "w"]
+    model = formula.linear(f"y ~ {'+'.join(terms)} | firm", frame, **options)
+    whole = formula.linear(f"y ~ {'+'.join(terms)} + C(firm)", frame, **options)
+    assert slopes(model, terms).std_error.isna().equals(slopes(whole, terms).std_error.isna())
+    assert slopes(model, terms).std_error.isna().tolist()[2:] == [True, False]
+
+
 def test_the_rank_is_that_of_the_indicators():
     rng = np.random.default_rng(1)
     a, b, t = rng.integers(8, size=(3, 400))
