@@ -47,6 +47,7 @@ def term_tests(model: Fitted) -> dict[str, Any]:
 def variance_inflation(model: Fitted) -> dict[str, Any]:
     """Fox and Monette's generalised factors, from the correlations of the design's columns."""
     encoding, kept = model.specification.encoding, ~np.asarray(model.fit.aliased)
+    model.refuse_absorbed("variance inflation factors")
     if not encoding.intercept:
         raise InputError("Variance inflation factors need a model with an intercept.")
     arrays = model.specification.arrays(model.training_rows("variance inflation factors"))
@@ -72,6 +73,7 @@ def variance_inflation(model: Fitted) -> dict[str, Any]:
 
 def influence(model: Fitted) -> dict[str, np.ndarray]:
     model.require_inference("influence measures")
+    model.refuse_absorbed("influence measures", "they need each row's leverage in the effects.")
     model.refuse_survey(
         "influence measures",
         "they would take the weights for precisions. For residuals, use outcomes() or "
@@ -112,6 +114,7 @@ def compare_nested(models: Sequence[Fitted]) -> dict[str, Any]:
 
 
 def _require_maximum_likelihood(model: Fitted) -> None:
+    model.refuse_absorbed("comparison", "its nesting cannot be checked. Use term_tests().")
     refusal = f"Cannot compare the likelihood of {model.specification.formula!r}"
     if model.inference is None:
         raise InputError(f"{refusal}: it is penalised. Compare with evaluate() on held-out rows.")

@@ -108,14 +108,22 @@ def average_slope(
 def _effects_of(
     model: Fitted, columns: Columns, shares: np.ndarray, name: str
 ) -> dict[str, np.ndarray]:
+    # Absorbed effects take part in the dependences, so only a change can be held to them.
+    predictor = unchecked(model.for_differences([name])) if model.absorbed else model
+
     def everyone_at(level: Level) -> np.ndarray:
-        return average_prediction(model, set_to(model, columns, {name: level}, len(shares)), shares)
+        everyone = set_to(model, columns, {name: level}, len(shares))
+        return average_prediction(predictor, everyone, shares)
 
     def effect(label: str, level: Level | None = None) -> np.ndarray:
         try:
             if level is None:
-                return average_slope(model, columns, shares, name)
-            return np.asarray(everyone_at(level) - everyone_at(levels[0]))
+                change = average_slope(predictor, columns, shares, name)
+            else:
+                change = everyone_at(level) - everyone_at(levels[0])
+            if model.absorbed:
+                _require_determined(model, 1j * change[:, 2:])
+            return change
         except NoSlopeError as reason:
             warn(
                 f"The effect of {name!r} ({label}) is left missing, as it depends on {reason}. "

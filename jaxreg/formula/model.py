@@ -212,6 +212,7 @@ class Model(Tabulated):
         The other variables are held as in :meth:`typical`. A prediction that rests on an aliased
         coefficient is missing.
         """
+        self.refuse_absorbed("profile", "its interval would need their errors. Use contrasts.")
         grid = typical.grid_of(self, variable, points)
         rows = self.specification.read(self.typical({variable: grid}, at=at))
         rows = replace(rows, backend=self.backend, index=None)
@@ -247,7 +248,9 @@ class Model(Tabulated):
         :meth:`coefficients`, with ``contrast`` to say which. Every classifier has an ``outcome``.
         """
         if variables is None:
+            absorbed = {name for effect in self.specification.effects for name in effect}
             variables = columns_in(self.specification.encoding.factors)
+            variables = [name for name in variables if name not in absorbed]
         variables = [variables] if isinstance(variables, str) else variables
         if not variables:
             raise InputError("There is no variable to take the effect of.")

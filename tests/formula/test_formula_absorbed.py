@@ -174,6 +174,20 @@ def test_errors_are_missing_where_those_with_indicators_are(panel, options):
     assert slopes(model, terms).std_error.isna().tolist()[2:] == [True, False]
 
 
+def test_marginal_effects_hold_the_effects_fixed(panel):
+    terms, frame = "x * kind + I(x**2) + z:year", panel.assign(odd=panel.firm % 2)
+    whole = formula.linear(f"y ~ {terms} + {DUMMIES}", frame)
+    with pytest.warns(CollinearityWarning):
+        model = formula.linear(f"y ~ {terms} + odd + size | firm + year", frame)
+    with pytest.warns(UserWarning, match="left missing"):
+        found = model.marginal_effects()
+    assert found.term[found.estimate.isna()].tolist() == ["odd", "size"]
+    wanted = whole.marginal_effects(variables=["x", "kind", "z"])
+    pd.testing.assert_frame_equal(found.dropna().reset_index(drop=True), wanted)
+    with pytest.raises(InputError, match="effect of 'year'"):
+        model.marginal_effects(variables="year")
+
+
 def test_the_rank_is_that_of_the_indicators():
     rng = np.random.default_rng(1)
     a, b, t = rng.integers(8, size=(3, 400))
@@ -214,6 +228,9 @@ def test_a_long_chain_is_solved_to_the_end(effects):
     [
         lambda model, _: model.intervals(),
         lambda model, _: model.influence(),
+        lambda model, _: model.vif(),
+        lambda model, _: model.profile("x"),
+        lambda model, _: plot.prediction(model, "x"),
         lambda model, _: model.bootstrap(jax.random.key(0)),
         lambda model, _: model.permutation_test(jax.random.key(0)),
         lambda model, frame: model.screen(frame, "w"),
