@@ -9,6 +9,7 @@ from jaxtyping import ArrayLike, Int, PRNGKeyArray
 
 import jaxreg
 from jaxreg.errors import InputError
+from jaxreg.formula import tuning_report
 from jaxreg.formula.arguments import Offset, Reference, either, specify
 from jaxreg.formula.expressions import Call, Expression
 from jaxreg.formula.fitting import as_model, default_covariance
@@ -16,6 +17,7 @@ from jaxreg.formula.frames import DataFrame, new_frame
 from jaxreg.formula.messages import suggestion
 from jaxreg.formula.model import Model
 from jaxreg.formula.specification import Specification
+from jaxreg.formula.tables import Report
 from jaxreg.formula.transforms import TRANSFORMS
 from jaxreg.models.call import default_model
 from jaxreg.models.schemes import MODELS, ModelName
@@ -27,9 +29,9 @@ from jaxreg.tuning.validation import CrossValidation
 _MAX_DEALT = 10**9
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Tuning:
-    """The result of :func:`cross_validate`.
+    """The result of :func:`cross_validate`. It prints as a report.
 
     Attributes
     ----------
@@ -40,6 +42,8 @@ class Tuning:
     validation
         The :class:`jaxreg.CrossValidation`, whose columns are ``terms``. If frequencies were spread
         over the folds, its ``folds`` counts each row's observations in each, with shape ``(n, F)``.
+    score
+        What was measured on the held-out rows.
 
     Examples
     --------
@@ -55,6 +59,7 @@ class Tuning:
     model: Model
     model_one_se: Model
     validation: CrossValidation
+    score: Score = "loss"
 
     @property
     def terms(self) -> list[str]:
@@ -68,6 +73,16 @@ class Tuning:
         columns |= {"score": self.validation.mean, "std_error": self.validation.se}
         columns["nonzero"] = np.count_nonzero(path.coef.reshape(len(path), -1), axis=1)
         return new_frame({k: np.asarray(v) for k, v in columns.items()}, self.model.backend)
+
+    def summary(self) -> Report:
+        """The two chosen penalties, with their scores and coefficients."""
+        return tuning_report.summary(self.model, self.model_one_se, self.validation, self.score)
+
+    def __repr__(self) -> str:
+        return repr(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary().to_html()
 
 
 def cross_validate(
@@ -184,7 +199,7 @@ def cross_validate(
     if validation.folds is not None:
         own: Any = (np.asarray(validation.folds), -1) if dealt is None else (dealt, 0)
         validation = replace(validation, folds=rows.spread(*own))  # type: ignore[arg-type]
-    return Tuning(model_at(validation.best), model_at(validation.one_se), validation)
+    return Tuning(model_at(validation.best), model_at(validation.one_se), validation, score)
 
 
 def _deal(
