@@ -24,18 +24,14 @@ _PLAIN_TERMS = 64
 _EXACT_RUN, SLICE_BITS = 64, 9
 # From this many entries, NumPy's symmetric product saves more than it costs to arrange.
 _SYMMETRIC_ENTRIES = 2**14
-# With fewer columns, OpenBLAS is twice as fast on products so small that it does not pack them.
-_MAX_NARROW, _SMALL_PRODUCT = 40, 10**6
+# With fewer columns, OpenBLAS is fastest on products so small that it wakes no other thread.
+_MAX_NARROW, _SMALL_PRODUCT = 40, 2**18
 
 
 def gram(Z: Float[Array, "m d"], weights: Float[Array, " m"]) -> Float[Array, "d d"]:
     """Z' diag(weights) Z."""
     if not xp.is_jax(weights) and not xp.is_jax(Z) and Z.shape[1] <= _MAX_NARROW:
-        length = min(_SMALL_PRODUCT // (Z.shape[1] + 1) ** 2, HESSIAN_RUN)
-        if len(Z) > length:
-            runs = (slice(first, first + length) for first in range(0, len(Z), length))
-            return reduce(xp.add, (Z[run].T @ (Z[run] * weights[run, None]) for run in runs))
-        return xp.matmul(Z.T, Z * weights[:, None])
+        return _narrow_gram(Z, weights)
     count = len(Z) // HESSIAN_RUN
     if Z.dtype == np.float64 or count < 2:
         return _one_product(Z, weights)
@@ -46,6 +42,18 @@ def gram(Z: Float[Array, "m d"], weights: Float[Array, " m"]) -> Float[Array, "d
     stacked = Z[:whole].reshape(count, HESSIAN_RUN, -1), weights[:whole].reshape(count, -1)
     rest = gram(Z[whole:], weights[whole:])
     return scan(lambda total, run: (total + gram(*run), None), rest, stacked)[0]
+
+
+def _narrow_gram(Z: Float[Array, "m d"], weights: Float[Array, " m"]) -> Float[Array, "d d"]:
+    length = min(_SMALL_PRODUCT // (Z.shape[1] + 1) ** 2, HESSIAN_RUN)
+    if len(Z) <= length:
+        return Z.T @ (Z * weights[:, None])
+    if weights.min() == weights.max():
+        count, left_over = divmod(len(Z), length)
+        stacked, rest = Z[left_over:].reshape(count, length, Z.shape[1]), Z[:left_over]
+        return (exact_sum(stacked.mT @ stacked) + rest.T @ rest) * weights[0]
+    runs = (slice(first, first + length) for first in range(0, len(Z), length))
+    return reduce(xp.add, (Z[run].T @ (Z[run] * weights[run, None]) for run in runs))
 
 
 def _one_product(Z: Float[Array, "m d"], weights: Float[Array, " m"]) -> Float[Array, "d d"]:
