@@ -4,6 +4,7 @@ document.addEventListener("DOMContentLoaded", () => {
   const htmlToText = Search.htmlToText;
   Search.htmlToText = (html, anchor) => {
     const page = new DOMParser().parseFromString(html, "text/html");
+    for (const links of page.querySelectorAll("p.derives, div.notebook")) links.remove();
     for (const formula of page.querySelectorAll(".math")) {
       const plain = formula.textContent.match(/^\\\(([^\\_^{]*)\\\)$/);
       formula.replaceWith(plain ? plain[1] : "…");
