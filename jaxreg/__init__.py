@@ -29,7 +29,14 @@ from jaxreg.maths.losses import (
     squared_loss,
 )
 from jaxreg.models.call import Options
-from jaxreg.models.fitters import fit_glm, fit_linear, fit_logistic, fit_multiclass
+from jaxreg.models.fitters import (
+    fit_conditional,
+    fit_glm,
+    fit_linear,
+    fit_logistic,
+    fit_multiclass,
+    fit_ordinal,
+)
 from jaxreg.models.prediction import predict, predict_proba
 from jaxreg.models.result import Fit
 from jaxreg.resampling.bootstrap import ReplicateWarning, bootstrap
@@ -70,11 +77,13 @@ __all__ = [
     "distributions",
     "families",
     "fit_batches",
+    "fit_conditional",
     "fit_glm",
     "fit_line",
     "fit_linear",
     "fit_logistic",
     "fit_multiclass",
+    "fit_ordinal",
     "fit_path",
     "infer",
     "infer_batches",

@@ -16,15 +16,18 @@ from jaxreg.design.batching import across_devices, in_chunks
 from jaxreg.design.mesh import gathered, is_sharded, partitioned
 from jaxreg.errors import InputError, Status
 from jaxreg.inference.derivatives import differentiable
+from jaxreg.inference.grouped import in_long_rows
 from jaxreg.inference.information import Checks, Estimate, Information, Penalty, measure
 from jaxreg.inference.sample import Differentiated, Sample
 from jaxreg.labels import check_columns, check_offset, check_rows
+from jaxreg.maths.families import Grouped
 from jaxreg.maths.losses import Params
 from jaxreg.models.arrays import Numbers, cast, cast_features, runs_at_once, working_dtype
+from jaxreg.models.grouped import read_data, refuse_available
 from jaxreg.models.inputs import Inputs, read_offset, read_per_row, read_responses
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit
-from jaxreg.models.schemes import MODELS
+from jaxreg.models.schemes import MODELS, is_grouped
 from jaxreg.models.sparse import read_any_features
 from jaxreg.models.values import (
     are_copies,
@@ -52,7 +55,15 @@ class Given(NamedTuple):
 
 
 def read(
-    fit: Fit, X: Any, y: Any, weights: Any, offset: Any, var_weights: Any, *others: Any
+    fit: Fit,
+    X: Any,
+    y: Any,
+    weights: Any,
+    offset: Any,
+    var_weights: Any,
+    *others: Any,
+    takes_groups: bool = False,
+    available: Any = None,
 ) -> Given:
     """Check the shapes against the fit's. `others` only count towards whether a call is traced."""
     if not isinstance(fit, Fit):
@@ -61,18 +72,26 @@ def read(
         raise InputError("fit is a batch of fits: map over it with jax.vmap.")
     check_rows(X=X, y=y, weights=weights, offset=offset, var_weights=var_weights)
     check_columns(fit, X)
+    model = fit.model
+    refuse_available(model, available)
+    if takes_groups and is_grouped(model):
+        classes = len(fit.intercept) + 1 if fit.intercept.ndim else None
+        idle = weights if var_weights is None else var_weights
+        model, X, y, offset = read_data(str(model), X, y, offset, idle, classes, available)
     X, (p, *rest) = read_any_features(X), fit.coef.shape
     n, outputs = len(X), tuple(rest)
     if n == 0:
         raise InputError("X has no rows, so there is nothing to fit.")
     if X.shape[1] != p:
         raise InputError(f"X has {X.shape[1]} columns, but the fit was made with {p}.")
-    scheme = MODELS[fit.model]
+    scheme = MODELS[model]
     y = read_responses(y, scheme, n) if scheme.is_multiclass else y
     y = read_per_row("y", y, (n,) if scheme.is_multiclass and y.ndim == 1 else (n, *outputs))
     offset = read_offset(offset, (n, *outputs))
     named = ("weights", weights), ("var_weights", var_weights)
-    kinds: Any = {name: read_per_row(name, w, (n,)) for name, w in named if w is not None}
+    kinds: Any = {
+        name: read_per_row(name, w, (scheme.family.count(n),)) for name, w in named if w is not None
+    }
 
     traced = is_traced(fit, X, y, offset, kinds, others)
     dtype, at_once = working_dtype(traced, X, fit.coef), runs_at_once(X, traced)
@@ -83,6 +102,7 @@ def read(
     offset = None if offset is None else cast("offset", offset, dtype, at_once)
     # A large X is widened a block at a time, as a copy could be eight times its size.
     is_large = at_once and isinstance(X, np.ndarray) and X.size > _SMALL
+    is_large &= not scheme.family.is_grouped
     X = (
         X
         if is_large and np.can_cast(X.dtype, dtype) and dtype == np.float64
@@ -90,7 +110,7 @@ def read(
     )
     y = cast("y", y, dtype, at_once)
     sample = Sample(X, y, product, offset, kinds.get("weights"))
-    spec = Spec(fit.model, outputs, dtype, fit.has_intercept, fit.firth, None, at_once)
+    spec = Spec(model, outputs, dtype, fit.has_intercept, fit.firth, None, at_once)
     return Given(fit, sample, spec.for_inference(), kinds, traced)
 
 
@@ -227,6 +247,8 @@ def _one(
     if not spec.at_once:
         sample = sample.map(partial(xp.astype, dtype=spec.dtype))
         sample = sample if known is None else Differentiated(*sample)
+    if isinstance(spec.model, Grouped):
+        estimate, sample = in_long_rows(estimate, sample, spec.model)
     # Small data seldom need a centre in float64, and cost little to measure again if they do.
     is_small = spec.at_once and spec.dtype == np.float64 and math.prod(sample.X.shape) <= _SMALL
     information = measure(estimate, sample, spec, thorough, thorough or not is_small, known)

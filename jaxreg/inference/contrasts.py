@@ -76,6 +76,8 @@ def prediction_se(inference: Inference, X: Values) -> Float[Values, "..."]:
 @on_host
 def _prediction_se(inference: Inference, X: Values) -> Float[Values, "..."]:
     _, q = _outcomes_and_parameters(inference)
+    if inference.estimate.intercept.ndim == inference.estimate.coef.ndim:
+        raise InputError("An ordinal fit has a log-odds for each cut point. Use contrast_se.")
     if X.shape[-1:] != (q - 1,):
         raise InputError(f"X has shape {X.shape}, but needs {q - 1} columns along its last axis.")
     shape = *X.shape[:-1], *inference.estimate.intercept.shape

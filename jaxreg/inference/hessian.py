@@ -13,7 +13,8 @@ from jaxreg.backend import xp
 from jaxreg.backend.control import NO, YES
 from jaxreg.backend.linalg import cholesky_inverse
 from jaxreg.design.block import Block
-from jaxreg.maths.families import Family
+from jaxreg.design.grouped import Curved
+from jaxreg.maths.families import Family, Grouped
 from jaxreg.precision import epsilon
 from jaxreg.solvers.kronecker import joint_hessian
 from jaxreg.solvers.objective import Objective
@@ -52,6 +53,10 @@ def hessian_of(
 ) -> Hessian:
     """The Hessian of these rows' summed loss. With one logit, their `curvatures` may be known."""
     d, k = theta.shape
+    if isinstance(family, Grouped):
+        return Curved(rows, family, theta).reduce(
+            lambda own: (own if basis is None else own.in_basis(basis.features)).gram(own.weights)
+        )
     if family.num_logits == 1:
         if curvatures is None:
             curvatures = family.gradient_and_hessians(rows.transposed_logits(theta), rows.y)[1]

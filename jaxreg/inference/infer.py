@@ -36,6 +36,7 @@ def infer(
     clusters: Any = None,
     level: ArrayLike = 0.95,
     joint: bool = False,
+    available: ArrayLike | None = None,
 ) -> Inference:
     """Standard errors, tests and confidence intervals for an unpenalised fit.
 
@@ -69,6 +70,9 @@ def infer(
     joint
         Whether to find the covariance between separate fits too: several responses, one-vs-rest or
         baseline. It needs a robust ``cov``.
+    available
+        For a conditional fit, as in :func:`fit_conditional`. Its weights and clusters have an entry
+        for each choice. Neither it nor an ordinal fit takes HC2 or HC3.
 
     Raises
     ------
@@ -89,14 +93,26 @@ def infer(
     if clusters is not None:
         per_row = {"weights": weights, "offset": offset, "var_weights": var_weights}
         check_rows(X=X, y=y, **per_row, clusters=clusters)
-    given = read(fit, X, y, weights, offset, var_weights, level, traced_labels)
+    given = read(
+        fit,
+        X,
+        y,
+        weights,
+        offset,
+        var_weights,
+        level,
+        traced_labels,
+        takes_groups=True,
+        available=available,
+    )
     joint = check_options(given.spec, cov, clusters, level, joint)
     require_room(given, joint)
     if cov == "classical":
         given = needing_proportions(given)
     elif clusters is None and var_weights is None:
         given = needing_copies(given)
-    ordered = None if clusters is None else read_clusters(clusters, len(given.sample.X))
+    n = given.spec.family.count(len(given.sample.X))
+    ordered = None if clusters is None else read_clusters(clusters, n)
 
     inference, obstacles = summarise(given, ordered, level, cov, joint)
     if obstacles is not None and cov != "classical":
@@ -113,6 +129,8 @@ def check_options(spec: Spec, cov: Covariance, clusters: Any, level: Any, joint:
         raise InputError("cov='cluster' and clusters go together: pass both or neither.")
     if spec.firth and cov != "classical":
         raise InputError(f"A Firth fit has only the classical covariance, but cov is {cov!r}.")
+    if spec.family.is_grouped and cov in ("HC2", "HC3"):
+        raise InputError(f"Ordinal and conditional fits have no {cov}. Use HC0, HC1 or clusters.")
     if cov == "classical" and not spec.family.is_likelihood:
         raise InputError(
             "Classical errors need a negative log-likelihood. Use the sandwich, such as cov='HC0', "

@@ -33,7 +33,8 @@ class Inference:
     outcome with the intercept first, so coefficient ``j`` of outcome ``k`` is number
     ``k * (p + 1) + 1 + j``. An aliased coefficient, or an intercept that was not fitted, keeps its
     place with an estimate of 0 and NaN for the rest. An estimate that rests on a single row under
-    HC0 or HC1, or on a single cluster, has NaN for the rest too.
+    HC0 or HC1, or on a single cluster, has NaN for the rest too. An ordinal model has one outcome,
+    whose cut points all come first.
 
     Attributes
     ----------
@@ -170,7 +171,7 @@ def has_error(estimated: Values, centre: Values, bread: Values) -> Bool[Values, 
 
 def stacked(params: Params) -> Float[Values, "m q"]:
     """One row for each outcome, with the intercept first."""
-    rows = xp.concatenate([params.intercept[None], params.coef])
+    rows = xp.concatenate([params.intercept.reshape(-1, *params.coef.shape[1:]), params.coef])
     return rows.reshape(len(rows), -1).T
 
 
@@ -194,8 +195,9 @@ def _drawn(result: Inference, noise: Values) -> Params:
     (coef, intercept), estimated = result.estimate, result.estimated
     shift = (uncentred(result.root, result.centre) * noise).sum(2)
     shift = xp.where(estimated & ~has_error(estimated, result.centre, result.bread), xp.nan, shift)
-    shift = shift.T.reshape(-1, *intercept.shape)
-    coef, intercept = coef + shift[1:], intercept + shift[0]
+    shift = shift.T.reshape(-1, *coef.shape[1:])
+    first = len(shift) - len(coef)
+    coef, intercept = coef + shift[first:], intercept + shift[:first].reshape(intercept.shape)
     if result.is_relative:
         return Params(xp.prepend(0, coef, axis=1), xp.prepend(0, intercept))
     return Params(coef, intercept)

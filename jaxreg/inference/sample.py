@@ -11,7 +11,8 @@ from jaxreg.design.batching import rows_in_use
 from jaxreg.design.block import Block, Rows, add
 from jaxreg.design.compressed import Compressed, stored
 from jaxreg.design.dense import CENTRE_ROWS, Dense, Reversible, harmless
-from jaxreg.design.sparse import centre_for, reader
+from jaxreg.design.grouped import reader_for
+from jaxreg.design.sparse import centre_for
 from jaxreg.design.sums import gram
 from jaxreg.models.program import Spec
 from jaxreg.models.schemes import Targets
@@ -138,7 +139,8 @@ def standardised(
         factor = xp.ones(X.shape[1], y)  # Some arithmetic must widen each block as it is read.
     # A derivative by a weight of 0 needs the values in its row.
     lenient = is_shared and sample.is_differentiated
-    rows, layout = reader(X, False), (centre, factor, spec.intercept, family.num_free**2)
+    rows = reader_for(family, X, False)
+    layout = (centre, factor, spec.intercept, family.num_free**2)
     if weights is None:
         return rows(X, y, weight_unit, offset, None, *layout, lenient=lenient)
 

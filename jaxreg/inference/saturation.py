@@ -36,11 +36,11 @@ def missed_variance(
     """The sum of H² over the rows or clusters that could saturate a direction."""
     sample, information = xp.stop_gradient((sample, information))
     axes, codes = ((), ()) if clusters is None else (row_axes(sample), (clusters.codes(),))
-    of_shard = partial(_missed, spec, axes, len(sample.X))
+    of_shard = partial(missed_among, spec, axes, len(sample.X))
     return on_shards(of_shard, sample, information, *codes).sum(0)
 
 
-def _missed(
+def missed_among(
     spec: Spec,
     axes: Axes,
     n: int,

@@ -8,12 +8,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.backend import xp
 from jaxreg.backend.control import count, select, vmap
+from jaxreg.inference import grouped
 from jaxreg.inference.clusters import Clusters
 from jaxreg.inference.information import Estimate, Information
 from jaxreg.inference.result import UNCORRECTED, Covariance
 from jaxreg.inference.sample import Sample, Samples
 from jaxreg.inference.sandwich import NO_ROW, Meat, meat_of, robust_root, small_sample_factor
 from jaxreg.inference.saturation import bread_of, missed_variance
+from jaxreg.maths.families import Grouped
 from jaxreg.maths.losses import Params
 from jaxreg.models.program import Spec
 from jaxreg.models.schemes import Targets
@@ -56,7 +58,7 @@ def spread_of(
     joint: bool,
 ) -> tuple[Spread, Obstacles]:
     """A robust covariance takes one pass. With clusters, the rows must be one sample."""
-    (coordinates, fits, nobs, *_), scheme = information, spec.scheme
+    (coordinates, fits, nobs, *_), scheme, family = information, spec.scheme, spec.family
     root, variance, bread = (
         fits.root.reshape(fits.number.size, *fits.root.shape[-3:]),
         fits.variance,
@@ -65,12 +67,15 @@ def spread_of(
     num_clusters = own_clusters = fewest = xp.zeros((), nobs)[()]
     saturated = unlabelled = _NO_ROW
     if clusters is not None:
-        num_clusters, own_clusters, unlabelled = _count(clusters, samples.first, fits.number, spec)
+        units = samples.first
+        units = grouped.of_groups(units, family) if isinstance(family, Grouped) else units
+        num_clusters, own_clusters, unlabelled = _count(clusters, units, fits.number, spec)
         fewest = own_clusters.min()
         applies = applies & (unlabelled == NO_ROW) & (fewest > 1)
 
     if cov != "classical":
-        visit = partial(_meat_and_missed, information, clusters, spec, cov, joint)
+        of_sample = grouped.meat_and_missed if family.is_grouped else _meat_and_missed
+        visit = partial(of_sample, information, clusters, spec, cov, joint)
         meat, missed = samples.reduce(visit, lambda a, b: (a[0].joined(b[0]), a[1] + b[1]))
         if cov in UNCORRECTED:
             bread = xp.stack([_by_outcome(x, spec) for x in bread_of(root, missed, joint)])
@@ -104,6 +109,7 @@ def spread_of(
         root=root,
         bread=bread,
     )
+    spread = grouped.with_cuts(spread, family) if isinstance(family, Grouped) else spread
     return spread, Obstacles(saturated, unlabelled, fewest)
 
 

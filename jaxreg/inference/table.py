@@ -12,6 +12,7 @@ from jaxreg.backend.programs import run_at_once
 from jaxreg.distributions.functions import two_sided_critical_value, two_sided_log_p
 from jaxreg.inference.call import Given, run
 from jaxreg.inference.clusters import Clusters
+from jaxreg.inference.grouped import cuts_as_intercepts
 from jaxreg.inference.hessian import is_all
 from jaxreg.inference.result import Covariance, Inference, has_error, norm, uncentred
 from jaxreg.inference.spread import Obstacles, Spread, spread_of
@@ -73,7 +74,8 @@ def _assemble(fields: tuple[Any, ...], given: Given, cov: Covariance, joint: boo
     columns, level, (estimate, *others, bread) = fields
     labels = given.fit.column_hashes, given.spec.scheme.is_relative
     arguments: Any = estimate, *columns, level, *others, cov, joint, bread, *labels
-    return Inference(*arguments)
+    inference, cuts = Inference(*arguments), getattr(given.spec.model, "num_cuts", 0)
+    return cuts_as_intercepts(inference, cuts) if cuts else inference
 
 
 def _widened(x: Values) -> np.ndarray:

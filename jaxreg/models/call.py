@@ -179,6 +179,10 @@ def _read_responses(
     y = read_responses(y, scheme, n)
     if not scheme.is_multiclass:
         return y, y.shape[1:]
+    return y, (read_num_classes(num_classes, y, weights),)
+
+
+def read_num_classes(num_classes: Any, y: Numbers, weights: Any) -> int:
     if num_classes is None:
         num_classes = y.shape[1] if y.ndim > 1 else _count_classes(y, weights)
     is_fixed = hasattr(num_classes, "__index__") and not isinstance(num_classes, jax.core.Tracer)
@@ -189,7 +193,7 @@ def _read_responses(
         )
     if y.shape[1:] not in ((), (num_classes,)):
         raise InputError(f"y has {y.shape[1]} columns, but num_classes is {num_classes}.")
-    return y, (operator.index(num_classes),)
+    return operator.index(num_classes)
 
 
 def _count_classes(y: Numbers, weights: Any) -> int:

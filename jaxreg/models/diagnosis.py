@@ -16,10 +16,12 @@ from jaxreg.errors import (
     Status,
     stack_level,
 )
+from jaxreg.maths.families import Conditional, Grouped, Ordinal
 from jaxreg.models import sharded
 from jaxreg.models.inputs import DEFAULT_TOL, PRIOR_HINT, Inputs
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit, scheme_of
+from jaxreg.models.schemes import is_grouped
 from jaxreg.models.values import check_values, has_free_intercept, sparse_entries
 from jaxreg.solvers.plan import MAX_HESSIAN_SIZE
 from jaxreg.solvers.whitening import rank_cutoff
@@ -37,6 +39,9 @@ def refuse_hopeless(inputs: Inputs, spec: Spec) -> None:
                 f"X has more unpenalised columns than its {n:,} rows. {_too_wide(p)} "
                 "Use l1 > 0 or l2 > 0."
             )
+    if isinstance(spec.model, Ordinal) and spec.model.size > 20:
+        check_values(inputs._replace(X=inputs.X[:, :0]), spec)
+        _refuse_absent_levels(inputs, spec)
     if (spec.scheme.num_classes or 0) > 100 and not is_sharded(inputs.y):
         check_values(inputs, spec)
         if error := absent_classes(inputs, spec):
@@ -55,6 +60,9 @@ def raise_for_status(fit: Fit, separating: Any, inputs: Inputs, spec: Spec) -> N
             )
     if status == Status.INVALID_INPUT:
         raise InputError(f"Some input, or y - offset, overflows {spec.dtype}. Rescale it.")
+    if status == Status.SEPARATED and isinstance(spec.model, Grouped):
+        _refuse_absent_levels(inputs, spec)
+        raise _separation_in_groups(np.asarray(separating), spec.model)
     if status == Status.SEPARATED:
         raise absent_classes(inputs, spec) or separation(np.asarray(separating), inputs, spec)
     if status == Status.NOT_CONVERGED:
@@ -68,7 +76,11 @@ def raise_for_status(fit: Fit, separating: Any, inputs: Inputs, spec: Spec) -> N
 
 def warn_of_aliasing(fit: Fit) -> None:
     if aliased := np.flatnonzero(np.asarray(fit.aliased)).tolist():
-        where = " in the fit of some class against class 0" if scheme_of(fit).has_own_rows else ""
+        where = ""
+        if fit.model == Conditional.name:
+            where = " within the groups, where a column that never varies cancels"
+        elif not is_grouped(fit.model) and scheme_of(fit).has_own_rows:
+            where = " in the fit of some class against class 0"
         message = (
             f"X is collinear{where}: {listed('column', aliased)} added nothing to the columns "
             "before, and got a coefficient of 0. See fit.aliased; drop such columns, or use "
@@ -117,6 +129,31 @@ def absent_classes(inputs: Inputs, spec: Spec) -> SeparationError | None:
         f"No row with weight has {listed('class', absent)}{where}, so the intercept has no "
         f"finite estimate, even with l2. {remedy} Or penalise it too, with intercept_l2 > 0.",
         classes=tuple(absent),
+    )
+
+
+def _refuse_absent_levels(inputs: Inputs, spec: Spec) -> None:
+    if not isinstance(spec.model, Ordinal):
+        return
+    as_classes = spec._replace(model="softmax", outputs=(spec.model.size,))
+    if absent := np.flatnonzero(_is_absent(inputs, as_classes)).tolist():
+        raise SeparationError(
+            f"No row with weight has {listed('class', absent)}, so the cut points would meet or "
+            f"be infinite, even with l2. Each of the classes 0 to {spec.model.size - 1} must "
+            "occur: numpy.unique(y, return_inverse=True) gives codes in order and without gaps.",
+            classes=tuple(absent),
+        )
+
+
+def _separation_in_groups(separating: np.ndarray, family: Grouped) -> SeparationError:
+    sizes = np.abs(separating[:, 0])
+    columns = np.flatnonzero(sizes > 0.05 * sizes.max(initial=0)).tolist()
+    return SeparationError(
+        f"The {'classes' if family.num_cuts else 'chosen alternatives'} are separated by "
+        f"{listed('column', columns)} of X: some outcomes can be ruled out perfectly, so the "
+        "coefficients grow without limit. Use l2 > 0 for a penalised estimate, or drop or merge "
+        "the columns.",
+        columns=tuple(columns),
     )
 
 
@@ -186,7 +223,7 @@ def _non_convergence(fit: Fit, inputs: Inputs, spec: Spec) -> ConvergenceError:
             "does for separated classes; or be flat, kinked or not finite where the fit lies; or "
             "the columns may be nearly collinear."
         )
-    elif _has_masks(inputs):
+    elif _has_masks(inputs) and not spec.family.is_grouped:
         cause += (
             " The masks may leave some parameters open: nothing compares two groups of classes "
             "that no row offers together."

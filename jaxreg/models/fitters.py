@@ -13,6 +13,7 @@ from jaxreg.labels import column_names
 from jaxreg.maths.families import Binomial, Custom, Poisson
 from jaxreg.models import diagnosis
 from jaxreg.models.call import Call, Options, read_call
+from jaxreg.models.grouped import read_grouped_call
 from jaxreg.models.inputs import Inputs
 from jaxreg.models.program import Spec, fit_by, fit_fast
 from jaxreg.models.result import Fit, labelled
@@ -144,8 +145,73 @@ def fit_glm(
     return _fit(family, X, y, options)
 
 
+def fit_ordinal(
+    X: ArrayLike, y: ArrayLike, num_classes: int | None = None, **options: Unpack[Options]
+) -> Fit:
+    r"""Fit an ordinal logit, :math:`P(y \le k) = \sigma(\text{cut}_k - x^\top \text{coef})`.
+
+    The result's ``intercept`` holds the K - 1 cut points, in increasing order. A positive
+    coefficient favours the higher classes.
+
+    Parameters
+    ----------
+    X
+        Dense features, of shape ``(n, p)``. The fit holds ``2 n (p + K - 2)`` numbers more.
+    y
+        Labels from 0 to K - 1, in the classes' order. Each must occur.
+    num_classes
+        K. Needed only when ``y`` is traced.
+    **options
+        See :class:`Options`. The ``offset``, of shape ``(n,)``, is added to ``X @ coef``. The cut
+        points have no penalty, and ``intercept`` and ``intercept_l2`` do not apply.
+
+    Examples
+    --------
+    >>> import jaxreg
+    >>> X = [[0.0], [1.0], [2.0], [3.0], [4.0], [5.0]]
+    >>> fit = jaxreg.fit_ordinal(X, [0, 1, 0, 2, 1, 2])
+    >>> fit.coef.shape, fit.intercept.shape, jaxreg.predict(fit, X).tolist()
+    ((1,), (2,), [0, 0, 1, 1, 2, 2])
+    """
+    return _finish(read_grouped_call("ordinal", X, y, options, num_classes), column_names(X))
+
+
+def fit_conditional(
+    X: ArrayLike, y: ArrayLike, available: ArrayLike | None = None, **options: Unpack[Options]
+) -> Fit:
+    """Fit a conditional logit: a softmax over alternatives that each have features of their own.
+
+    A column that is the same for all the alternatives of every choice cancels, and is aliased.
+
+    Parameters
+    ----------
+    X
+        Dense features, of shape ``(n, alternatives, p)``. The fit copies them.
+    y
+        The number of the chosen alternative, of shape ``(n,)``. Or marks of shape
+        ``(n, alternatives)``, 1 for each that was chosen and otherwise 0. The likelihood is then
+        the exact one, given how many were chosen.
+    available
+        Which alternatives were on offer, of shape ``(n, alternatives)``. The others may hold NaN.
+    **options
+        See :class:`Options`. ``weights`` have shape ``(n,)``. The ``offset`` has shape
+        ``(n, alternatives)``, and minus infinity rules one out. There is no intercept.
+
+    Examples
+    --------
+    >>> import numpy as np, jaxreg
+    >>> X = [[[0.0], [1.0]]] * 4
+    >>> np.exp(jaxreg.fit_conditional(X, [1, 1, 1, 0]).coef).round(4).tolist()  # three to one
+    [3.0]
+    """
+    return _finish(read_grouped_call("conditional", X, y, options, available=available), [])
+
+
 def _fit(model: ModelLike, X: Any, y: Any, options: Options, **structure: Any) -> Fit:
-    call, names = read_call(model, X, y, options, **structure), column_names(X)
+    return _finish(read_call(model, X, y, options, **structure), column_names(X))
+
+
+def _finish(call: Call, names: list[Any]) -> Fit:
     fit = fit_call(call, _fit_fast_and_label)
     if names or fit.has_offset is None:
         fit = labelled(fit, names, call.inputs.offset)

@@ -10,10 +10,12 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxreg.backend import xp
 from jaxreg.backend.control import vmap
-from jaxreg.backend.programs import is_traced
+from jaxreg.backend.programs import holds_tracer, is_traced
 from jaxreg.design.compressed import Compressed
 from jaxreg.errors import InputError
 from jaxreg.labels import check_columns, check_offset, check_rows
+from jaxreg.maths.families.ordinal import Ordinal, class_probabilities
+from jaxreg.maths.links import plain_softmax
 from jaxreg.maths.losses import Params
 from jaxreg.models.arrays import (
     as_numbers,
@@ -23,10 +25,12 @@ from jaxreg.models.arrays import (
     runs_at_once,
     working_dtype,
 )
+from jaxreg.models.grouped import read_available, refuse_available
+from jaxreg.models.host import Values, nan_unless, on_host
 from jaxreg.models.inputs import read_offset, read_scalar
 from jaxreg.models.program import Spec
 from jaxreg.models.result import Fit, scheme_of
-from jaxreg.models.schemes import MODELS, ModelLike, read_model
+from jaxreg.models.schemes import MODELS, GroupedName, ModelLike, is_grouped, read_model
 from jaxreg.models.sparse import Matrix, read_any_features
 from jaxreg.models.values import require, require_finite, require_offset
 
@@ -39,7 +43,8 @@ def predict(
     offset: ArrayLike | None = None,
     threshold: ArrayLike | None = None,
     *,
-    model: ModelLike | None = None,
+    model: ModelLike | GroupedName | None = None,
+    available: ArrayLike | None = None,
 ) -> Array:
     """Predict the mean response, or a classifier's class.
 
@@ -59,6 +64,9 @@ def predict(
         For a binary fit: predict 1 where its probability is above this. The default is 0.5.
     model
         What bare ``Params`` are the parameters of: a name such as ``"logistic"``, or a family.
+    available
+        For a conditional fit, which alternatives are on offer. Its ``X`` has the shape
+        ``(..., alternatives, p)``, with any number of them, and it predicts the likeliest.
 
     Examples
     --------
@@ -69,9 +77,13 @@ def predict(
     ([0, 0, 1, 1], [0, 0, 0, 1])
     """
     fit = _read_fit(fit, model)
-    scheme = scheme_of(fit)
-    if threshold is not None and (scheme.is_multiclass or not scheme.num_classes):
+    refuse_available(fit.model, available)
+    scheme = None if is_grouped(fit.model) else scheme_of(fit)
+    if threshold is not None and (not scheme or scheme.is_multiclass or not scheme.num_classes):
         raise InputError(f"threshold applies to binary fits, but this one is {fit.model}.")
+    if scheme is None:
+        p = _in_groups(fit, X, offset, available)
+        return xp.where(xp.isnan(p).any(-1), NO_CLASS, p.argmax(-1).astype(np.int32))[()]
     if not scheme.num_classes:
         return _apply(fit, X, offset, None)
     cut = read_scalar("threshold", 0.5 if threshold is None else threshold)
@@ -82,12 +94,18 @@ def predict(
 
 
 def predict_proba(
-    fit: Fit | Params, X: Matrix, offset: ArrayLike | None = None, *, model: ModelLike | None = None
+    fit: Fit | Params,
+    X: Matrix,
+    offset: ArrayLike | None = None,
+    *,
+    model: ModelLike | GroupedName | None = None,
+    available: ArrayLike | None = None,
 ) -> Float[Array, "..."]:
     """The probability of class 1, of shape ``(n,)``, or of every class, of shape ``(n, K)``.
 
     One-vs-rest probabilities are normalised to sum to 1. A fit of several labels gives each its
-    own probability. The arguments are as in :func:`predict`.
+    own probability, and a conditional fit each alternative's of being the one chosen. The
+    arguments are as in :func:`predict`.
 
     Examples
     --------
@@ -99,24 +117,65 @@ def predict_proba(
     0.796
     """
     fit = _read_fit(fit, model)
+    refuse_available(fit.model, available)
+    if is_grouped(fit.model):
+        return _in_groups(fit, X, offset, available)
     if not scheme_of(fit).num_classes:
         raise InputError(f"fit is a {fit.model} fit, which has no probabilities. Use predict.")
     return _apply(fit, X, offset, None)
 
 
-def _read_fit(fit: object, model: ModelLike | None) -> Fit:
+def _in_groups(fit: Fit, X: Any, offset: Any, available: Any) -> Array:
+    """The probabilities of an ordinal or a conditional fit, from its linear predictor."""
+    zeros = xp.zeros(np.shape(fit.status), fit.coef)
+    linear = type(fit)(**vars(fit) | {"params": Params(fit.coef, zeros), "model": "linear"})
+    if fit.model == Ordinal.name:
+        return _class_probabilities(_apply(linear, X, offset, None), fit.intercept)
+    X = as_numbers("X", X)
+    if X.ndim < 2:
+        raise InputError(f"X has shape {X.shape}, but needs shape (..., alternatives, columns).")
+    shape = X.shape[:-1]
+    is_open = np.ones(shape, bool) if available is None else read_available(available, shape)
+    if offset is not None and not isinstance(offset, int | float):
+        offset = as_numbers("offset", offset)
+        if offset.shape not in ((), shape):
+            raise InputError(f"offset has shape {offset.shape}, but needs shape {shape}.")
+        is_open = is_open & (offset != -xp.inf)
+        offset = xp.where(is_open, offset, 0)
+    if not (holds_tracer(is_open) or np.asarray(is_open).any(-1).all()):
+        raise InputError("Some choice has no available alternative.")
+    if holds_tracer(is_open) or not np.asarray(is_open).all():
+        X = xp.where(is_open[..., None], X, 0)
+    return _choice_probabilities(_apply(linear, X, offset, None), is_open)
+
+
+@on_host
+def _class_probabilities(z: Values, cuts: Values) -> Array:
+    shape = *cuts.shape[:-1], *[1] * (z.ndim - cuts.ndim + 1), cuts.shape[-1]
+    is_ordered = nan_unless(
+        ~(cuts[..., 1:] < cuts[..., :-1]).any(-1), lambda: "The cut points must be in order."
+    )
+    return class_probabilities(z, (cuts * xp.asarray(is_ordered)[..., None]).reshape(shape))
+
+
+@on_host
+def _choice_probabilities(z: Values, is_open: Values) -> Array:
+    return plain_softmax(xp.where(is_open, z, -xp.inf), -1)
+
+
+def _read_fit(fit: object, model: Any) -> Fit:
     if isinstance(fit, Params):
         return _from_params(fit, model)
     if not isinstance(fit, Fit):
         raise InputError(
             f"fit must be a Fit or Params, and come before X, but is a {type(fit).__name__}."
         )
-    if model is not None and read_model(model) != fit.model:
+    if model is not None and (model if is_grouped(model) else read_model(model)) != fit.model:
         raise InputError(f"model is {model!r}, but this is a {fit.model} fit. Leave model out.")
     return fit
 
 
-def _from_params(params: Params, model: ModelLike | None) -> Fit:
+def _from_params(params: Params, model: Any) -> Fit:
     """A fit that holds only what a prediction reads."""
     coef, intercept = as_numbers("coef", params.coef), as_numbers("intercept", params.intercept)
     if model is None:
@@ -125,6 +184,14 @@ def _from_params(params: Params, model: ModelLike | None) -> Fit:
             f"Params do not say which model they belong to. Pass it, as in model={example!r}, or "
             "pass the Fit. linear_predictor(params, X) needs none."
         )
+    unused: Any = 0
+    if is_grouped(model):
+        if coef.ndim != 1 or intercept.ndim != (model == Ordinal.name):
+            raise InputError(
+                f"coef has shape {coef.shape} and intercept {intercept.shape}, which are not those "
+                f"of one {model} fit. For a batch of Params, use jax.vmap."
+            )
+        return Fit(Params(coef, intercept), *[unused] * 5, model, True, False)  # type: ignore[arg-type,call-arg]
     scheme, outputs = MODELS[key := read_model(model)], coef.shape[1:]
     shapes = ["(p,)"] * (not scheme.is_multiclass)
     shapes += ["(p, K)"] * (scheme.is_multiclass or scheme.takes_columns)
@@ -137,7 +204,6 @@ def _from_params(params: Params, model: ModelLike | None) -> Fit:
             f"a coef of shape {' or '.join(shapes)}, and an intercept for each column or one for "
             "all. For a batch of Params, use jax.vmap."
         )
-    unused: Any = 0
     params = Params(xp.asarray(coef), xp.broadcast_to(intercept, outputs))
     return Fit(params, unused, unused, unused, unused, unused, key, True, False)
 

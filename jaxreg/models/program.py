@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
@@ -16,7 +17,7 @@ from jaxreg.design.mesh import partitioned
 from jaxreg.errors import Status
 from jaxreg.maths.double_word import exactly
 from jaxreg.maths.failures import nan_if_failed
-from jaxreg.maths.families import Family
+from jaxreg.maths.families import Family, Grouped
 from jaxreg.maths.losses import Params
 from jaxreg.models.inputs import DEFAULT_TOL, Inputs
 from jaxreg.models.prior import is_prior, or_prior, with_intercept_ridge
@@ -127,14 +128,18 @@ def as_fit(solution: Solution, problem: Problem, spec: Spec) -> tuple[Fit, Array
         status = xp.where(stands, status, count(Status.NOT_CONVEX))
     theta = problem.family.expand(theta).reshape(len(theta), *spec.outputs)
     first = int(spec.intercept)
+    params = Params(theta[first:], theta[0] if first else xp.zeros(spec.outputs, theta))
+    model: Any = spec.model
+    if isinstance(model, Grouped):
+        params, first, model = model.as_params(theta), model.num_cuts, model.name
     fit = Fit(
-        params=Params(theta[first:], theta[0] if first else xp.zeros(spec.outputs, theta)),
+        params=params,
         status=status[()],
         aliased=aliased[first:],
         steps=steps[()],
         loss=loss[()],
         penalised=problem.is_penalised.any(),
-        model=spec.model,
+        model=model,
         has_intercept=spec.intercept,
         firth=spec.firth,
     )
@@ -147,6 +152,8 @@ def as_problem(inputs: Inputs, spec: Spec) -> Problem:
     def as_float(x: Any) -> Any:
         return None if x is None else xp.astype(x, spec.dtype)
 
+    if isinstance(spec.model, Grouped):
+        inputs = _in_long_rows(jax.tree.map(as_float, inputs), spec.model)
     X, y, weights, offset, l1, l2 = map(as_float, inputs[:6])
     (n, p), width, family = X.shape, math.prod(spec.outputs), spec.family
     if offset is not None and family.has_identity_link:
@@ -177,6 +184,21 @@ def as_problem(inputs: Inputs, spec: Spec) -> Problem:
         is_ridged=spec.is_ridged,
     )
     return with_intercept_ridge(problem, as_float(inputs.intercept_l2))
+
+
+def _in_long_rows(inputs: Inputs, family: Grouped) -> Inputs:
+    """The same with a row for each logit, and no penalty on the cut points."""
+    X, y, offset = family.long_rows(inputs.X, inputs.y, inputs.offset)
+    weights, init = inputs.weights, inputs.init
+    if weights is None and not family.group_size:
+        weights = xp.ones(family.count(len(y)), y)
+    l1, l2 = jax.tree.map(
+        lambda penalty: family.per_long_column(xp.full(inputs.X.shape[1], penalty, y)),
+        (inputs.l1, inputs.l2),
+    )
+    weights = None if weights is None else family.shared_out(weights)
+    init = None if init is None else family.as_long_params(init)
+    return Inputs(X, y, weights, offset, l1, l2, init, inputs.tol, inputs.max_steps)
 
 
 def for_each_fit[T](function: Callable[[Problem], T], problem: Problem, spec: Spec) -> T:

@@ -38,8 +38,8 @@ class Fit:
     penalised
         Whether the estimates were shrunk by a positive penalty.
     model
-        ``"linear"``, ``"logistic"``, ``"probit"``, ``"cloglog"``, ``"poisson"``, the multiclass
-        scheme, or the :class:`~jaxreg.families.Custom` family.
+        ``"linear"``, ``"logistic"``, ``"probit"``, ``"cloglog"``, ``"poisson"``, ``"ordinal"``,
+        ``"conditional"``, the multiclass scheme, or the :class:`~jaxreg.families.Custom` family.
     has_intercept
         Whether an intercept was fitted. If not, ``intercept`` is 0.
     firth
@@ -77,7 +77,7 @@ class Fit:
 
     @property
     def intercept(self) -> Array:
-        """Shape ``()``, or ``(K,)`` for K classes or responses."""
+        """Shape ``()``, or ``(K,)`` for K classes or responses. An ordinal fit's cut points."""
         return self.params.intercept
 
 

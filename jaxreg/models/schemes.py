@@ -17,6 +17,7 @@ from jaxreg.maths.families import (
     Custom,
     Family,
     Gaussian,
+    Grouped,
     Poisson,
     Probit,
 )
@@ -26,7 +27,11 @@ SchemeName = Literal["softmax", "one_vs_rest", "baseline"]
 ModelName = Literal["linear", "logistic", "probit", "cloglog", "poisson", SchemeName]
 # What a user may ask for; and what a fit records, which is the model's name if it has one.
 ModelLike = ModelName | Binomial | Poisson | Custom
-ModelKey = ModelName | Family
+GroupedName = Literal["ordinal", "conditional"]
+ModelKey = ModelName | GroupedName | Family
+
+# These have no scheme, as their families depend on the data. Whatever asks for one refuses them.
+GROUPED = ("ordinal", "conditional")
 
 
 class Targets(NamedTuple):
@@ -188,6 +193,8 @@ class Baseline(OneVsRest):
 class _Models(dict[Any, Scheme]):
     def __missing__(self, family: object) -> Scheme:
         """A family with no name stands for itself."""
+        if family in GROUPED:
+            raise _unsupported(family)
         if not isinstance(family, Family):
             raise KeyError(family)
         return Responses(family) if family.num_classes else Scheme(family)
@@ -206,12 +213,25 @@ MODELS = _Models(
 )
 
 
+def _unsupported(model: object) -> InputError:
+    return InputError(
+        f"This does not support {model} models. fit_{model}, predict, predict_proba, infer, "
+        "bootstrap and save do; for several penalties, use jax.vmap or a loop."
+    )
+
+
+def is_grouped(model: object) -> bool:
+    return isinstance(model, str) and model in GROUPED
+
+
 def read_model(model: object) -> ModelKey:
+    if is_grouped(model):
+        raise _unsupported(model)
     if isinstance(model, Binomial):
         return "logistic" if model.link == "logit" else model.link
     if isinstance(model, Poisson):
         return "poisson"
-    if isinstance(model, Custom) or (isinstance(model, str) and model in MODELS):
+    if isinstance(model, Custom | Grouped) or (isinstance(model, str) and model in MODELS):
         return cast(ModelKey, model)
     raise InputError(
         f"model must be one of {tuple(MODELS)}, or a family such as jaxreg.families.Poisson(), "

@@ -9,6 +9,8 @@ from jaxreg.backend import xp
 from jaxreg.design.compressed import Compressed
 from jaxreg.design.mesh import gathered, is_sharded
 from jaxreg.errors import InputError, Status
+from jaxreg.maths.families import Conditional
+from jaxreg.maths.families.conditional import UNAVAILABLE
 from jaxreg.models import sharded
 from jaxreg.models.inputs import PRIOR_HINT, Inputs
 from jaxreg.models.program import Spec
@@ -44,6 +46,9 @@ def _check_rows(inputs: Inputs, spec: Spec) -> None:
             raise InputError(f"All weights are 0, so there is nothing to fit. {PRIOR_HINT}")
 
     advice = " Fill it in, or drop the row or give it weight 0."
+    if isinstance(spec.model, Conditional):
+        groups = np.ones(spec.model.count(len(counts)), bool) if inputs.weights is None else counts
+        return _check_choices(inputs, spec.model, spec.model.repeated(groups), advice)
     require_finite("X", inputs.X, counts, advice)
     require_finite("y", inputs.y, counts, advice)
     require_offset(inputs.offset, counts, spec.scheme, advice)
@@ -65,6 +70,20 @@ def _check_rows(inputs: Inputs, spec: Spec) -> None:
             k = int(y[row]) if y.ndim == 1 else np.where(offset[row] == -np.inf, y[row], 0).argmax()
             rule = f"that masks class {k}, which y gives to this row."
             raise _bad_value("offset", (row, k), -np.inf, rule)
+
+
+def _check_choices(inputs: Inputs, family: Conditional, counts: Any, advice: str) -> None:
+    """Positions are given in the shapes that the user passed."""
+    X, y = gathered(inputs.X), gathered(inputs.y)
+    offset = np.zeros(len(y)) if inputs.offset is None else gathered(inputs.offset)
+    shape = (-1, family.group_size) if family.group_size else (-1,)
+    X, y, offset, counts = (x.reshape(*shape, *x.shape[1:]) for x in (X, y, offset, counts))
+    is_masked, rule = offset == -np.inf, f"values must be finite.{advice}"
+    require("offset", offset, ~(counts & is_masked & (y == 1)), "that masks a chosen alternative.")
+    is_idle = ~counts | is_masked | (y == UNAVAILABLE)
+    require("X", X, np.isfinite(X) | is_idle[..., None], rule)
+    require("offset", offset, np.isfinite(offset) | is_idle, rule)
+    require("y", y, np.isfinite(y) | ~counts, rule)
 
 
 def require_offset(offset: Any, counts: np.ndarray, scheme: Scheme, advice: str = "") -> None:

@@ -14,16 +14,17 @@ from jaxreg.backend import xp
 from jaxreg.backend.control import count, vmap
 from jaxreg.backend.programs import is_traced, with_wide_vectors
 from jaxreg.backend.random import fold_in
-from jaxreg.errors import Status
+from jaxreg.errors import InputError, Status
 from jaxreg.labels import check_rows, column_names
 from jaxreg.maths.failures import nan_if_failed
 from jaxreg.maths.losses import Params
 from jaxreg.models.call import Options, read_call
 from jaxreg.models.fitters import fit_call
+from jaxreg.models.grouped import read_grouped_call, refuse_available
 from jaxreg.models.inputs import Inputs
 from jaxreg.models.program import Spec, as_fit, as_problem, fit_fast, for_each_fit
 from jaxreg.models.result import Fit, labelled
-from jaxreg.models.schemes import ModelLike
+from jaxreg.models.schemes import GroupedName, ModelLike, is_grouped
 from jaxreg.models.values import failed_unless, has_free_intercept
 from jaxreg.resampling.calls import has_copies, unsharded, with_precisions
 from jaxreg.resampling.chunks import (
@@ -76,7 +77,9 @@ class _Sample(NamedTuple):
 
     def factors(self, numbers: Numbers, spec: Spec) -> Float[Array, "b n"]:
         """Each replicate's resample depends on its number alone."""
-        return self.sampler.draw(fold_in(self.key, numbers), len(self.inputs.y), spec.dtype)
+        return self.sampler.draw(
+            fold_in(self.key, numbers), spec.family.count(len(self.inputs.y)), spec.dtype
+        )
 
     def resample(self, factors: Float[Array, " n"]) -> Inputs:
         given = self.inputs.weights
@@ -88,13 +91,14 @@ def bootstrap(
     key: PRNGKeyArray,
     X: ArrayLike,
     y: ArrayLike,
-    model: ModelLike | None = None,
+    model: ModelLike | GroupedName | None = None,
     replicates: int = 1000,
     clusters: Any = None,
     *,
     var_weights: ArrayLike | None = None,
     num_classes: int | None = None,
     firth: bool = False,
+    available: ArrayLike | None = None,
     **options: Unpack[Options],
 ) -> Fit:
     """Fit the model to resamples of the rows, drawn with replacement.
@@ -112,16 +116,16 @@ def bootstrap(
     X, y
         The data, as for the model's fitter.
     model
-        ``"linear"``, ``"logistic"``, a multiclass scheme, or one of :mod:`jaxreg.families`.
-        The default is as in :func:`fit_path`.
+        ``"linear"``, ``"logistic"``, ``"ordinal"``, ``"conditional"``, a multiclass scheme, or
+        one of :mod:`jaxreg.families`. The default is as in :func:`fit_path`.
     replicates
         The number of resamples.
     clusters
         A label for each row. Whole clusters are then drawn, in place of rows.
     var_weights
         Precisions or survey weights, which stay with their rows and add no observations.
-    num_classes, firth
-        As in :func:`fit_multiclass` and :func:`fit_logistic`.
+    num_classes, firth, available
+        As in :func:`fit_multiclass`, :func:`fit_logistic` and :func:`fit_conditional`.
     **options
         See :class:`Options`. A row with ``weights`` of 3 is three observations, drawn separately,
         so without ``clusters`` the weights must be whole numbers. The trials behind a proportion
@@ -147,7 +151,13 @@ def bootstrap(
     given = cast(Options, {name: unsharded(value) for name, value in options.items()})
     weights, offset = given.get("weights"), given.get("offset")
     check_rows(X=X, y=y, weights=weights, offset=offset, var_weights=var_weights, clusters=clusters)
-    call = read_call(model, X, y, given, num_classes, firth)
+    refuse_available(model, available)
+    if not is_grouped(model):
+        call = read_call(model, X, y, given, num_classes, firth)
+    elif firth:
+        raise InputError(f"firth applies to binary logistic models, but this one is {model}.")
+    else:
+        call = read_grouped_call(str(model), X, y, given, num_classes, available)
     traced = is_traced(key, call.inputs, var_weights, clusters if xp.is_jax(clusters) else None)
     call, frequencies = with_precisions(call.compiled(True) if traced else call, var_weights)
     if traced and call.spec.optimizer is not None:
@@ -156,7 +166,8 @@ def bootstrap(
     full, spec = fit_call(call), call.spec
     if clusters is None and var_weights is None:
         full = failed_unless(has_copies(call, is_traced(call.inputs.y, call.inputs.weights)), full)
-    sample = _Sample(key, sampler_for(len(call.inputs.y), frequencies, clusters), call.inputs, full)
+    sampler = sampler_for(spec.family.count(len(call.inputs.y)), frequencies, clusters)
+    sample = _Sample(key, sampler, call.inputs, full)
     if is_traced(sample):
         fits = spec.run(_differentiable_replicates, sample, total=replicates)
     else:
@@ -269,7 +280,7 @@ def _safeguarded(
     def fit(factors: Float[Array, " n"]) -> Fit:
         problem = as_problem(sample.resample(factors), spec)
         was_aliased = sample.full.aliased
-        was_aliased = xp.prepend(False, was_aliased) if spec.intercept else was_aliased
+        was_aliased = xp.pad(was_aliased, (problem.shape[0] - len(was_aliased), 0))
         solve = partial(solve_estimable, was_aliased, differentiably)
         return as_fit(for_each_fit(solve, problem, spec), problem, spec)[0]
 

@@ -39,7 +39,7 @@ def with_precisions(call: Call, var_weights: Any) -> tuple[Call, Any]:
         frequencies = frequencies.astype(dtype)
     if var_weights is None:
         return call, frequencies
-    given = read_per_row("var_weights", var_weights, call.inputs.y.shape[:1])
+    given = read_per_row("var_weights", var_weights, (call.spec.family.count(len(call.inputs.y)),))
     precisions = _inspectable(cast("var_weights", given, dtype)).astype(dtype)
     frequencies = xp.where(precisions == 0, 0, 1 if frequencies is None else frequencies)
     frequencies, precisions = frequencies.astype(dtype), xp.where(frequencies == 0, 1, precisions)

@@ -65,7 +65,8 @@ def _without_separated_rows(problem: Problem) -> tuple[Bool[Array, " n"], Soluti
     def fit(state: tuple[Array, Array, Solution]) -> tuple[Array, Array, Solution]:
         solution = solve_safeguarded(rest := _keeping(problem, state[1]))
         separated = xp.zeros_like(state[1])
-        if problem.family.can_separate:
+        # A group cannot lose some of its rows, so its separated fit determines nothing.
+        if problem.family.can_separate and not problem.family.is_grouped:
             find = partial(_separated, rest, solution.separating)
             separated = when((solution.separating != 0).any(), find, separated)
         return separated.any(), state[1] & ~separated, solution

@@ -14,7 +14,7 @@ import numpy as np
 from jaxreg.errors import FormatError
 from jaxreg.saving.records import Document, Record
 
-VERSION = 2
+VERSION = 3
 """The latest. A document names its own version if it needs more than the first."""
 
 _MANIFEST, _CHECKSUMS = "jaxreg.json", "SHA256SUMS"

@@ -11,6 +11,7 @@ import numpy as np
 from jaxreg.backend.programs import holds_tracer
 from jaxreg.errors import FormatError, InputError
 from jaxreg.models.result import Fit
+from jaxreg.models.schemes import is_grouped
 from jaxreg.precision import in_float64
 from jaxreg.saving.archive import pack, unpack
 from jaxreg.saving.atomic import write_atomically
@@ -98,7 +99,8 @@ def _write(model: Any) -> Document:
         raise InputError("This fit is traced. Return it from jit, vmap or grad, then save it.")
     # Exact types, as a subclass would silently lose its own fields.
     if type(model) is Fit:
-        return {"kind": "fit", "fit": write_fit(model)}
+        version = {"version": 3} if is_grouped(model.model) else {}
+        return {**version, "kind": "fit", "fit": write_fit(model)}
     if type(model) is Path:
         return {"kind": "path", **write_path(model)}
     formula = sys.modules.get("jaxreg.formula")

@@ -9,9 +9,10 @@ import numpy as np
 
 from jaxreg.errors import FormatError, Status
 from jaxreg.inference.result import Covariance, Inference
+from jaxreg.maths.families import Ordinal
 from jaxreg.maths.losses import Params
 from jaxreg.models.result import Fit, scheme_of
-from jaxreg.models.schemes import MODELS
+from jaxreg.models.schemes import GROUPED, MODELS, is_grouped
 from jaxreg.saving.records import Document, Record, Shape
 from jaxreg.tuning.paths import Path
 
@@ -42,16 +43,17 @@ def write_fit(fit: Fit) -> Document:
 
 def read_fit(record: Record) -> Fit:
     """A fit or a batch of them, of NumPy arrays."""
-    model, status = record["model"].one_of(MODELS), record["status"].array("int")
+    model, status = record["model"].one_of([*MODELS, *GROUPED]), record["status"].array("int")
     if not np.isin(status, list(Status)).all():
         record["status"].refuse("holds an unknown code")
     batch = status.shape
-    scheme, shapes = MODELS[model], list[Shape]()
-    if not scheme.is_multiclass:
-        shapes.append(batch)
-    if scheme.is_multiclass or scheme.takes_columns:
-        shapes.append((*batch, None))
-    outputs = record["intercept"].array("float", *shapes).shape[len(batch) :]
+    shapes: list[Shape] = [(*batch, None) if model == Ordinal.name else batch]
+    if not is_grouped(model):
+        scheme = MODELS[model]
+        shapes = [batch] * (not scheme.is_multiclass)
+        shapes += [(*batch, None)] * (scheme.is_multiclass or scheme.takes_columns)
+    intercept = record["intercept"].array("float", *shapes)
+    outputs = () if is_grouped(model) else intercept.shape[len(batch) :]
     aliased = record["aliased"].array("bool", (*batch, None))
     has_offset: Any = np.zeros(batch, bool)
     hashes: Any = np.zeros(aliased.shape, np.int32)
@@ -60,7 +62,7 @@ def read_fit(record: Record) -> Fit:
     if record.has("column_hashes"):
         hashes = record["column_hashes"].array("int", aliased.shape)
     return Fit(
-        params=_read_params(record, aliased.shape[-1], outputs, batch),
+        params=Params(record["coef"].array("float", (*aliased.shape, *outputs)), intercept),
         status=status,
         aliased=aliased,
         steps=record["steps"].array("int", batch),
@@ -99,19 +101,22 @@ def write_inference(inference: Inference) -> Document:
 def read_inference(record: Record, fit: Fit) -> Inference:
     """The inference that belongs to one fit."""
     p, *outputs = fit.coef.shape
-    m = outputs[0] - scheme_of(fit).is_relative if outputs else 1
+    is_relative = bool(outputs) and scheme_of(fit).is_relative
+    m = outputs[0] - is_relative if outputs else 1
+    shapes = ((p, m), (m,)) if outputs else ((p,), fit.intercept.shape)
+    q = p + (1 if outputs else fit.intercept.size)
     return Inference(
-        **{name: _read_params(record[name], p, (m,) if outputs else ()) for name in _TABLES},
+        **{name: _read_params(record[name], *shapes) for name in _TABLES},
         **{name: record[name].array("float", ()) for name in _NUMBERS},
         **{name: record[name].array("float", (), (m,)) for name in _NUMBERS_BY_OUTCOME},
-        estimated=record["estimated"].array("bool", (m, p + 1)),
-        centre=record["centre"].array("float", (p,)),
-        root=record["root"].array("float", (m, p + 1, None)),
+        estimated=record["estimated"].array("bool", (m, q)),
+        centre=record["centre"].array("float", (q - 1,)),
+        root=record["root"].array("float", (m, q, None)),
         cov=record["cov"].one_of(get_args(Covariance)),
         joint=record["joint"].flag(),
-        bread=record["bread"].array("float", (2, m, p + 1, None)) if record.has("bread") else None,
+        bread=record["bread"].array("float", (2, m, q, None)) if record.has("bread") else None,
         column_hashes=fit.column_hashes,
-        is_relative=scheme_of(fit).is_relative,
+        is_relative=is_relative,
     )
 
 
@@ -119,8 +124,7 @@ def _write_params(params: Params) -> Document:
     return {"coef": np.asarray(params.coef), "intercept": np.asarray(params.intercept)}
 
 
-def _read_params(record: Record, p: int, outputs: Shape, batch: Shape = ()) -> Params:
+def _read_params(record: Record, coef: Shape, intercept: Shape) -> Params:
     return Params(
-        record["coef"].array("float", (*batch, p, *outputs)),
-        record["intercept"].array("float", (*batch, *outputs)),
+        record["coef"].array("float", coef), record["intercept"].array("float", intercept)
     )

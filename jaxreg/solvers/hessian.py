@@ -56,6 +56,7 @@ class HessianApproximation:
 
     def measure(self, objective: Objective, theta: Array, previous: Curvature) -> Curvature:
         """The curvature at theta, from the objective's rows and in their precision."""
+        objective = objective.for_curvature(theta)
         family, k = objective.family, theta.shape[1]
 
         def weigh(block: Block) -> Array:

@@ -19,7 +19,8 @@ from jaxreg.backend.control import select
 from jaxreg.design.batching import rows_in_use
 from jaxreg.design.compressed import Compressed, stored
 from jaxreg.design.dense import Reversible, harmless
-from jaxreg.design.sparse import centre_for, reader
+from jaxreg.design.grouped import reader_for
+from jaxreg.design.sparse import centre_for
 from jaxreg.errors import Status
 from jaxreg.solvers.conjugate import solve_whitened
 from jaxreg.solvers.fallback import solve
@@ -173,7 +174,7 @@ def _objective(problem: Problem, setting: _Setting, reversible: bool) -> Objecti
         kept = (~setting.aliased).astype(ridge.dtype)
         ridge, factor = jnp.where(setting.aliased, 1, ridge), kept[int(problem.intercept) :]
         firth = Firth(0.5 / problem.total_weight, setting.preconditioner.features, kept)
-    rows = reader(problem.X, problem.plan.is_matrix_free)(
+    rows = reader_for(problem.family, problem.X, problem.plan.is_matrix_free)(
         X=problem.X,
         y=problem.y,
         weights=shares(problem),

@@ -10,9 +10,10 @@ from jaxtyping import Array, Float
 from jaxreg.backend import xp
 from jaxreg.backend.linalg import cholesky_inverse
 from jaxreg.design.block import Block, Rows
+from jaxreg.design.grouped import Curved
 from jaxreg.design.sums import accurate_product, exact_sum, gram
 from jaxreg.maths.double_word import DoubleWord, add_double_words, exactly
-from jaxreg.maths.families import Family
+from jaxreg.maths.families import Family, Gaussian, Grouped
 from jaxreg.precision import tiny
 
 Linear = Callable[[Float[Array, "d k"]], Float[Array, "d k"]]
@@ -59,6 +60,12 @@ class Objective:
 
     def logits(self, block: Block, theta: Float[Array, "d k"]) -> Float[Array, "m K"]:
         return block.logits(self.family.expand(theta))
+
+    def for_curvature(self, theta: Float[Array, "d k"]) -> "Objective":
+        """An objective with the same Hessian at theta, to which each row adds on its own."""
+        if not isinstance(self.family, Grouped):
+            return self
+        return Objective(Curved(self.rows, self.family, theta), self.ridge, Gaussian())
 
     def row_curvatures(self, block: Block, theta: Float[Array, "d k"]) -> Float[Array, "m K"]:
         """The weighted diagonal of each row's Hessian."""
@@ -109,7 +116,8 @@ class Objective:
         return Point(theta, loss, gradient, xp.sqrt(xp.stop_gradient(squares)))
 
     def hessian_times(self, theta: Array, vector: Array) -> Float[Array, "d k"]:
-        family = self.family
+        if (family := self.family).is_grouped:
+            return self.for_curvature(theta).hessian_times(theta, vector)
 
         def visit(block: Block) -> Array:
             change = block.times_by_logit(family.expand(vector))

@@ -50,17 +50,20 @@ def choose(problem: "Problem") -> Plan:
     is_large, is_matrix_free = n * d > 200_000, _is_matrix_free(problem)
     # Nor may float32 resolve the logits of a user's loss.
     is_large &= not problem.family.is_opaque
-    sample = -(-max(n // 16, 25 * d, 2000) // HESSIAN_RUN) * HESSIAN_RUN
+    # A sample takes whole groups, which must be of one size.
+    least = max(25 * d, 2000) * problem.family.group_size or n
+    sample = -(-max(n // 16, least) // HESSIAN_RUN) * HESSIAN_RUN
     method = _method(problem, is_matrix_free)
     can_share = method in ("lbfgs", "least_squares") and d > 16 and is_large
     can_share &= isinstance(problem.X, np.ndarray)
+    is_lone = k == 1 and not problem.family.is_grouped
     return Plan(
         method=method,
         is_matrix_free=is_matrix_free,
         is_rough=is_large and problem.y.dtype == np.float64,
         is_refined=n * d <= 2_500,
         hessian_rows=sample if is_large and n >= 2 * sample else 0,
-        warm_start_rows=n // 64 if k == 1 and n // 64 >= 40 * d else 0,
+        warm_start_rows=n // 64 if is_lone and n // 64 >= 40 * d else 0,
         # So small a Hessian costs less than probing an approximate one.
         is_joint=d * k <= 128 and k <= 16,
         is_joint_if_safeguarded=d * k <= MAX_HESSIAN_SIZE and n * k**2 * (d**2 + 4 * k) <= 1e11,
@@ -91,6 +94,8 @@ def _method(problem: "Problem", is_matrix_free: bool) -> Method:
     d, k = problem.shape
     if problem.l1 is not None:
         return "lasso"
+    if problem.family.is_grouped:
+        return "matrix_free" if is_matrix_free else "lbfgs"
     if _is_wide(problem):
         return "dual" if problem.family.num_logits == 1 else "row_space"
     if is_matrix_free:
@@ -138,6 +143,6 @@ def can_warm_start(n: int, d: int, family: Family) -> bool:
 def can_copy_rows(problem: "Problem") -> bool:
     """Whether to drop rows without weight by copying the others, and not by masking each block."""
     X = problem.X
-    if xp.holds_jax(X) or len(X) < problem.num_rows:
+    if xp.holds_jax(X) or len(X) < problem.num_rows or not problem.family.group_size:
         return False
     return isinstance(X, Compressed) or X.size <= 2**25

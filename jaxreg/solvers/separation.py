@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 from jaxreg.backend import xp
 from jaxreg.backend.control import vmap
 from jaxreg.design.block import Block
-from jaxreg.maths.families import Family
+from jaxreg.maths.families import Family, Grouped
 from jaxreg.solvers.objective import Objective
 
 # A margin this small beside its terms is a tie: the computed direction is no more accurate.
@@ -24,6 +24,8 @@ def find_separating(
     def judge(block: Block, absolute: Block, direction: Array) -> Array:
         margins = margins_along(direction, objective.family, block)
         terms = absolute.times(abs(direction)).max(1, keepdims=True)
+        if isinstance(objective.family, Grouped):
+            terms = objective.family.largest_in_group(terms)
         counts, rounding = block.weights[:, None] > 0, _TIE[theta.dtype] * terms
         harmed, helped = ~(margins >= -rounding), margins > 100 * rounding
         return xp.stack([(counts & harmed).any(), (counts & helped).any()])

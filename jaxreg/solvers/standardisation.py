@@ -11,7 +11,8 @@ from jaxreg.backend.control import count, select
 from jaxreg.design.batching import rows_in_use
 from jaxreg.design.compressed import stored
 from jaxreg.design.dense import Dense, harmless
-from jaxreg.design.sparse import centre_for, reader
+from jaxreg.design.grouped import reader_for
+from jaxreg.design.sparse import centre_for
 from jaxreg.errors import Status
 from jaxreg.maths.families import Family
 from jaxreg.precision import epsilon
@@ -100,7 +101,7 @@ def standardise_rows(problem: Problem, matrix_free: bool = False) -> tuple[Stand
     centre = centre_for(X, in_use, matrix_free) if problem.intercept else None
     if isinstance(centre, np.ndarray) and not np.count_nonzero(centre):
         centre = None
-    rows = reader(X, matrix_free)(
+    rows = reader_for(problem.family, X, matrix_free)(
         X, y, shares(problem), offset, in_use, centre, None, problem.intercept
     )
     return Standardisation(centre, xp.ones(d, y), level, unit), problem.all_rows(rows)
@@ -156,6 +157,8 @@ def null_model(problem: Problem, rows: Dense) -> Theta:
     if not problem.intercept:
         return theta
     logits = problem.family.best_constant(rows.y, rows.each_weight)
+    if problem.family.is_grouped:  # Its constants are several rows of theta.
+        theta, logits = xp.set_at(theta, slice(len(logits)), logits[:, None]), logits[:1]
     if rows.offset is not None:
         logits -= xp.matmul(rows.each_weight, open_part(rows.offset))
     return xp.set_at(theta, 0, problem.family.contract(logits))

@@ -47,6 +47,8 @@ def line_search(objective: Objective, progress: Progress, direction: Array) -> P
     """Take the whole step if it lowers the loss, and otherwise a shorter one that does."""
     start = progress.point
     slope = dot(start.gradient, direction)
+    # Beyond a wall, the loss does not say how far back it lies.
+    blind = 0.5 if objective.family.has_bounds else 1e-4
 
     def attempt(state: tuple[Point, Array, Array, Array]) -> tuple[Point, Array, Array, Array]:
         _, size, _, trials = state
@@ -59,7 +61,7 @@ def line_search(objective: Objective, progress: Progress, direction: Array) -> P
         # cross half-way, and then the point where the slope would vanish is better.
         crossing = (end_slope - rise / size) / (end_slope - slope)
         guess = xp.where(abs(crossing - 0.5) < 0.1, -slope / (end_slope - slope), crossing)
-        shrink = xp.where(guess > 1e-4, xp.minimum(guess, 0.5), 1e-4)
+        shrink = xp.where(guess > 1e-4, xp.minimum(guess, 0.5), blind)
         # Against an exponential wall, halving would use up the trials.
         shrink = xp.where(trials < 10, shrink, xp.minimum(shrink, 0.05))
         return trial, size * shrink, accepted, trials + 1

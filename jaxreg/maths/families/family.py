@@ -39,6 +39,10 @@ class Family(ABC):
     can_mask: ClassVar[bool] = False
     # Whether there are `curvature_slopes`, which Firth's method needs.
     allows_firth: ClassVar[bool] = False
+    # Whether an observation is several rows, whose logits its loss couples. See `Grouped`.
+    is_grouped: ClassVar[bool] = False
+    # Whether some logits are impossible, so that a step can meet a wall.
+    has_bounds: ClassVar[bool] = False
     # Whether the loss is a negative log-likelihood, as classical errors assume.
     is_likelihood: bool = True
 
@@ -50,6 +54,15 @@ class Family(ABC):
     def num_free(self) -> int:
         """How many directions of a row's logits the parameters span."""
         return self.num_logits
+
+    @property
+    def group_size(self) -> int:
+        """How many rows an observation has, or 0 if that varies."""
+        return 1
+
+    def count(self, length: int) -> int:
+        """How many observations a call has, whose y is so long."""
+        return length
 
     @property
     def num_classes(self) -> int | None:

@@ -185,6 +185,7 @@ class _Model(NamedTuple):
 
 def diagonal_curvature(objective: Objective, theta: Theta) -> Curvature:
     """The Hessian's diagonal, averaged over the logits. An empty column gets a scale of 0."""
+    objective = objective.for_curvature(theta)
 
     def weigh(block: Block) -> Array:
         return objective.row_curvatures(block, theta).mean(1)

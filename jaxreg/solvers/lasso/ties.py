@@ -71,6 +71,7 @@ def are_ties(
 
 
 def curvature_along(objective: Objective, theta: Theta, step: Theta) -> Float[Array, ""]:
+    objective = objective.for_curvature(theta)
     family = objective.family
 
     def visit(block: Block) -> Array:

@@ -57,6 +57,7 @@ def choose(priority: Float[Array, "d k"], size: int) -> Int[Array, " m"]:
 
 
 def measure(objective: Objective, theta: Theta, entries: Int[Array, " m"]) -> WorkingSet:
+    objective = objective.for_curvature(theta)
     family, k = objective.family, theta.shape[1]
     columns, classes = xp.divmod(entries, k)
 
