@@ -1,7 +1,7 @@
 """Ordinal and conditional models: reading their data, and saying what is wrong with them."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,7 @@ from jaxreg.maths.families import Conditional, Grouped, Ordinal
 from jaxreg.maths.families.conditional import UNAVAILABLE
 from jaxreg.maths.families.grouped import Run
 from jaxreg.maths.losses import Params
-from jaxreg.models.arrays import Numbers, as_numbers
-from jaxreg.models.arrays import cast as cast_array
+from jaxreg.models.arrays import Numbers, as_numbers, cast
 from jaxreg.models.call import Call, Options, read_call, read_num_classes
 from jaxreg.models.inputs import read_features, read_offset, read_per_row
 from jaxreg.models.values import require
@@ -152,12 +151,12 @@ def read_grouped_call(
     if X.shape[1] == 0 and not intercept:
         raise InputError("X has no columns, so there is nothing to fit.")
     # One number says nothing of the precision.
-    shift = offset if isinstance(offset, int | float) else shift
-    options = given | {"offset": shift, "intercept": intercept, "weights": None, "init": None}
-    inputs, spec, check = call = read_call(family, X, y, cast(Options, options))
+    offset = offset if isinstance(offset, int | float) else shift
+    options = given | {"offset": offset, "intercept": intercept, "weights": None, "init": None}
+    inputs, spec, check = call = read_call(family, X, y, options)
 
     def convert(name: str, value: Any, shape: tuple[int, ...]) -> Any:
-        return cast_array(name, read_per_row(name, value, shape), spec.dtype, spec.at_once)
+        return cast(name, read_per_row(name, value, shape), spec.dtype, spec.at_once)
 
     if holds_tracer((weights, init)):
         inputs, spec, check = call.compiled(True)
@@ -165,13 +164,15 @@ def read_grouped_call(
         inputs = inputs._replace(weights=convert("weights", weights, (family.count(len(y)),)))
     if init is not None:
         shapes = (X.shape[1],), (family.num_cuts,) * intercept
-        parts = [getattr(init, name, None) for name in Params._fields]
+        parts: list[Any] = [getattr(init, name, None) for name in Params._fields]
         if any(x is None for x in parts) or tuple(map(np.shape, parts)) != shapes:
             raise InputError(
                 f"init must be a Params or a Fit, with coef of shape {shapes[0]} and intercept of "
                 f"shape {shapes[1]}."
             )
-        inputs = inputs._replace(init=Params(*map(convert, ["init"] * 2, parts, shapes)))
+        inputs = inputs._replace(
+            init=Params(*map(convert, ["init"] * 2, parts, shapes, strict=True))
+        )
     return Call(inputs, spec, check)
 
 

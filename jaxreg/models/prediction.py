@@ -1,6 +1,7 @@
 """Predictions from a fit."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -128,7 +129,7 @@ def predict_proba(
 def _in_groups(fit: Fit, X: Any, offset: Any, available: Any) -> Array:
     """The probabilities of an ordinal or a conditional fit, from its linear predictor."""
     zeros = xp.zeros(np.shape(fit.status), fit.coef)
-    linear = type(fit)(**vars(fit) | {"params": Params(fit.coef, zeros), "model": "linear"})
+    linear = replace(fit, params=Params(fit.coef, zeros), model="linear")
     if fit.model == Ordinal.name:
         return _class_probabilities(_apply(linear, X, offset, None), fit.intercept)
     X = as_numbers("X", X)

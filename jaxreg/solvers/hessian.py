@@ -56,7 +56,7 @@ class HessianApproximation:
 
     def measure(self, objective: Objective, theta: Array, previous: Curvature) -> Curvature:
         """The curvature at theta, from the objective's rows and in their precision."""
-        objective = objective.for_curvature(theta)
+        given, objective = objective, objective.for_curvature(theta)
         family, k = objective.family, theta.shape[1]
 
         def weigh(block: Block) -> Array:
@@ -76,6 +76,11 @@ class HessianApproximation:
             )
         else:
             whitening = whiten_diagonally(objective.rows, weigh, objective.ridge, self._centres)
+        if (moments := given.moments_for_rounding(theta, whitening.moments)) is not None:
+            whitening = whitening._replace(moments=moments)
+            if self.features == "once":
+                is_clear = is_well_conditioned(whitening.curvature(moments.dtype).inflation)
+                whitening = whitening._replace(trusted=whitening.trusted & is_clear)
         curvature = whitening.curvature(theta.dtype)
         preconditioner, trusted = curvature.preconditioner, curvature.trusted
         if k > 1:

@@ -67,6 +67,17 @@ class Objective:
             return self
         return Objective(Curved(self.rows, self.family, theta), self.ridge, Gaussian())
 
+    def moments_for_rounding(self, theta: Array, moments: Array) -> Float[Array, "2 d"] | None:
+        """The moments of `for_curvature`, if they must be raised to those of the rows themselves.
+
+        With several events, large slopes can cancel along a column that has no curvature left.
+        The gradient's rounding follows the slopes.
+        """
+        if not (isinstance(self.family, Grouped) and self.family.has_several_events):
+            return None
+        own = self.rows.reduce(lambda block: block.moments(self.row_curvatures(block, theta)[:, 0]))
+        return xp.stack([moments[0], xp.maximum(moments[1], xp.astype(own[1], moments.dtype))])
+
     def row_curvatures(self, block: Block, theta: Float[Array, "d k"]) -> Float[Array, "m K"]:
         """The weighted diagonal of each row's Hessian."""
         if self.family.has_constant_curvature:

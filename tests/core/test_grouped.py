@@ -338,7 +338,7 @@ def test_bad_input_is_named():
         lambda: jaxreg.fit_batches([(X, y)], model="ordinal"),
         lambda: jaxreg.fit_path(X, y, "ordinal"),
         lambda: jaxreg.cross_validate(key, X, y, "ordinal"),
-        lambda: jaxreg.screen(X, y, model="ordinal"),
+        lambda: jaxreg.screen(X, X, y, model="ordinal"),
         lambda: jaxreg.permutation_test(key, X, y, model="ordinal"),
     ]:
         with pytest.raises(InputError, match="does not support ordinal"):

@@ -89,7 +89,7 @@ class Conditional(Grouped):
             weights = xp.where(y == 1, xp.maximum(p, epsilon(p)), xp.where(y == 0, p, 0))
             return Z - xp.matmul(xp.row_major(p.T)[:, None], Z), weights.T
 
-        return list(map(of_run, self.runs, *map(self.split, (Z, z, y))))
+        return list(map(of_run, self.runs, *map(self.split, (Z, z, y)), strict=True))
 
     def curvature_change(self, z: Logits, y: PerRow, change: Logits) -> Logits:
         """The most that the log-odds of two choices move, among the rows that are in doubt."""
@@ -119,12 +119,11 @@ def _by_columns(z: Array, y: Array) -> tuple[Groups, Groups]:
 
 def _one_event(z: Groups, y: Groups) -> tuple[Array, Groups]:
     """Softmax's loss and slopes. Summing the others apart keeps the digits of the chosen 1 - p."""
-    chosen, gap = y == 1, z - xp.stop_gradient(z).max(0, keepdims=True)
-    powers = xp.where(y == 0, xp.exp(gap), 0)
-    others, own = powers.sum(0), xp.where(chosen, gap, 0).sum(0)
-    total, counts = others + xp.exp(own), chosen.any(0)
-    loss = xp.where(counts, xp.log1p(others + xp.expm1(own)) - own, 0)
-    return loss, xp.where(chosen, -others[None], powers) * xp.where(counts, 1 / total, 0)[None]
+    chosen, gap = (y == 1).astype(z.dtype), z - xp.stop_gradient(z).max(0, keepdims=True)
+    powers = xp.exp(gap) * (1 - chosen)
+    others, own, events = powers.sum(0), (gap * chosen).sum(0), chosen.sum(0)
+    loss = events * (xp.log1p(others + xp.expm1(own)) - own)
+    return loss, (powers - chosen * others[None]) * (events / (others + xp.exp(own)))[None]
 
 
 def _decisions(z: Groups, y: Groups, most: int) -> tuple[Array, Array]:

@@ -45,6 +45,10 @@ class Grouped(Family):
         """How many rows of theta come before the coefficients."""
         return 0
 
+    @property
+    def has_several_events(self) -> bool:
+        return any(run.events > 1 for run in self.runs)
+
     @abstractmethod
     def long_rows(self, X: Array, y: PerRow, offset: PerRow | None) -> tuple[Array, PerRow, Any]:
         """The same three with a row for each logit, from those that a call holds."""
@@ -92,10 +96,10 @@ class Grouped(Family):
 
     def by_run(self, function: Callable[..., Any], *per_row: Array) -> Any:
         """`function(run, *arrays)` of each run, joined along the first axis."""
-        parts = list(map(function, self.runs, *map(self.split, per_row)))
+        parts = list(map(function, self.runs, *map(self.split, per_row), strict=True))
         return parts[0] if len(parts) == 1 else jax.tree.map(lambda *x: xp.concatenate(x), *parts)
 
-    def repeated(self, per_group: Array, times: list[int] | None = None) -> Array:
+    def repeated(self, per_group: Any, times: list[int] | None = None) -> Array:
         """Each group's value for each of its rows, or so many `times` in each run."""
         parts, first = [], 0
         for run, each in zip(self.runs, times or [run.size for run in self.runs], strict=True):

@@ -15,6 +15,7 @@ from jaxreg.precision import epsilon
 
 # The loss of cut points that are out of order. Infinity would spoil a weight of 0.
 _WALL = 1e25
+_WIDE = 40
 # A gap's row is this much longer and its weight less, to keep it out of the columns' means.
 _STRETCH = 2.0**12
 
@@ -76,11 +77,12 @@ class Ordinal(Grouped):
     def loss_and_gradient(self, z: Transposed, y: PerRow) -> tuple[PerRow, Transposed]:
         both, labels, is_inner, gap = self._parts(z[0], y)
         losses, slopes = Bernoulli().loss_and_gradient(both[None], labels)
-        is_open = is_inner & (gap > 0)
-        kept = -xp.expm1(-xp.where(is_open, gap, 1))
-        loss = losses[0] + losses[1]
-        loss = xp.where(is_open, loss - xp.log(kept), xp.where(is_inner, _WALL, loss / 2))
-        push, copies = xp.where(is_open, 2 / kept - 2, 0), 1 + is_inner.astype(z.dtype)
+        # NumPy is slow to choose at random. So the end classes get a gap too wide to matter.
+        inner = is_inner.astype(z.dtype)
+        gap, copies = gap * inner + _WIDE * (1 - inner), 1 + inner
+        kept = -xp.expm1(-xp.where(gap > 0, gap, 1))
+        loss = xp.where(gap > 0, (losses[0] + losses[1]) * (copies / 2) - xp.log(kept), _WALL)
+        push = 2 / kept - 2
         slopes = xp.stack([copies * slopes[0, 0] - push, copies * slopes[0, 1] + push], axis=1)
         return xp.repeat(loss, 2), slopes.reshape(1, -1)
 

@@ -57,7 +57,7 @@ def choose(priority: Float[Array, "d k"], size: int) -> Int[Array, " m"]:
 
 
 def measure(objective: Objective, theta: Theta, entries: Int[Array, " m"]) -> WorkingSet:
-    objective = objective.for_curvature(theta)
+    given, objective = objective, objective.for_curvature(theta)
     family, k = objective.family, theta.shape[1]
     columns, classes = xp.divmod(entries, k)
 
@@ -76,6 +76,8 @@ def measure(objective: Objective, theta: Theta, entries: Int[Array, " m"]) -> Wo
         return hessian, block.moments(curvature.mean(1)), curvature.sum() / k
 
     hessian, moments, total = (x.astype(theta.dtype) for x in objective.rows.reduce(visit))
+    if (raised := given.moments_for_rounding(theta, moments)) is not None:
+        moments = raised
     return WorkingSet(theta, entries, (hessian + hessian.T) / 2, moments, total)
 
 
