@@ -119,7 +119,8 @@ def reach_of_rows(curvature: Curvature, ridge: Float[Array, " d"]) -> Float[Arra
     inverse = xp.matmul(root, root.T)
     # The difference is mostly rounding when it is small.
     share = xp.maximum(1 - xp.matmul(inverse**2, ridge) / inverse.diagonal(), 1e-4)
-    return xp.sqrt((share * curvature.inflation).max() / curvature.inflation.max())
+    largest = xp.maximum(curvature.inflation.max(), tiny(share))  # Every column may be aliased.
+    return xp.sqrt((share * curvature.inflation).max() / largest)
 
 
 def rounding_share(inflation: Float[Array, ""], gram: Array) -> Float[Array, ""]:

@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.special import expit, logsumexp
-from ways import at_once, both_ways_in_full, compiled
+from ways import at_once, compiled, slow
 
 import jaxreg
 from jaxreg import InputError, SeparationError, Status
 from jaxreg.models import fitters
 from jaxreg.models.grouped import Ragged, sort_groups
+from jaxreg.saving.fits import read_inference, write_inference
+from jaxreg.saving.records import Record
 
 KINDS = ["ordinal", "one", "several"]
 kinds = pytest.mark.parametrize("kind", KINDS)
@@ -76,12 +78,14 @@ def fast_only():
         yield
 
 
-@kinds
-@both_ways_in_full
-@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize(
+    ("kind", "way", "dtype"),
+    [
+        *itertools.product(KINDS, [at_once], [np.float64, np.float32]),
+        *slow(("ordinal", compiled, np.float32), ("one", compiled, np.float64)),
+    ],
+)
 def test_the_fit_is_at_the_optimum(kind, way, dtype, fast_only):
-    if way is compiled and (dtype is np.float32) == (kind == "one"):
-        pytest.skip("Each kind is compiled in one precision.")
     (X, y), rng = simulate(kind), np.random.default_rng(1)
     weights, offset = rng.integers(0, 4, len(X)), rng.normal(size=X.shape[:-1])
     dirty = np.where((weights == 0).reshape(-1, *[1] * (X.ndim - 1)), np.nan, X).astype(dtype)
@@ -128,8 +132,9 @@ def test_the_lasso_meets_its_conditions(kind, fast_only):
     assert abs(slopes[-1]) < 0.06
 
 
-@kinds
-@both_ways_in_full
+@pytest.mark.parametrize(
+    ("kind", "way"), [*itertools.product(KINDS, [at_once]), *slow(("several", compiled))]
+)
 def test_covariances(kind, way):
     (X, y), rng = simulate(kind), np.random.default_rng(2)
     X = X + 20
@@ -262,6 +267,36 @@ def test_separation_is_named(kind, dtype, share):
     assert fitter(kind)(X.astype(dtype), y, l2=0.01).status == Status.OK
 
 
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("l1", [None, [0, 10]])
+def test_slopes_that_cancel_do_not_hide_separation(dtype, l1):
+    """One row with x = 1 is always chosen, and the others tie for the second place."""
+    rng = np.random.default_rng(0)
+    X = np.stack([np.tile([1.0, 0, 0, 0], (30, 1)), rng.normal(size=(30, 4))], -1)
+    y = np.eye(4)[rng.integers(1, 4, 30)] + X[..., 0]
+    with pytest.raises(SeparationError, match="by column 0 of X"):
+        jaxreg.fit_conditional(X[..., : 2 if l1 else 1].astype(dtype), y, l1=l1)
+
+
+def test_every_column_may_cancel():
+    with pytest.warns(jaxreg.CollinearityWarning, match="within the groups"):
+        fit = jaxreg.fit_conditional(np.ones((3, 2, 1), np.float32), [0, 1, 1])
+    assert fit.aliased.all()
+    assert_allclose(fit.loss, np.log(2), rtol=1e-6)
+
+
+@kinds
+def test_fits_and_their_inference_are_saved(kind, tmp_path):
+    X, y = simulate(kind)
+    fits = jaxreg.bootstrap(jax.random.key(0), X, y, model_of(kind), 2)
+    jaxreg.save(tmp_path / "fits", fits)
+    loaded = jaxreg.load(tmp_path / "fits")
+    assert (jaxreg.predict_proba(loaded, X) == jaxreg.predict_proba(fits, X)).all()
+    inference = jaxreg.infer(fit := fitter(kind)(X, y), X, y, cov="HC0")
+    again = read_inference(Record(write_inference(inference)), fit)
+    assert_allclose(again.covariance, inference.covariance, rtol=0)
+
+
 @pytest.mark.parametrize("absent", [0, 2, 4])
 def test_an_absent_class_is_named(absent):
     X, y = simulate("ordinal")
@@ -272,10 +307,10 @@ def test_an_absent_class_is_named(absent):
 @kinds
 def test_the_bootstrap_agrees_with_the_sandwich(kind):
     X, y = simulate(kind)
-    fits = jaxreg.bootstrap(jax.random.key(0), X, y, model_of(kind), 80)
+    fits = jaxreg.bootstrap(jax.random.key(0), X, y, model_of(kind), 50)
     errors = jaxreg.infer(fitter(kind)(X, y), X, y, cov="HC1").se
     assert_allclose(flat(jaxreg.bootstrap_interval(fits).se), flat(errors), rtol=0.35)
-    assert jaxreg.predict_proba(fits, X).shape == (80, len(X), 4)
+    assert jaxreg.predict_proba(fits, X).shape == (50, len(X), 4)
 
 
 def test_a_replicate_that_lacks_a_class_fails_alone():

@@ -1,7 +1,7 @@
 """Models of simulated data, saved once in the version that they need, with what they answered.
 
 When the format gets a new version, add its models and run `python tests/saving/specimens.py`.
-The folders of earlier versions never change.
+It adds those that are missing. A file that exists is never made again.
 """
 
 import json
@@ -73,6 +73,16 @@ def version2():
     }
 
 
+def version3():
+    frame = simulate(400, seed=0)
+    X, rating = frame[["a", "b"]].to_numpy(), np.digitize(frame.amount, [2, 3.5, 5])
+    chosen = frame.amount.to_numpy().reshape(100, 4).argmax(1)
+    return {
+        "ordinal": jaxreg.fit_ordinal(X, rating),
+        "conditional": jaxreg.fit_conditional(X.reshape(100, 4, 2), chosen),
+    }
+
+
 def answers(model, rows):
     """What must never change about a saved model."""
     if isinstance(model, jaxreg.Fit):
@@ -95,9 +105,13 @@ def answers(model, rows):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     folder = Path(__file__).parent / f"version{VERSION}"
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     rows, expected = simulate(4, seed=1).to_dict("list"), {}
-    for name, model in {1: version1, 2: version2}[VERSION]().items():
+    if (folder / "answers.json").exists():
+        expected = json.loads((folder / "answers.json").read_text())["answers"]
+    for name, model in {1: version1, 2: version2, 3: version3}[VERSION]().items():
+        if name in expected:
+            continue
         jaxreg.save(folder / f"{name}.jaxreg", model)
         expected[name] = {k: np.asarray(v).tolist() for k, v in answers(model, rows).items()}
     (folder / "answers.json").write_text(json.dumps({"rows": rows, "answers": expected}) + "\n")
