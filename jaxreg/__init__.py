@@ -13,6 +13,7 @@ from jaxreg.inference.contrasts import WaldTest, contrast_se, prediction_se, wal
 from jaxreg.inference.infer import infer
 from jaxreg.inference.influence import Influence, influence
 from jaxreg.inference.laplace import laplace
+from jaxreg.inference.profile import profile_likelihood
 from jaxreg.inference.result import Inference
 from jaxreg.maths.line import fit_line
 from jaxreg.maths.links import log_sigmoid, log_softmax, logit, odds, sigmoid, softmax
@@ -105,6 +106,7 @@ __all__ = [
     "predict",
     "predict_proba",
     "prediction_se",
+    "profile_likelihood",
     "save",
     "screen",
     "sigmoid",

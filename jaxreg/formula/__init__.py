@@ -4,9 +4,11 @@ from jaxreg.extras import requiring
 
 with requiring("formula"):
     from jaxreg.formula.fitting import linear, logistic, poisson
+    from jaxreg.formula.likelihood import OverdispersionWarning
     from jaxreg.formula.messages import IncompleteRowsWarning
     from jaxreg.formula.model import Evaluation, Model, compare
     from jaxreg.formula.scores import Outcomes
+    from jaxreg.formula.selection import Selection, select
     from jaxreg.formula.side_by_side import table
     from jaxreg.formula.tables import Report
     from jaxreg.formula.tuning import Tuning, cross_validate
@@ -16,12 +18,15 @@ __all__ = [
     "IncompleteRowsWarning",
     "Model",
     "Outcomes",
+    "OverdispersionWarning",
     "Report",
+    "Selection",
     "Tuning",
     "compare",
     "cross_validate",
     "linear",
     "logistic",
     "poisson",
+    "select",
     "table",
 ]

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -152,19 +152,33 @@ def learn_encoding(
     formula: Formula, columns: Columns, counts: Numbers, reference: Mapping[str, Level]
 ) -> Encoding:
     factors = {f.name: _learn_factor(f, columns, counts, reference) for f in formula.factors}
+    terms = [tuple(factor.name for factor in term) for term in formula.terms]
+    return _encode(factors, terms, formula.intercept, columns)
+
+
+def with_terms(encoding: Encoding, chosen: Iterable[int], columns: Columns) -> Encoding:
+    """The encoding of a formula that has only these terms, on the same rows."""
+    terms = [encoding.terms[k].factors for k in sorted(chosen)]
+    factors = {f.name: f for f in encoding.factors if any(f.name in term for term in terms)}
+    return _encode(factors, terms, encoding.intercept, columns)
+
+
+def _encode(
+    factors: dict[str, Factor], listed: list[tuple[str, ...]], intercept: bool, columns: Columns
+) -> Encoding:
     part = functools.cache(lambda name, reduced: _part(factors[name], reduced, columns))
     widths = {name: len(f.levels or part(name, False).names) for name, f in factors.items()}
     spanning = {name for name, factor in factors.items() if _spans_intercept(factor)}
-    spanned: set[frozenset[str]] = {frozenset()} if formula.intercept else set()
+    spanned: set[frozenset[str]] = {frozenset()} if intercept else set()
     terms, width = [], 0
-    for names in (tuple(factor.name for factor in term) for term in formula.terms):
+    for names in listed:
         # The design spans each cell of a term, so this bound needs no expansion.
-        _require_few_columns(math.prod(widths[name] for name in names) - formula.intercept, names)
+        _require_few_columns(math.prod(widths[name] for name in names) - intercept, names)
         products = _full_rank_products(names, spanning, spanned)
         terms.append(Term(names, tuple(tuple(itertools.starmap(part, p)) for p in products)))
         width += sum(math.prod(len(p.names) for p in parts) for parts in terms[-1].products)
         _require_few_columns(width, names)
-    return Encoding(tuple(factors.values()), tuple(terms), formula.intercept)
+    return Encoding(tuple(factors.values()), tuple(terms), intercept)
 
 
 def _learn_factor(

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import numpy as np
@@ -25,6 +25,8 @@ from jaxreg.inference.table import restated
 from jaxreg.inference.two_way import two_way
 from jaxreg.models.result import Fit
 
+if TYPE_CHECKING:
+    from jaxreg.formula.likelihood import Refits
 NO_ERRORS = (
     "A penalty biases the estimates towards zero by an unknown amount, so the usual standard "
     "errors, tests and intervals do not apply."
@@ -119,6 +121,10 @@ class Fitted:
     """The numeric variables that held just 0 and 1 in training, and so count as Booleans do."""
     absorbed: Absorbed | None = None
     """The effects after ``|``. ``fit`` and ``inference`` then describe only the slopes."""
+    refits: "Refits | None" = None
+    """Only for a Firth model without its rows."""
+    selection: str = ""
+    """How the terms were chosen, if the data chose them."""
 
     def training_rows(self, purpose: str) -> CompleteRows:
         if self.training is None:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from jaxreg.errors import CollinearityWarning, InputError, SeparationError, Status
-from jaxreg.formula import absent, response
+from jaxreg.formula import absent, likelihood, response
 from jaxreg.formula.aliasing import dependences, dependences_by_pair
 from jaxreg.formula.arguments import Clusters, Offset, Reference, either, specify
 from jaxreg.formula.encoding import subject
@@ -274,7 +274,9 @@ def default_covariance(clusters: Clusters, sampling_weights: object) -> str:
     return "cluster" if clusters is not None else "classical" if sampling_weights is None else "HC0"
 
 
-def _fit(specification: Specification, arrays: Arrays, firth: bool = False, **options: Any) -> Fit:
+def fit_arrays(
+    specification: Specification, arrays: Arrays, firth: bool = False, **options: Any
+) -> Fit:
     given: Any = specification.options(arrays) | {"weights": arrays.total_weights} | options
     kind, num_classes = given.pop("model"), given.pop("num_classes")
     fit = fit_call(read_call(kind, arrays.X, arrays.y, given, num_classes, firth))
@@ -284,10 +286,12 @@ def _fit(specification: Specification, arrays: Arrays, firth: bool = False, **op
 
 def _checked_fit(specification: Specification, arrays: Arrays, options: Any) -> Fit:
     """Fit, and speak of any failure in terms of the frame."""
-    fit = _fit(specification, arrays, check=False, **options)
+    fit = fit_arrays(specification, arrays, check=False, **options)
     if fit.status != Status.OK:
         try:
-            _fit(specification, arrays, **options)  # Only a checked call says what went wrong.
+            fit_arrays(
+                specification, arrays, **options
+            )  # Only a checked call says what went wrong.
         except SeparationError as error:
             message = _separation(specification, error)
             raise SeparationError(message, error.columns, error.classes) from None
@@ -324,7 +328,7 @@ def _null_loss(specification: Specification, arrays: Arrays, counts: np.ndarray)
         return float(-totals @ np.log(totals / totals.sum()))
     # A column of zeros stands for no predictors, as a fit needs a column or an intercept.
     empty = arrays._replace(X=np.zeros((len(y), 1)))
-    fit = _fit(specification, empty, check=False)
+    fit = fit_arrays(specification, empty, check=False)
     losses = response.losses(specification.scheme, response.logits(fit, empty.X, offset), y)
     return float(counts @ losses) if fit.status == Status.OK else np.nan
 
@@ -439,6 +443,8 @@ def as_model(
     X, y, _, _, offset = arrays
     z = response.logits(fit, X, offset)
     figures = _figures(specification, rows, arrays, fit, inference, z)
+    if fit.firth and inference is not None:
+        figures |= likelihood.overall_test(fit, arrays)
     if specification.classes:
         outcomes = outcomes_of(
             specification, y, response.predictions(scheme, z), specification.counts(rows)

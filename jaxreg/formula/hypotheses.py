@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from jaxreg import wald_test
+from jaxreg import distributions, wald_test
 from jaxreg.errors import InputError
 from jaxreg.formula import effects, response
 from jaxreg.formula.aliasing import undetermined
 from jaxreg.formula.fitted import Fitted
-from jaxreg.formula.messages import suggestion
+from jaxreg.formula.messages import suggestion, warn
+from jaxreg.inference.profile import likelihood_ratios, profile_equations
 from jaxreg.inference.result import Inference
 
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
@@ -24,7 +25,7 @@ type _Form = Float[np.ndarray, " q1"]
 """A multiple of each parameter, and last a constant."""
 
 
-def wald_tests(
+def hypothesis_tests(
     model: Fitted, hypotheses: str | Sequence[str], level: float | None
 ) -> dict[str, Any]:
     model.require_inference("tests")
@@ -45,14 +46,31 @@ def wald_tests(
     each = [effects.wald_table(inference_for(gap[1:]), gap[None], level) for gap in gaps]
     table = {name: np.concatenate([row[name] for row in each]) for name in each[0]}
     labels, df = [label for label, _ in equations], [1] * len(equations)
+    kept, last = _independent(matrix, value, labels), dict[str, Any]()
+    if model.fit.firth:
+        own, last = _penalised_tests(model, matrix, value, kept, level)
+        table |= own
     if len(equations) > 1:
-        kept = _independent(matrix, value, labels)
-        joint = wald_test(inference_for(matrix), matrix[kept], value[kept])
-        last = {"statistic": joint.statistic, "p_value": joint.p_value}
+        last = last or wald_test(inference_for(matrix), matrix[kept], value[kept])._asdict()
         table = {name: np.append(table[name], last.get(name, np.nan)) for name in table}
         labels.append(f"jointly ({'F' if model.specification.has_t_tests else 'chi-squared'})")
         df.append(len(kept))
     return {"hypothesis": labels, "df": df, **table}
+
+
+def _penalised_tests(
+    model: Fitted, matrix: np.ndarray, value: np.ndarray, kept: list[int], level: float | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Each test and the joint one, from Firth's likelihood: Wald's fail where that is needed."""
+    data = model.specification.arrays(model.training_rows("a test under Firth's method"))._asdict()
+    level = float(model.require_inference("tests").level) if level is None else level
+    root, low, high = table = profile_equations(model.fit, matrix, value, level, **data)
+    ratio = likelihood_ratios(model.fit, [matrix[kept]], value[kept], **data)[0]
+    if np.isnan(table).any() or np.isnan(ratio):
+        warn("Some refits did not converge, so their intervals or tests are missing.")
+    each = {"statistic": root, "p_value": distributions.chi2_sf(root**2, 1)}
+    joint = {"statistic": ratio, "p_value": distributions.chi2_sf(ratio, len(kept))}
+    return each | {"conf_low": low, "conf_high": high}, joint
 
 
 def _spellings(model: Fitted) -> dict[str, int | None]:

@@ -8,10 +8,19 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxreg.errors import InputError
-from jaxreg.formula import choosing, diagnostics, effects, goodness, report, resampling, typical
+from jaxreg.formula import (
+    choosing,
+    diagnostics,
+    effects,
+    goodness,
+    likelihood,
+    report,
+    resampling,
+    typical,
+)
 from jaxreg.formula.columns import Categories, Level
 from jaxreg.formula.frames import DataFrame, Series, cells, new_frame
-from jaxreg.formula.hypotheses import wald_tests
+from jaxreg.formula.hypotheses import hypothesis_tests
 from jaxreg.formula.margins import Comparison, Names, contrasts, groups_of, margins
 from jaxreg.formula.multiplicity import Adjustment
 from jaxreg.formula.plugin import Tabulated
@@ -114,18 +123,21 @@ class Model(Tabulated):
         """
         return choosing.shortened(report.summary(self), keep, drop)
 
-    def coefficients(self) -> DataFrame:
+    def coefficients(self, *, interval: likelihood.Interval = None) -> DataFrame:
         """A row for each coefficient.
 
         The columns are ``outcome`` (if multiclass), ``term``, ``estimate``, ``std_error``,
         ``statistic``, ``p_value``, ``conf_low`` and ``conf_high``. With collinear terms, see
         :meth:`summary` for the estimates that depend on which column was dropped.
+
+        ``interval`` is ``"wald"`` or ``"profile"``, which is the default under Firth's method.
+        With the :func:`profile <jaxreg.profile_likelihood>`, the tests are likelihood ratios too.
         """
-        columns = report.coefficient_columns(self)
+        columns = report.coefficient_columns(self, interval)
         del columns["log_p_value"]
         return new_frame(columns, self.backend)
 
-    def odds_ratios(self) -> DataFrame:
+    def odds_ratios(self, *, interval: likelihood.Interval = None) -> DataFrame:
         """Each coefficient but the intercept as an ``odds_ratio``, with its interval.
 
         The odds are those of the class in ``outcome`` against the reference class, or in
@@ -137,13 +149,13 @@ class Model(Tabulated):
         if not scheme.has_log_odds:
             cure = "marginal_effects" if self.classes else "rate_ratios"
             raise InputError(f"A {self.fit.model} model has no odds ratios. Use {cure}.")
-        return new_frame(report.ratio_columns(self, "odds_ratio"), self.backend)
+        return new_frame(report.ratio_columns(self, "odds_ratio", interval), self.backend)
 
-    def rate_ratios(self) -> DataFrame:
+    def rate_ratios(self, *, interval: likelihood.Interval = None) -> DataFrame:
         """Each of a Poisson model's slopes as a ``rate_ratio``, with its interval."""
         if not self.specification.scheme.family.has_counts:
             raise InputError(f"A {self.fit.model} model has no rate ratios. Use formula.poisson.")
-        return new_frame(report.ratio_columns(self, "rate_ratio"), self.backend)
+        return new_frame(report.ratio_columns(self, "rate_ratio", interval), self.backend)
 
     def statistics(self) -> dict[str, float]:
         """The fit statistics that apply to this model. :doc:`/guides/reports` lists them."""
@@ -302,21 +314,23 @@ class Model(Tabulated):
         return new_frame(table, rows.backend)
 
     def test(self, hypotheses: str | Sequence[str], *, level: float | None = None) -> DataFrame:
-        """Wald tests of linear equations in the coefficients, such as ``"x = 2 * z"``.
+        """Tests of linear equations in the coefficients, such as ``"x = 2 * z"``.
 
         Each ``hypothesis`` gets the ``estimate`` of its left side less its right, with a t or z
         test. Several get a last row, which tests them jointly on ``df`` restrictions. A name may
         go in backticks. In a multiclass model it follows its outcome, as in ``"[car]income"``.
+        The tests and intervals are Wald's, or under Firth's method the penalised likelihood's.
         """
-        return new_frame(wald_tests(self, hypotheses, level), self.backend)
+        return new_frame(hypothesis_tests(self, hypotheses, level), self.backend)
 
-    def term_tests(self) -> DataFrame:
-        """A Wald test of each term, over all its columns and outcomes.
+    def term_tests(self, *, test: likelihood.Test = None) -> DataFrame:
+        """A test of each term, over all its columns and outcomes.
 
         Each term is tested after all the terms that do not contain it (type II). The statistic is
-        F for a linear model or a survey, and otherwise chi-squared.
+        F for a linear model or a survey, or for overdispersed counts, and otherwise chi-squared.
+        ``test`` is ``"wald"`` or ``"lr"``, the likelihood ratio, which is Firth's method's default.
         """
-        return new_frame(diagnostics.term_tests(self), self.backend)
+        return new_frame(diagnostics.term_tests(self, test), self.backend)
 
     def vif(self) -> DataFrame:
         """Each term's variance inflation factor, generalised where it has several columns.
@@ -375,17 +389,18 @@ class Model(Tabulated):
         return resampling.permutation_test(self, key, terms, permutations)
 
     def screen(self, frame: DataFrame, columns: str | Sequence[str] | None = None) -> DataFrame:
-        """Add each of these numeric columns to the model in turn, refitting on ``frame``.
+        """Add each of these columns to the model in turn, refitting on ``frame``.
 
         The default is every numeric or Boolean column that the model does not use. Each ``column``
         gets an ``estimate``, ``std_error``, ``p_value``, ``log_p_value`` and ``status``. The status
         is the name of a :class:`~jaxreg.Status`, or ``"ALIASED"``. A missing value fails a column.
+        A factor that is named gets one test of all its levels, and an estimate if it has just two.
         """
         return resampling.screen(self, frame, columns)
 
     def without_data(self) -> Self:
         """A copy without the training rows. It still predicts, evaluates and reports."""
-        return replace(self, training=None)
+        return replace(self, training=None, refits=likelihood.refits_to_keep(self))
 
     def __repr__(self) -> str:
         return repr(self.summary())
@@ -421,7 +436,8 @@ def compare(*models: Model) -> DataFrame:
     """Test nested models against each other: by F if linear, else by the likelihood ratio.
 
     Each row of the result tests a model against the next smaller one. Models that are not nested,
-    or that were fitted to different rows, are refused.
+    or that were fitted to different rows, are refused. Firth fits are compared by the larger's
+    penalised likelihood, and overdispersed counts by F.
 
     Examples
     --------

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool
 
-from jaxreg import distributions
-from jaxreg.formula import response
+from jaxreg.formula import likelihood, response
 from jaxreg.formula.encoding import subject
 from jaxreg.formula.fitted import NO_ERRORS, Fitted
 from jaxreg.formula.messages import listing
@@ -18,8 +17,6 @@ from jaxreg.inference.result import UNCORRECTED, stacked
 
 ARBITRARY = "†"
 """The mark of an estimate that depends on which collinear column was dropped."""
-# Below this, errors are too small by under a tenth, however sure a large sample makes us of it.
-_NOTABLE_DISPERSION = 1.2
 _TITLES = {
     "linear": "Linear regression",
     "logistic": "Logistic regression",
@@ -87,24 +84,25 @@ def _count(value: float) -> str:
     return f"{value:,.0f}" if abs(value - round(value)) < 1e-9 else f"{value:,.2f}"
 
 
-def coefficient_columns(model: Fitted) -> dict[str, Any]:
+def coefficient_columns(model: Fitted, interval: likelihood.Interval = None) -> dict[str, Any]:
     """The table of coefficients, outcome by outcome."""
     specification, first = model.specification, int(not model.fit.has_intercept)
     terms = ["Intercept", *specification.encoding.names][first:]
     estimate = response.estimates(model.fit)[:, first:]
     columns: dict[str, Any] = {"term": terms * len(estimate), "estimate": estimate.ravel()}
+    inference = likelihood.inference_for(model, interval)
     for name, field in _COLUMNS.items():
-        if model.inference is None:
+        if inference is None:
             columns[name] = np.full(estimate.size, np.nan)
         else:
-            columns[name] = stacked(getattr(model.inference, field))[:, first:].ravel()
+            columns[name] = stacked(getattr(inference, field))[:, first:].ravel()
     outcomes = [label for label in specification.outcomes for _ in terms]
     return {"outcome": outcomes, **columns} if specification.is_multiclass else columns
 
 
-def ratio_columns(model: Fitted, name: str) -> dict[str, Any]:
+def ratio_columns(model: Fitted, name: str, interval: likelihood.Interval = None) -> dict[str, Any]:
     """The exponentials of the slopes, as `name`, and of their intervals."""
-    columns, has_intercept = coefficient_columns(model), model.fit.has_intercept
+    columns, has_intercept = coefficient_columns(model, interval), model.fit.has_intercept
     terms, outcomes = model.specification.encoding.names, model.specification.outcomes
     slopes = np.tile(np.arange(len(terms) + has_intercept) >= has_intercept, len(outcomes) or 1)
     table: dict[str, Any] = {"outcome": [k for k in outcomes for _ in terms]} if outcomes else {}
@@ -214,6 +212,7 @@ def _fit(model: Fitted) -> Table:
             rows.append((f"{label} on {df} df", number(figures[name], 1, 2)))
             null = "the effects alone" if model.absorbed else "no predictors"
             rows.append((f"p, against {null}", p_value(figures[f"{name}_log_p_value"])))
+            break
     return Table("Fit", (), tuple(rows))
 
 
@@ -276,11 +275,7 @@ def _survey_notes(model: Fitted) -> Iterator[str]:
 
 
 def _dispersion_notes(model: Fitted) -> Iterator[str]:
-    figures, inference = model.figures, model.inference
-    if "dispersion" not in figures or inference is None or inference.cov != "classical":
-        return
-    dispersion, df = figures["dispersion"], figures["df_residual"]
-    if dispersion > _NOTABLE_DISPERSION and distributions.chi2_sf(dispersion * df, df) < 0.05:
+    if dispersion := likelihood.overdispersion(model):
         yield (
             f"Overdispersion: the counts vary {number(dispersion, 1, 1)} times as much as the "
             "model allows, so these errors and p-values are too small. Add what the model lacks, "
@@ -322,14 +317,20 @@ def _notes(model: Fitted) -> Iterator[str]:
     yield from _survey_notes(model)
     if inference is not None and (base := _logarithm_of(model)):
         logs = f"log-{base.removesuffix('s')}s"
-        yield f"Estimates are {logs}. The interval is the Wald interval of the {base} ratio."
+        kind = "profile" if likelihood.is_default(model) else "Wald"
+        yield f"Estimates are {logs}. The interval is the {kind} interval of the {base} ratio."
     if specification.failures:
         yield "Each observation is a group of trials. Classification counts the trials."
     yield from _dispersion_notes(model)
     if inference is not None and model.figures.get("r2", 0) > 1 - 1e-15:
         yield "The fit is exact, so any errors, tests and criteria here measure only rounding."
     if model.fit.firth:
-        yield "Estimates have Firth's bias reduction."
+        yield "Estimates have Firth's bias reduction." + likelihood.note(model)
+    if model.selection:
+        yield (
+            f"These terms were chosen by {model.selection}. Tests and intervals ignore the "
+            "selection, so p-values are too small and intervals too narrow."
+        )
     if specification.scheme.has_separate_fits:
         yield "These separate fits maximise no joint likelihood, so there is no AIC, BIC or test."
     if not (model.fit.has_intercept or model.absorbed):

@@ -8,7 +8,7 @@ from jaxtyping import PRNGKeyArray
 
 import jaxreg
 from jaxreg.errors import InputError, Status
-from jaxreg.formula import report, response
+from jaxreg.formula import report, response, screening
 from jaxreg.formula.fitted import Fitted, require_level
 from jaxreg.formula.frames import DataFrame, Frame, new_frame
 from jaxreg.formula.messages import listing, suggestion, warn
@@ -49,7 +49,10 @@ def bootstrap(
     values = np.moveaxis(by_outcome, 0, 1)[..., first:].reshape(len(stacked), -1)
     (se, *ends, _), failed = jaxreg.bootstrap_interval(values, level), np.isnan(values).sum(axis=0)
     figures = np.where(failed > _MOST_FAILED * len(values), np.nan, se), *ends
-    table, estimated = report.coefficient_columns(model), inference.estimated[:, first:].ravel()
+    table, estimated = (
+        report.coefficient_columns(model, "wald"),
+        inference.estimated[:, first:].ravel(),
+    )
     table = {name: table[name] for name in ("outcome", "term", "estimate") if name in table}
     for name, figure in zip(("std_error", "conf_low", "conf_high"), figures, strict=True):
         table[name] = np.where(estimated, figure, np.nan)
@@ -111,7 +114,7 @@ def screen(model: Fitted, data: DataFrame, columns: str | Sequence[str] | None) 
     account_for(rows)
     arrays = specification.arrays(rows)
     options = _sampling_options(model, rows, arrays)
-    candidates = frame.matrix(names)
+    candidates, apart = screening.split(model, frame, names)
     candidates = candidates if len(rows) == len(frame) else candidates[rows.positions]
     try:
         found = jaxreg.screen(candidates, X=arrays.X, y=arrays.y, cov=cov, **options)
@@ -126,7 +129,7 @@ def screen(model: Fitted, data: DataFrame, columns: str | Sequence[str] | None) 
     figures["log_p_value"] = found.log_p_value
     table |= {name: np.ravel(values) for name, values in figures.items()}
     table["status"] = np.where(found.aliased, "ALIASED", labels).repeat(len(outcomes) or 1).tolist()
-    return new_frame(table, frame.backend)
+    return new_frame(screening.refit(table, model, frame, apart, rows, arrays), frame.backend)
 
 
 def _candidates(frame: Frame, columns: str | Sequence[str] | None, used: set[str]) -> list[str]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxreg.formula.absorbed import Absorbed, Effect
 from jaxreg.formula.columns import Level
+from jaxreg.formula.likelihood import Refits, refits_to_keep
 from jaxreg.formula.model import Model
 from jaxreg.formula.rows import Dropped
 from jaxreg.formula.scores import Scores
@@ -33,9 +34,11 @@ _BY_CLASS = ("precision", "recall", "f1", "auc")
 def write_model(model: Model) -> Document:
     dropped = model.dropped
     added = _write_additions(model.specification)
-    version = 3 if model.absorbed or "second_clusters" in added else 2
+    latest = _write_analysis(model)
+    version = 3 if latest or model.absorbed or "second_clusters" in added else 2
     return {
-        **({"version": version} if added or model.absorbed else {}),
+        **({"version": version} if added or version > 2 else {}),
+        **latest,
         "fit": write_fit(model.fit),
         "formula": _write_specification(model.specification) | added,
         "inference": model.inference and write_inference(model.inference),
@@ -83,6 +86,8 @@ def read_model(record: Record) -> Model:
         training=None,
         indicators=tuple(name.one_of(specification.levels) for name in indicators),
         absorbed=absorbed,
+        refits=record.get("refits").optional(_read_refits, p, len(specification.encoding.terms)),
+        selection=record.get("selection").optional(Record.text) or "",
     )
     try:
         # Which statistics a model needs is the report's to know.
@@ -90,6 +95,18 @@ def read_model(record: Record) -> Model:
     except (ArithmeticError, KeyError, ValueError) as error:
         record["statistics"].refuse(f"do not make a report ({error!r})")
     return model
+
+
+def _write_analysis(model: Model) -> Document:
+    """Without these, an older reader would show tests that mislead."""
+    refits = refits_to_keep(model)
+    added = {"refits": refits and refits._asdict(), "selection": model.selection}
+    return {key: value for key, value in added.items() if value}
+
+
+def _read_refits(record: Record, p: int, terms: int) -> Refits:
+    profile = record["profile"].array("float", (3, 1, p + 1))
+    return Refits(profile, record["terms"].array("float", (2, terms)))
 
 
 def _write_specification(specification: Specification) -> Document:

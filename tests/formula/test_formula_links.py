@@ -34,8 +34,9 @@ def test_tables_match_statsmodels(trips):
     assert_allclose(model.statistics()["lr"], theirs.llr, rtol=1e-6)
     figures = [model.statistics()[name] for name in ("loglik", "aic", "pseudo_r2")]
     assert_allclose(figures, [theirs.llf, theirs.aic, theirs.prsquared], rtol=1e-6)
-    compared = formula.compare(formula.poisson("trips ~ 1", trips), model)
-    assert_allclose(compared.statistic[1], theirs.llr, rtol=1e-6)
+    with pytest.warns(formula.OverdispersionWarning):  # The exposure is left out.
+        compared = formula.compare(formula.poisson("trips ~ 1", trips), model)
+    assert_allclose(compared.statistic[1], theirs.llr / 2 / model.figures["dispersion"], rtol=1e-6)
     ratios = model.rate_ratios()[["rate_ratio", "conf_low", "conf_high"]]
     assert_allclose(ratios, np.exp(np.c_[theirs.params, theirs.conf_int()][1:]), rtol=1e-6)
     assert_allclose(model.statistics()["dispersion"], (theirs.resid_pearson**2).sum() / 297, 1e-6)

@@ -92,10 +92,9 @@ def test_every_model_against_numerical_derivatives(survey, name):
         assert_allclose(table.conf_high, back(estimate + t.isf(0.05) * se), rtol=1e-5)
     assert table.contrast[:6:2].tolist() == ["north vs east", "west vs east", "west vs north"]
 
-    if name != "firth":
-        own = model.coefficients().iloc[-1]
-        prefix = f"[{own.outcome}]" if "outcome" in own else ""
-        assert_allclose(model.test(prefix + own.term)[FIGURES].iloc[0], own[FIGURES].astype(float))
+    own = model.coefficients().iloc[-1]
+    prefix = f"[{own.outcome}]" if "outcome" in own else ""
+    assert_allclose(model.test(prefix + own.term)[FIGURES].iloc[0], own[FIGURES].astype(float))
     prefixes = [f"[{k}]" for k in model.specification.outcomes] if response == "mode" else [""]
     joint = model.test([f"{p}region[T.{r}]:gender[T.male]" for p in prefixes for r in REGIONS[1:]])
     columns = ["df", "statistic", "p_value"]
@@ -319,3 +318,16 @@ def test_absorbed_effects_cancel_from_differences(survey):
         assert model.contrasts("side").estimate.isna().all()
     with pytest.raises(InputError, match="cannot test"):
         model.test("side")
+
+
+def test_firth_hypotheses_equal_those_of_a_model_that_has_them_as_terms(survey):
+    frame = survey.assign(a=survey.income, b=survey.precision, rare=survey.index < 4)[:40]
+    frame.loc[frame.rare, "drives"] = 1
+    model = formula.logistic("drives ~ a + b + rare", frame, firth=True, level=0.9)
+    text = "drives ~ I(a + b) + b + rare + offset(0.5 * b)"
+    other = formula.logistic(text, frame, firth=True, level=0.9)
+    table = model.test("b - a = 0.5, rare")
+    assert_allclose(table[FIGURES][:2], other.coefficients()[FIGURES][2:], rtol=1e-5)
+    smaller = formula.logistic("drives ~ I(a + b) + offset(0.5 * b)", frame, firth=True)
+    columns = ["statistic", "p_value"]
+    assert_allclose(table[columns][2:], formula.compare(smaller, other)[columns][1:], rtol=1e-5)

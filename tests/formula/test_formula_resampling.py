@@ -84,8 +84,8 @@ def test_refusals(survey):
     model = formula.linear(f"minutes ~ {TERMS}", survey)
     with pytest.raises(InputError, match="Did you mean 'region'"):
         model.permutation_test(KEY, "regoin")
-    with pytest.raises(InputError, match="'gender' must have a numeric"):
-        model.screen(survey, ["street", "gender"])
+    with pytest.raises(InputError, match=r"'text'.*numbers"):
+        model.screen(survey.assign(text=survey.income.astype(str)), ["street", "text"])
     with pytest.raises(InputError, match="Did you mean 'street'"):
         model.screen(survey, "stret")
     with pytest.raises(InputError, match="no training rows"):
