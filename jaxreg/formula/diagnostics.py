@@ -10,38 +10,40 @@ import numpy as np
 import jaxreg
 from jaxreg import distributions
 from jaxreg.errors import InputError
-from jaxreg.formula import response
-from jaxreg.formula.aliasing import restrictions
+from jaxreg.formula import likelihood
 from jaxreg.formula.fitted import Fitted
 
 
-def term_tests(model: Fitted) -> dict[str, Any]:
-    """Type II Wald tests: what a term adds to all the terms that do not contain it."""
-    inference, encoding = model.joint_inference("tests"), model.specification.encoding
-    each_outcome = np.eye(len(response.estimates(model.fit)))
-    is_f = model.specification.has_t_tests
+def term_tests(model: Fitted, test: likelihood.Test = None) -> dict[str, Any]:
+    if test not in ("wald", "lr", None):
+        raise InputError(f"test must be 'wald' or 'lr', not {test!r}.")
+    is_ratio = test == "lr" or (test is None and likelihood.is_default(model))
+    if is_ratio:
+        _require_one_likelihood(model, "likelihood-ratio tests", "Use test='wald'.")
+    inference, is_f = model.joint_inference("tests"), model.specification.has_t_tests
 
-    def chi_squared(terms: Sequence[int]) -> tuple[float, int]:
-        tested = np.isin(encoding.term_of_column, terms)
-        matrix = restrictions(tested, np.asarray(model.fit.aliased), model.dependences)
-        if not len(matrix):
-            return 0.0, 0
-        test = jaxreg.wald_test(inference, np.kron(each_outcome, matrix))
-        return float(test.statistic * (test.df if is_f else 1)), int(test.df)
+    def wald(matrices: list[np.ndarray]) -> list[float]:
+        tests = (jaxreg.wald_test(inference, matrix) for matrix in matrices)
+        return [float(test.statistic * (test.df if is_f else 1)) for test in tests]
 
-    factors = [set(term.factors) for term in encoding.terms]
-    results = np.zeros((len(factors), 2))
-    for index, own in enumerate(factors):
-        above = [other for other, theirs in enumerate(factors) if own < theirs]
-        results[index] = np.subtract(chi_squared([index, *above]), chi_squared(above))
-    df = np.where(results[:, 1] > 0, results[:, 1], np.nan)
-    f = np.maximum(results[:, 0], 0) / df
-    return {
-        "term": [term.name for term in encoding.terms],
-        "df": results[:, 1].astype(int),
-        "statistic": f if is_f else f * df,
-        "p_value": distributions.f_sf(f, df, inference.df_test),
-    }
+    # In least squares the two tests are the same F test.
+    chi_squared, df = (
+        likelihood.term_ratios(model)
+        if is_ratio and not is_f
+        else likelihood.each_term(model, wald)
+    )
+    names = [term.name for term in model.specification.encoding.terms]
+    return {"term": names, "df": df.astype(int), **_tests(model, chi_squared, df)}
+
+
+def _tests(model: Fitted, chi_squared: np.ndarray, df: np.ndarray) -> dict[str, np.ndarray]:
+    """Counts that are overdispersed get the F tests of quasi-likelihood."""
+    df, df_test = np.where(df > 0, df, np.nan), model.require_inference("tests").df_test
+    f, is_f = chi_squared / df, model.specification.has_t_tests
+    consequence = "so these are F tests, with each statistic divided by that and by its df."
+    if dispersion := likelihood.warn_of_overdispersion(model, consequence):
+        f, is_f, df_test = f / dispersion, True, model.figures["df_residual"]
+    return {"statistic": f if is_f else f * df, "p_value": distributions.f_sf(f, df, df_test)}
 
 
 def variance_inflation(model: Fitted) -> dict[str, Any]:
@@ -93,7 +95,13 @@ def compare_nested(models: Sequence[Fitted]) -> dict[str, Any]:
     if len(models) < 2 or not all(isinstance(model, Fitted) for model in models):
         raise InputError("compare takes two or more formula models, as in compare(small, large).")
     for model in models:
-        _require_maximum_likelihood(model)
+        model.refuse_absorbed("comparison", "its nesting cannot be checked. Use term_tests().")
+        if model.inference is None:
+            raise InputError(
+                f"Cannot compare the likelihood of {model.specification.formula!r}: it is "
+                "penalised. Compare with evaluate() on held-out rows."
+            )
+        _require_one_likelihood(model, "likelihood to compare", "Use term_tests().")
     models = sorted(models, key=lambda model: -model.figures["df_residual"])
     for smaller, larger in itertools.pairwise(models):
         _require_nested(smaller, larger)
@@ -103,26 +111,40 @@ def compare_nested(models: Sequence[Fitted]) -> dict[str, Any]:
     }
     df = np.round(-np.diff(table["df_residual"], prepend=np.nan))
     drop = np.maximum(-np.diff(table["deviance"], prepend=np.nan), 0)
+    if models[0].fit.firth:
+        drop[1:] = list(itertools.starmap(_penalised_ratio, itertools.pairwise(models)))
     with np.errstate(all="ignore"):
-        if models[0].specification.scheme.family.has_dispersion:
-            statistic = drop / df / models[-1].figures["residual_sd"] ** 2
-            p_value = distributions.f_sf(statistic, df, table["df_residual"][-1])
-        else:
-            statistic, p_value = drop, distributions.chi2_sf(drop, df)
+        tests = _tests(models[-1], drop / models[-1].figures.get("residual_sd", 1) ** 2, df)
     formulas = [model.specification.formula for model in models]
-    return {"formula": formulas, **table, "df": df, "statistic": statistic, "p_value": p_value}
+    return {"formula": formulas, **table, "df": df, **tests}
 
 
-def _require_maximum_likelihood(model: Fitted) -> None:
-    model.refuse_absorbed("comparison", "its nesting cannot be checked. Use term_tests().")
-    refusal = f"Cannot compare the likelihood of {model.specification.formula!r}"
-    if model.inference is None:
-        raise InputError(f"{refusal}: it is penalised. Compare with evaluate() on held-out rows.")
-    model.refuse_survey("likelihood to compare", "its rows are no simple sample. Use term_tests().")
-    if model.fit.firth or model.specification.scheme.has_separate_fits:
-        raise InputError(f"{refusal}: its estimates do not maximise it. Use term_tests().")
-    if model.inference.cov != "classical":
-        raise InputError(f"{refusal}: that would ignore its robust errors. Use term_tests().")
+def _require_one_likelihood(model: Fitted, what: str, instead: str) -> None:
+    likelihood.require_likelihood(model, what, instead)
+    if model.specification.scheme.has_separate_fits:
+        raise InputError(
+            f"A {model.fit.model} model has no {what}: its separate fits do not maximise one "
+            f"likelihood. {instead}"
+        )
+
+
+def _penalised_ratio(smaller: Fitted, larger: Fitted) -> float:
+    """Firth's penalty depends on the design, so the smaller is refitted with the larger's."""
+    small, large = (
+        m.specification.arrays(m.training_rows("a comparison")) for m in (smaller, larger)
+    )
+    df = round(smaller.figures["df_residual"] - larger.figures["df_residual"])
+    if not df:
+        return 0.0
+    centre = smaller.fit.has_intercept
+    basis = np.linalg.qr(_unit_columns(small.X, smaller, centre)).Q
+    X = np.insert(large.X, 0, 1, axis=1) * larger.require_inference("tests").estimated
+    X -= X.mean(axis=0) * centre
+    size = np.linalg.norm(X, axis=0)
+    # The combinations of the larger's coefficients that move its logits out of the smaller's reach.
+    beyond = (X - basis @ (basis.T @ X)) / np.where(size > 0, size, 1)
+    matrix = np.linalg.svd(beyond, full_matrices=False).Vh[:df] * size
+    return float(likelihood.ratios(larger.fit, large, [matrix])[0])
 
 
 def _require_nested(smaller: Fitted, larger: Fitted) -> None:
@@ -145,6 +167,8 @@ def _require_nested(smaller: Fitted, larger: Fitted) -> None:
         )
     if smaller.fit.model != larger.fit.model or not is_same:
         raise InputError(f"{names} differ in their response, weights, offset or kind of model.")
+    if smaller.fit.firth != larger.fit.firth:
+        raise InputError(f"Only one of {names} has firth=True. Fit both with it, or neither.")
     inner, outer = (
         _unit_columns(arrays.X, model, centre=larger.fit.has_intercept)
         for arrays, model in zip((small, large), pair, strict=True)
