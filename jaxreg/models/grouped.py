@@ -31,19 +31,43 @@ class Ragged:
     runs: tuple[Run, ...]
 
 
-def sort_groups(codes: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, tuple[Run, ...]]:
-    """The order of the rows and of the groups, and the runs, for groups numbered from 0.
+class Layout(NamedTuple):
+    """Where the rows of groups in any order go, to be `Ragged`."""
 
-    Groups of one size lie together, so nothing is padded. Those with several events lie apart.
+    # The row in each place, and whether that place only pads its group.
+    rows: np.ndarray
+    is_padding: np.ndarray
+    # The groups, in the order that their weights and clusters take.
+    groups: np.ndarray
+    runs: tuple[Run, ...]
+
+    def features(self, X: Any) -> Ragged:
+        return Ragged(X[self.rows], self.runs)
+
+    def marks(self, y: np.ndarray) -> np.ndarray:
+        return np.where(self.is_padding, UNAVAILABLE, y[self.rows].astype(float))
+
+
+def lay_out(codes: np.ndarray, y: np.ndarray) -> Layout:
+    """For groups that are numbered from 0, with no gaps.
+
+    Each run costs a loop, so similar sizes share one, and padding adds at most 42%. Groups with
+    several events lie apart, as they cost more.
     """
     sizes, events = np.bincount(codes), np.bincount(codes, y == 1).astype(int)
-    keys = 2 * sizes + (events > 1)
+    keys = 2 * np.ceil(2 * np.log2(sizes)) + (events > 1)
     groups = np.argsort(keys, kind="stable")
     _, firsts, lengths = np.unique(keys[groups], return_index=True, return_counts=True)
-    most = np.maximum(np.maximum.reduceat(events[groups], firsts), 1)
-    runs = [Run(*map(int, run)) for run in zip(sizes[groups][firsts], lengths, most, strict=True)]
+    widths, most = (np.maximum.reduceat(x[groups], firsts) for x in (sizes, events.clip(1)))
+    runs = [Run(*map(int, run)) for run in zip(widths, lengths, most, strict=True)]
     runs = runs if len(runs) > 1 else [runs[0]._replace(length=None)]
-    return np.lexsort((codes, keys[codes])), groups, tuple(runs)
+
+    padded = widths.repeat(lengths)
+    owners = groups.repeat(padded)
+    within = np.arange(len(owners)) - (padded.cumsum() - padded).repeat(padded)
+    is_padding = within >= sizes[owners]
+    places = (sizes.cumsum() - sizes)[owners] + np.where(is_padding, 0, within)
+    return Layout(np.argsort(codes, kind="stable")[places], is_padding, groups, tuple(runs))
 
 
 class Data(NamedTuple):
@@ -108,7 +132,7 @@ def _read_choices(X: Numbers, y: Any, offset: Any, weights: Any, available: Any)
         np.ones((n, size), bool) if available is None else read_available(available, (n, size))
     )
     y = y if (traced := holds_tracer(y)) else gathered(y)
-    y = y.astype(np.result_type(y.dtype, np.float32))
+    y = y if y.dtype == np.float64 else y.astype(np.float32)
     if y.ndim == 1:
         chosen, events = y[:, None] == xp.arange(size, y)[None], 1
         is_valid, is_offered = chosen.any(1), ~(chosen & ~is_open).any(1)

@@ -74,7 +74,8 @@ def _check_rows(inputs: Inputs, spec: Spec) -> None:
 
 def _check_choices(inputs: Inputs, family: Conditional, counts: Any, advice: str) -> None:
     """Positions are given in the shapes that the user passed."""
-    X, y = gathered(inputs.X), gathered(inputs.y)
+    X: Any = gathered(inputs.X)
+    y: Any = gathered(inputs.y)
     offset = np.zeros(len(y)) if inputs.offset is None else gathered(inputs.offset)
     shape = (-1, family.group_size) if family.group_size else (-1,)
     X, y, offset, counts = (x.reshape(*shape, *x.shape[1:]) for x in (X, y, offset, counts))
@@ -83,7 +84,7 @@ def _check_choices(inputs: Inputs, family: Conditional, counts: Any, advice: str
     is_idle = ~counts | is_masked | (y == UNAVAILABLE)
     require("X", X, np.isfinite(X) | is_idle[..., None], rule)
     require("offset", offset, np.isfinite(offset) | is_idle, rule)
-    require("y", y, np.isfinite(y) | ~counts, rule)
+    require("y", y, family.accepts(y) | ~counts, "it must be 1 if chosen, and otherwise 0.")
 
 
 def require_offset(offset: Any, counts: np.ndarray, scheme: Scheme, advice: str = "") -> None:

@@ -15,7 +15,7 @@ from jaxreg.solvers.newton import Terms, bare_newton
 from jaxreg.solvers.objective import Objective, dot
 from jaxreg.solvers.preconditioner import Preconditioner
 from jaxreg.solvers.problem import Outcome, Problem, Theta
-from jaxreg.solvers.steps import at_start, before_start, lbfgs
+from jaxreg.solvers.steps import at_start, before_start, lbfgs, newton
 from jaxreg.solvers.whitening import is_well_conditioned
 
 # Separated data use up every step, so the safeguarded method should not be kept waiting.
@@ -39,6 +39,8 @@ def solve_by_lbfgs(problem: Problem, rows: Dense, start: Theta) -> Outcome:
     least = 0 if size else d * (n + d) // (50 * n * k) + (0 if is_exact else 5)
     advance = partial(lbfgs, least=least, together=is_exact and size > 0)
     hessian = HessianApproximation("once", plan.is_joint, problem.intercept)
+    if problem.family.is_grouped and size and subsample is not None and problem.init is None:
+        start = _optimum_of_sample(problem, hessian, subsample.rows, start)
     objective = Objective(rows.cached(), problem.ridge, problem.family)
     # A subsample would miss the outlier that makes one of the spreads wide.
     point, spreads = objective.evaluate_with_spreads(start)
@@ -60,6 +62,16 @@ def solve_matrix_free(problem: Problem, rows: Dense, start: Theta) -> Outcome:
 def _sample(problem: Problem, rows: Dense, size: int) -> Block:
     scaled = replace(rows, single=True, weights=rows.weights * (problem.num_rows / size))
     return scaled.sample(size)
+
+
+def _optimum_of_sample(
+    problem: Problem, hessian: HessianApproximation, rows: Rows, null: Theta
+) -> Theta:
+    """The warm start for groups, which bare Newton's method cannot read."""
+    objective = Objective(rows, problem.ridge.astype(np.float32), problem.family)
+    method, start = Method(newton, hessian, problem.intercept, True, None), null.astype(np.float32)
+    end = iterate(method, objective, before_start(start), xp.full((), 0.05, start), count(8))
+    return xp.where(end.converged, end.theta.astype(null.dtype), null)
 
 
 def _warm_start(problem: Problem, few: Block, more: Rows, null: Theta) -> Theta:

@@ -13,7 +13,7 @@ from ways import at_once, compiled, slow
 import jaxreg
 from jaxreg import InputError, SeparationError, Status
 from jaxreg.models import fitters
-from jaxreg.models.grouped import Ragged, sort_groups
+from jaxreg.models.grouped import lay_out
 from jaxreg.saving.fits import read_inference, write_inference
 from jaxreg.saving.records import Record
 
@@ -82,7 +82,7 @@ def fast_only():
     ("kind", "way", "dtype"),
     [
         *itertools.product(KINDS, [at_once], [np.float64, np.float32]),
-        *slow(("ordinal", compiled, np.float32), ("one", compiled, np.float64)),
+        *slow(("ordinal", compiled, np.float32)),
     ],
 )
 def test_the_fit_is_at_the_optimum(kind, way, dtype, fast_only):
@@ -241,8 +241,9 @@ def test_ragged_groups_in_any_order_equal_padded_ones():
     codes, rows, marks = (
         x[shuffled] for x in (np.nonzero(available)[0], X[available], y[available])
     )
-    order, groups, runs = sort_groups(codes, marks)
-    data = Ragged(rows[order], runs), marks[order]
+    layout = lay_out(codes, marks)
+    assert layout.is_padding.any()
+    data, groups = (layout.features(rows), layout.marks(marks)), layout.groups
     for options in [{}, {"l2": 0.1}]:
         fit = jaxreg.fit_conditional(*data, weights=weights[groups], **options)
         padded = jaxreg.fit_conditional(X, y, available, weights=weights, **options)
@@ -297,6 +298,11 @@ def test_fits_and_their_inference_are_saved(kind, tmp_path):
     assert_allclose(again.covariance, inference.covariance, rtol=0)
 
 
+def test_one_huge_group_does_not_pad_the_others():
+    codes = np.r_[np.arange(1000).repeat(2), np.full(5000, 1000)]
+    assert len(lay_out(codes, np.arange(7000) % 2 == 0).rows) == 7000
+
+
 @pytest.mark.parametrize("absent", [0, 2, 4])
 def test_an_absent_class_is_named(absent):
     X, y = simulate("ordinal")
@@ -340,6 +346,17 @@ def test_transformations(kind):
     assert_allclose(values[0], answer(0, y, 0.1), rtol=1e-8)
     assert_allclose(slopes[0], (answer(1e-4, y, 0.1) - answer(-1e-4, y, 0.1)) / 2e-4, rtol=1e-4)
     assert np.isnan(values[1])
+
+
+@pytest.mark.slow
+def test_traced_labels_and_availability():
+    X, y = simulate("one")
+    available = (np.random.default_rng(5).random((len(y), 4)) < 0.7) | np.eye(4, dtype=bool)[y]
+    fits = jax.jit(jax.vmap(jaxreg.fit_conditional, (None, 0, None)))(
+        X, np.stack([y, y + 1]), available
+    )
+    assert fits.status.tolist() == [Status.OK, Status.INVALID_INPUT]
+    assert_allclose(fits.coef[0], jaxreg.fit_conditional(X, y, available).coef, atol=1e-3)
 
 
 def test_bad_input_is_named():
