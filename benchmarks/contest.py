@@ -67,5 +67,6 @@ class Contest(ABC):
         label = self.describe(options)
         with Comparison(self, self.draw(options), compiled) as comparison:
             comparison.tune(cache or Cache(), label)
-            result = comparison.race(min(rounds, self.max_rounds or rounds))
-        return [report.cells(self, label, result, compiled)]
+            ours, peer = comparison.race(min(rounds, self.max_rounds or rounds))
+        absent = "".join(f"; {name} is not installed" for name in comparison.absent)
+        return [report.cells(self, label, (ours, peer._replace(name=peer.name + absent)), compiled)]

@@ -44,6 +44,8 @@ class Peer:
     compiles: bool = False
     scale: float = 1
     """Multiplies its time, if it does only a part of the work."""
+    is_absent: bool = False
+    """Whether it is not installed, which the report then says."""
 
 
 class Side(NamedTuple):
@@ -80,7 +82,9 @@ class Comparison(ExitStack):
         super().__init__()
         self.contest, self.data, self.compiled = contest, data, compiled
         self.tuned: dict[str, Tuned] = {}
-        self._peers = contest.peers(data)
+        peers = contest.peers(data)
+        self._peers = [peer for peer in peers if not peer.is_absent]
+        self.absent = [peer.name for peer in peers if peer.is_absent]
         self._warm: dict[str | None, Worker] = {}
 
     def __enter__(self) -> "Comparison":

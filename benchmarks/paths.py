@@ -3,13 +3,9 @@
 An answer is a path, of shape (penalties, p + 1) with the intercepts last.
 """
 
-import shutil
-import subprocess
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,26 +15,12 @@ from sklearn.linear_model import LogisticRegression, LogisticRegressionCV, lasso
 from sklearn.model_selection import PredefinedSplit
 
 import jaxreg
+from benchmarks import r
 from benchmarks.contest import Call, Contest, Judge, Peer, Place, Solve
 from benchmarks.data import DataOptions, Simulation
 from benchmarks.problem import Accuracy, NoOptimumError, Problem
 
 FOLDS, RIDGES = 5, np.geomspace(1, 1e-5, 10)
-
-_GLMNET = """
-suppressMessages(library(glmnet))
-shape <- as.integer(commandArgs(TRUE)[1:3]); family <- commandArgs(TRUE)[4]
-X <- matrix(readBin("X", "double", prod(shape[1:2])), shape[1])
-y <- readBin("y", "double", shape[1]); grid <- readBin("grid", "double", shape[3])
-cat("ready\\n"); flush(stdout())
-input <- file("stdin", "r")
-while (length(line <- readLines(input, 1))) {
-  fit <- glmnet(X, y, family, lambda = grid, standardize = FALSE,
-                thresh = as.numeric(line), maxit = 1e8)
-  writeBin(as.vector(rbind(as.matrix(fit$beta), fit$a0)), "path")
-  cat("done\\n"); flush(stdout())
-}
-"""
 
 
 def _grid(problem: Problem) -> np.ndarray:
@@ -100,32 +82,16 @@ def _skglm(problem: Problem) -> Solve:
     return solve
 
 
-@cache
-def _has_glmnet() -> bool:
-    if not shutil.which("Rscript"):
-        return False
-    return not subprocess.run(["Rscript", "-e", "library(glmnet)"], capture_output=True).returncode
+def _for_glmnet(problem: Problem) -> dict[str, np.ndarray]:
+    return {"X": problem.X, "y": problem.y, "grid": _grid(problem)}
 
 
-def _glmnet(problem: Problem) -> Solve:
-    """An R process that holds the data and fits on request. It ends with the worker."""
-    folder, grid = Path(tempfile.mkdtemp()), _grid(problem)
-    family = "gaussian" if problem.model == "linear" else "binomial"
-    for file, values in {"X": problem.X.T, "y": problem.y, "grid": grid}.items():
-        values.astype(float).tofile(folder / file)
-    (folder / "serve.R").write_text(_GLMNET)
-    command = ["Rscript", "serve.R", *map(str, (*problem.X.shape, len(grid))), family]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    process = subprocess.Popen(command, cwd=folder, text=True, **pipes)
-    process.stdout.readline()
-
-    def solve(tol: float) -> np.ndarray:
-        # Its threshold is on the square of a step.
-        print(tol**2, file=process.stdin, flush=True)
-        process.stdout.readline()
-        return np.fromfile(folder / "path").reshape(len(grid), -1)
-
-    return solve
+def _glmnet(model: str) -> Peer:
+    family = "gaussian" if model == "linear" else "binomial"
+    # Its threshold is on the square of a step.
+    options = "lambda = grid, standardize = FALSE, thresh = tol^2, maxit = 1e8"
+    call = f"with(glmnet(X, y, '{family}', {options}), rbind(as.matrix(beta), a0))"
+    return r.peer("glmnet", _for_glmnet, call)
 
 
 def _objectives(problem: Problem, l1: np.ndarray, l2: np.ndarray, path: np.ndarray) -> np.ndarray:
@@ -177,13 +143,13 @@ class LassoPath(Contest):
         return lambda: _stacked(jaxreg.fit_path(X, y, problem.model, grid))
 
     def peers(self, data: Any) -> Sequence[Peer]:
-        peers = [Peer("scikit-learn", _sklearn), Peer("glum", _glum)]
-        peers += [Peer("glmnet", _glmnet, threads=["all threads"])] if _has_glmnet() else []
+        peers = [Peer("scikit-learn", _sklearn), Peer("glum", _glum), _glmnet(self.data.model)]
         return [*peers, Peer("skglm", _skglm, compiles=True)]
 
     def judge(self, problem: Problem, ours: Any) -> Judge:
         grid = _grid(problem)
-        return _judge(problem, grid, 0 * grid)
+        judge = _judge(problem, grid, 0 * grid)
+        return lambda path: judge(path.reshape(len(grid), -1))
 
 
 @dataclass(frozen=True)

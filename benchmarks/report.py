@@ -21,6 +21,7 @@ Cells = dict[str, str]
 Tables = dict[str, dict[str, Cells]]
 
 LIBRARIES = ["jax", "optax", "numpy", "scipy", "scikit-learn", "glum", "skglm", "statsmodels"]
+LIBRARIES += ["pyfixest", "xlogit"]
 # These make OpenBLAS use slower kernels than it would choose.
 BLAS_OVERRIDES = ["OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"]
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from benchmarks import interfaces, many, probes, streaming
 from benchmarks.contest import Contest, Peer
 from benchmarks.data import Real, Simulation
+from benchmarks.designs import Absorbed, Conditional, Ordinal
 from benchmarks.fits import Fit, Groups
 from benchmarks.frames import Formulas, Script
 from benchmarks.growth import Growth
@@ -82,6 +83,9 @@ _HEADLINES: dict[str, Contest] = {
         Simulation("linear", 24_000, 260, factors=32, support=40), compiled_goal=3
     ),
     "script": Script("logistic", 500, required=0.9, goal=1.2),
+    "ordinal": Ordinal(200_000, 20, 5, required=8, goal=20),
+    "conditional": Conditional(100_000, 15, 5, required=8, goal=20),
+    "absorbed": Absorbed(1_000_000, 10, (100_000, 10_000, 20)),
 }
 
 # Other shapes and kinds of data. First-order solvers sit out where the columns are unscaled, as
@@ -132,6 +136,8 @@ WORKLOADS: dict[str, Contest] = {
     "formula_ols": Formulas("linear", 500),
     "formula_tall": Formulas("logistic", 1_000_000),
     "formula_ols_tall": Formulas("linear", 1_000_000),
+    "formula_ordinal": Ordinal(200_000, 20, 5, by_formula=True),
+    "formula_conditional": Conditional(100_000, 15, 5, by_formula=True),
     "script_ols": Script("linear", 500, required=0.9, goal=1.2),
     "sparse": SparseFit(zipf=False),
     "sparse_zipf": SparseFit(zipf=True),
