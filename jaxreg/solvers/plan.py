@@ -113,7 +113,9 @@ def _is_wide(problem: "Problem") -> bool:
     if isinstance(problem.X, Compressed) or count_shards(problem.X) > 1:
         return False
     n, p = problem.num_rows, problem.X.shape[1]
-    return bool(p > max(n, 128) and n <= MAX_HESSIAN_SIZE and n * p <= 2**27)
+    # Softmax must finish on the real columns, which takes back a small reduction's gain.
+    least = n if problem.family.num_logits == 1 else 4 * n // 3
+    return bool(p > max(least, 128) and n <= MAX_HESSIAN_SIZE and n * p <= 2**27)
 
 
 def _is_matrix_free(problem: "Problem") -> bool:

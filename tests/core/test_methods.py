@@ -103,7 +103,7 @@ ROUTES = {
         "softmax", (70, 400), RIDGE, {"method": "row_space"}, ("fast.solve_in_row_space",)
     ),
     "row space of a nearly square X": Route(
-        "softmax", (150, 200), RIDGE, {"method": "row_space"}, ("fast.solve_in_row_space",)
+        "softmax", (140, 200), RIDGE, {"method": "row_space"}, ("fast.solve_in_row_space",)
     ),
     "matrix-free softmax": Route(
         "softmax",
