@@ -13,6 +13,7 @@ from jaxreg.errors import InputError
 from jaxreg.formula import absent
 from jaxreg.formula.absorbed import Absorbed, Effect, cells_of
 from jaxreg.formula.aliasing import dependences
+from jaxreg.formula.columns import numbered
 from jaxreg.formula.fitted import clustered
 from jaxreg.formula.rows import CompleteRows
 from jaxreg.formula.specification import Arrays, Specification
@@ -26,7 +27,10 @@ from jaxreg.solvers.redundancy import is_nested, null_space, singletons
 # A combination of columns is aliased if the effects leave less than this share of its spread,
 # or less than the rounding of its values.
 _ALIASED, _ROUNDING = 1e-9, 1e-14
-_SAMPLE, _BLOCK_ROWS, _HIGH_LEVERAGE = 64, 4096, 0.9
+_SAMPLE, _BLOCK_ROWS = 64, 4096
+# The effects spread a column that lies in one cluster over the others, which lowers its leverage.
+_SUSPECT = 0.4
+LOST = 1e-10  # Of the information in some direction.
 
 
 class Within:
@@ -64,7 +68,9 @@ class Within:
         self.effects[: self.absorption.starts[1]] += means
         noise = _ALIASED * spreads + _ROUNDING * np.abs(means) + np.finfo(float).tiny
         if self._spread(y) <= noise[0]:
-            y[:] = 0
+            # So little may be the solver's error, or all that matters beside huge effects.
+            self.effects[:, :1] += self.absorption.remove([y])
+            y *= self._spread(y) > _ROUNDING * (spreads[0] + abs(means[0]))
         self.aliased, self.combinations = self._alias(X, noise[1:], penalised)
         X[:, self.aliased] = 0
         # A fit needs a column, so one of zeros stands for none.
@@ -150,21 +156,43 @@ class Within:
                 raise InputError("The rows that are not singletons lie in one cluster, but need 2.")
             totals = np.array([np.bincount(codes, x * slope) for x in X.T]).T @ root
             sandwich = root @ np.linalg.qr(totals, mode="r").T * np.sqrt(count / (count - 1) or 1)
-            missed = np.zeros((root.shape[1],) * 2)
-            for code in np.flatnonzero(np.bincount(codes, leverage) > _HIGH_LEVERAGE):
-                z = X[codes == code] @ root
-                missed += np.linalg.matrix_power(z.T * weights[codes == code] @ z, 2)
-            used = {j: codes[rows & ~self.is_single] for j, rows in self.support.items()}
-            if own := [j for j, at in used.items() if root[j].any() and (at == at[:1]).all()]:
-                axes = np.linalg.qr((self.gram[own] @ root).T).Q
-                others = np.eye(len(axes)) - axes @ axes.T
-                missed = axes @ axes.T + others @ missed @ others
+            missed = self._missed(root, codes, weights, leverage)
             rooted: Any = root[None, :, None], missed[None]
             bread = np.insert(bread_of(rooted[0], rooted[1], joint=False)[..., 0, :], 0, 0, axis=2)
             fields: dict[str, Any] = {"num_clusters": np.float64(count)}
             fields |= {"df_test": np.float64(count - 1), "bread": bread if bread.any() else None}
             results.append(replace(plain, root=np.insert(sandwich, 0, 0, axis=0)[None], **fields))
         return results
+
+    def _missed(
+        self, root: np.ndarray, codes: Codes, weights: np.ndarray, leverage: np.ndarray
+    ) -> Float[np.ndarray, "r r"]:
+        """A matrix that is 1 along the whitened directions that one cluster or row determines."""
+        X, missed = self.arrays.X, np.zeros((root.shape[1],) * 2)
+        used = {j: codes[rows & ~self.is_single] for j, rows in self.support.items()}
+        own = [j for j, at in used.items() if root[j].any() and (at == at[:1]).all()]
+        lost = [np.linalg.qr((self.gram[own] @ root).T).Q if own else missed[:, :0]]
+        least = _SUSPECT * (1 - np.bincount(codes, weights) / weights.sum())
+        for code in np.flatnonzero(np.bincount(codes, leverage) > least):
+            z = X[is_in := codes == code] @ root * np.sqrt(weights[is_in])[:, None]
+            _, sizes, axes = np.linalg.svd(z, full_matrices=False)
+            missed += axes.T * sizes**4 @ axes
+            if (sizes**2 > least[code]).any():
+                # The only untreated cluster, say, shows only once the effects do without it.
+                left = self.left_by(~is_in, X @ (root @ axes.T))
+                lost.append(axes.T @ solved(left)[1])
+        axes, sizes, _ = np.linalg.svd(np.hstack(lost), full_matrices=False)
+        onto = axes[:, sizes > LOST**0.5] @ axes[:, sizes > LOST**0.5].T
+        others = np.eye(len(onto)) - onto
+        return np.asarray(onto + others @ missed @ others)
+
+    def left_by(self, times: np.ndarray, X: Float[np.ndarray, "n q"]) -> Float[np.ndarray, "m q"]:
+        """What the effects leave of X as each row counts `times`, times the weights' roots."""
+        kept = np.flatnonzero(times)
+        weights = times[kept] * (1.0 if self.weights is None else self.weights[kept])
+        columns = X.T.take(kept, axis=1)
+        Absorption([numbered(f[kept])[0] for f in self.factors], weights).remove(list(columns))
+        return np.asarray((columns * np.sqrt(weights)).T)
 
     def _not_nested(self, clusterings: Sequence[Codes], rank: int) -> int:
         """The intercept, and the parameters that the effects nested in clusters do not span."""
@@ -173,8 +201,9 @@ class Within:
         nested = [f for f in factors if any(is_nested(f, c[kept]) for c in clusterings)]
         if len(nested) in (0, len(factors)):
             return 1 if nested else rank
-        nested = [(np.cumsum(np.bincount(codes) > 0) - 1)[codes] for codes in nested]
-        return 1 + rank - null_space(Absorption(nested, None))[0]
+        if len(nested) == 1:
+            return 1 + rank - int(np.count_nonzero(np.bincount(nested[0])))
+        return 1 + rank - null_space(Absorption([numbered(f)[0] for f in nested], None))[0]
 
     def dependences(self, aliased: Bool[np.ndarray, " p"]) -> Float[np.ndarray, "p1 a"]:
         """For each column that the fit dropped, a combination that the effects account for."""
@@ -192,3 +221,9 @@ class Within:
             for k, names in enumerate(self.specification.effects)
         )
         return Absorbed(tuple(effects), self.rank, int(self.is_single.sum()))
+
+
+def solved(Z: Float[np.ndarray, "n r"]) -> tuple[np.ndarray, Float[np.ndarray, "r lost"]]:
+    """For columns that were orthonormal, their Gram's inverse, and the axes on which it is 0."""
+    sizes, axes = np.linalg.eigh(Z.T @ Z)
+    return axes / np.where(sizes > LOST, sizes, np.inf) @ axes.T, axes[:, sizes <= LOST]

@@ -12,7 +12,7 @@ from jaxreg.solvers.absorption import Absorption, Codes
 NEGLIGIBLE = 1e-6
 """Below this, a sum of entries of a null vector is rounding."""
 NUM_PROBES = 2
-_BATCH, _MOST_PROBES = 16, 1024
+_BATCH, _MOST_PROBES, _LINKS_PER_LEVEL = 16, 1024, 8
 
 
 def is_nested(inner: Codes, outer: Codes) -> bool:
@@ -44,11 +44,17 @@ def _components(a: Codes, b: Codes) -> tuple[int, Int[np.ndarray, " A"], Int[np.
     """How many sets of levels the rows link together, and the set of each level."""
     from scipy.sparse.csgraph import connected_components  # Slow to import.
 
-    first = a.max() + 1
-    size = first + b.max() + 1
-    links = sparse.coo_array((np.ones(len(a), bool), (a, first + b)), (size, size))
-    count, labels = connected_components(links, directed=False)
-    return count, labels[:first], labels[first:]
+    # A row links its level of `b` to one that stands for its level of `a`.
+    home, count = np.empty(a.max() + 1, b.dtype), b.max() + 1
+    home[a], labels = b, np.arange(count)
+    # A sample of the links makes most of the others needless.
+    for step in (1 + len(a) // (_LINKS_PER_LEVEL * count), 1):
+        start, end = labels[home].take(a[::step]), labels.take(b[::step])
+        new = np.flatnonzero(start != end)
+        links = sparse.coo_array((np.ones(len(new), bool), (start[new], end[new])), (count, count))
+        count, merged = connected_components(links, directed=False)
+        labels = merged[labels]
+    return count, labels[home], labels
 
 
 def _probes(absorption: Absorption, number: int, rng: np.random.Generator) -> np.ndarray:

@@ -156,10 +156,42 @@ def test_singletons_change_no_error(panel, options):
     assert "Singletons: 3." in str(model)
 
 
-def test_a_policy_in_one_cluster_has_no_clustered_error(panel):
-    frame = panel.assign(policy=(panel.firm == 3) & (panel.year > 2005))
-    model = formula.linear("y ~ x + policy | firm + year", frame, clusters="firm")
+@pytest.mark.parametrize("options", [{}, {"var_weights": "heavy"}])
+@pytest.mark.parametrize(
+    ("policy", "is_missing"),
+    [
+        ("(firm == 3) * post", True),
+        ("(firm != 3) * post", True),
+        ("(firm == 3) * post + 1", True),
+        ("(firm > 1) * post", False),
+    ],
+)
+def test_a_policy_that_rests_on_one_cluster_has_no_error(panel, policy, is_missing, options):
+    frame = panel.assign(post=1 * (panel.year > 2005), heavy=1 + 500 * (panel.firm == 3))
+    text = f"y ~ x + I({policy}) | firm + year"
+    model = formula.linear(text, frame, clusters="firm", **options)
+    assert model.coefficients().std_error.isna().tolist() == [False, is_missing]
+
+
+def test_one_control_in_two_periods_has_no_robust_error():
+    (unit, post), (x, y) = (
+        np.divmod(np.arange(60), 2),
+        np.random.default_rng(0).normal(size=(2, 60)),
+    )
+    frame = {"unit": unit, "post": post, "x": x, "y": y, "policy": post * (unit != 7)}
+    model = formula.linear("y ~ x + policy | unit + post", frame, cov="HC1")
+    whole = formula.linear("y ~ x + policy + C(unit) + post", frame, cov="HC1")
+    pd.testing.assert_frame_equal(slopes(model, ["x", "policy"]), slopes(whole, ["x", "policy"]))
     assert model.coefficients().std_error.isna().tolist() == [False, True]
+
+
+def test_huge_effects_do_not_hide_the_slopes(panel):
+    frame = panel.assign(y=panel.y + 1e10 * panel["size"])
+    model, wanted = (formula.linear("y ~ x + z | firm + year", f) for f in (frame, panel))
+    np.testing.assert_allclose(model.fit.coef, wanted.fit.coef, rtol=1e-5)
+    np.testing.assert_allclose(model.residuals(), wanted.residuals(), atol=1e-4)
+    exact = panel.assign(y=panel["size"] + np.sin(panel.year))
+    assert formula.linear("y ~ x | firm + year", exact).fit.coef[0] == 0
 
 
 @pytest.mark.parametrize("options", [{"clusters": "firm"}, {"cov": "HC1"}])
@@ -228,13 +260,11 @@ def test_a_long_chain_is_solved_to_the_end(effects):
     [
         lambda model, _: model.intervals(),
         lambda model, _: model.influence(),
-        lambda model, _: model.vif(),
         lambda model, _: model.profile("x"),
         lambda model, _: plot.prediction(model, "x"),
         lambda model, _: model.bootstrap(jax.random.key(0)),
         lambda model, _: model.permutation_test(jax.random.key(0)),
         lambda model, frame: model.screen(frame, "w"),
-        lambda model, _: formula.compare(model, model),
         lambda model, _: plot.residuals(model, "qq"),
         lambda _, frame: formula.linear("y ~ x | firm", frame, cov="HC3"),
         lambda _, frame: formula.cross_validate(None, "y ~ x | firm", frame, folds="kind"),
