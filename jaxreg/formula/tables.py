@@ -26,6 +26,20 @@ _LATEX = {
         '"': r"\texttt{\char34}",
     },
 }
+# pdfLaTeX has no text glyph for these, which are common in labels.
+_GREEK = (
+    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau "
+    "upsilon phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
+)
+_LATEX |= {
+    character: rf"\ensuremath{{{command}}}"
+    for characters, commands in (
+        ("αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ", [rf"\{name}" for name in _GREEK.split()]),
+        ("≤≥≠≈∞\u2212", [r"\leq", r"\geq", r"\neq", r"\approx", r"\infty", "-"]),
+        ("₀₁₂₃₄₅₆₇₈₉", [f"{{}}_{digit}" for digit in range(10)]),
+    )
+    for character, command in zip(characters, commands, strict=True)
+}
 # Figures never wrap, and labels do. On a phone, a label goes above a row of many figures.
 _STYLE = """<style>
 .jaxreg, .jaxreg > div { max-width: 100%; overflow-x: auto; }
@@ -54,6 +68,10 @@ _STYLE = """<style>
   }
 }
 </style>"""
+
+
+class Gloss(str):
+    """A note on how to read a summary's own tables, which a table of models does not repeat."""
 
 
 @dataclass(frozen=True)

@@ -137,3 +137,9 @@ def test_decimal_points_line_up_under_stars(models):
 def test_refusals(models, options, message):
     with pytest.raises(InputError, match=message):
         formula.table(**{"models": models} | options)
+
+
+def test_latex_spells_out_what_pdflatex_cannot_read():
+    model = formula.linear("y ~ x", {"x": [1, 2, 3, 4], "y": [1, 3, 2, 5]})
+    text = formula.table(model, rename={"x": "β₂ ≥ Ω"}).to_latex()
+    assert r"\ensuremath{\beta}\ensuremath{{}_2} \ensuremath{\geq} \ensuremath{\Omega} &" in text
