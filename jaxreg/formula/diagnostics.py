@@ -12,6 +12,8 @@ from jaxreg import distributions
 from jaxreg.errors import InputError
 from jaxreg.formula import likelihood
 from jaxreg.formula.fitted import Fitted
+from jaxreg.formula.reabsorption import beside_effects
+from jaxreg.formula.within import Within
 
 
 def term_tests(model: Fitted, test: likelihood.Test = None) -> dict[str, Any]:
@@ -49,12 +51,12 @@ def _tests(model: Fitted, chi_squared: np.ndarray, df: np.ndarray) -> dict[str, 
 def variance_inflation(model: Fitted) -> dict[str, Any]:
     """Fox and Monette's generalised factors, from the correlations of the design's columns."""
     encoding, kept = model.specification.encoding, ~np.asarray(model.fit.aliased)
-    model.refuse_absorbed("variance inflation factors")
-    if not encoding.intercept:
+    if not (encoding.intercept or model.absorbed):
         raise InputError("Variance inflation factors need a model with an intercept.")
-    arrays = model.specification.arrays(model.training_rows("variance inflation factors"))
-    weights, X = arrays.total_weights, arrays.X[:, kept]
-    centred = X - np.average(X, axis=0, weights=weights)
+    given = model.specification, model.training_rows("variance inflation factors")
+    arrays = Within(*given, penalised=True).arrays if model.absorbed else given[0].arrays(given[1])
+    weights, X = arrays.total_weights, arrays.X[:, np.flatnonzero(kept)]
+    centred = X - (np.average(X, axis=0, weights=weights) if kept.any() else 0)
     if weights is not None:
         centred *= np.sqrt(weights)[:, None]
     root = np.asarray(np.linalg.qr(centred, mode="r"))
@@ -95,7 +97,6 @@ def compare_nested(models: Sequence[Fitted]) -> dict[str, Any]:
     if len(models) < 2 or not all(isinstance(model, Fitted) for model in models):
         raise InputError("compare takes two or more formula models, as in compare(small, large).")
     for model in models:
-        model.refuse_absorbed("comparison", "its nesting cannot be checked. Use term_tests().")
         if model.inference is None:
             raise InputError(
                 f"Cannot compare the likelihood of {model.specification.formula!r}: it is "
@@ -152,7 +153,9 @@ def _require_nested(smaller: Fitted, larger: Fitted) -> None:
     names = " and ".join(repr(model.specification.formula) for model in pair)
     rows = [model.training_rows("a comparison") for model in pair]
     small, large = (
-        m.specification.arrays(r)._replace(weights=r.weights(m.specification.freq_weights))
+        m.specification.without_effects()
+        .arrays(r)
+        ._replace(weights=r.weights(m.specification.freq_weights))
         for m, r in zip(pair, rows, strict=True)
     )
     # By their values, as the same rows have other positions in a frame without the incomplete ones.
@@ -170,9 +173,10 @@ def _require_nested(smaller: Fitted, larger: Fitted) -> None:
     if smaller.fit.firth != larger.fit.firth:
         raise InputError(f"Only one of {names} has firth=True. Fit both with it, or neither.")
     inner, outer = (
-        _unit_columns(arrays.X, model, centre=larger.fit.has_intercept)
+        _unit_columns(arrays.X, model, centre=larger.fit.has_intercept or bool(larger.absorbed))
         for arrays, model in zip((small, large), pair, strict=True)
     )
+    inner, outer = beside_effects(smaller, larger, inner, outer)
     basis = np.linalg.qr(outer).Q
     if np.any(np.linalg.norm(inner - basis @ (basis.T @ inner), axis=0) > 1e-6):
         raise InputError(

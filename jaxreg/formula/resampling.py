@@ -12,6 +12,7 @@ from jaxreg.formula import report, response, screening
 from jaxreg.formula.fitted import Fitted, require_level
 from jaxreg.formula.frames import DataFrame, Frame, new_frame
 from jaxreg.formula.messages import listing, suggestion, warn
+from jaxreg.formula.reabsorption import resampled_slopes
 from jaxreg.formula.rows import CompleteRows, account_for, select_rows
 from jaxreg.formula.specification import Arrays
 from jaxreg.resampling.bootstrap import describe_failures
@@ -28,25 +29,29 @@ def _sampling_options(model: Fitted, rows: CompleteRows, arrays: Arrays) -> dict
     return model.specification.options(arrays) | more
 
 
-def bootstrap(
-    model: Fitted, key: PRNGKeyArray, replicates: int, level: float | None
-) -> dict[str, Any]:
-    inference = model.require_inference("bootstrap intervals")
-    model.refuse_absorbed("bootstrap", "each resample would need its own effects. Use clusters.")
-    rows = model.training_rows("a bootstrap")
-    level = float(inference.level) if level is None else level
-    require_level(level)
-    arrays = model.specification.arrays(rows)
+def _resampled(model: Fitted, key: PRNGKeyArray, replicates: int) -> np.ndarray:
+    arrays = model.specification.arrays(rows := model.training_rows("a bootstrap"))
     options = _sampling_options(model, rows, arrays)
     options.update(init=model.fit, check=False)
     fits = jaxreg.bootstrap(key, arrays.X, arrays.y, replicates=replicates, **options)
     if message := describe_failures(fits):
         warn(message, jaxreg.ReplicateWarning)
 
-    first = int(not model.fit.has_intercept)
     stacked = np.concatenate([fits.intercept[:, None], fits.coef], axis=1)
     by_outcome = response.by_outcome(fits, np.moveaxis(np.atleast_3d(stacked), 2, 0))
-    values = np.moveaxis(by_outcome, 0, 1)[..., first:].reshape(len(stacked), -1)
+    return np.moveaxis(by_outcome, 0, 1)[..., int(not model.fit.has_intercept) :].reshape(
+        len(stacked), -1
+    )
+
+
+def bootstrap(
+    model: Fitted, key: PRNGKeyArray, replicates: int, level: float | None
+) -> dict[str, Any]:
+    inference = model.require_inference("bootstrap intervals")
+    level = float(inference.level) if level is None else level
+    require_level(level)
+    values = (resampled_slopes if model.absorbed else _resampled)(model, key, replicates)
+    first = int(not model.fit.has_intercept)
     (se, *ends, _), failed = jaxreg.bootstrap_interval(values, level), np.isnan(values).sum(axis=0)
     figures = np.where(failed > _MOST_FAILED * len(values), np.nan, se), *ends
     table, estimated = (
