@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 
-from jaxreg import CollinearityWarning, InputError, formula, plot
+from jaxreg import CollinearityWarning, InputError, ReplicateWarning, formula, plot
 from jaxreg.solvers.absorption import Absorption
 from jaxreg.solvers.redundancy import null_space, singletons
 
@@ -192,6 +192,51 @@ def test_huge_effects_do_not_hide_the_slopes(panel):
     np.testing.assert_allclose(model.residuals(), wanted.residuals(), atol=1e-4)
     exact = panel.assign(y=panel["size"] + np.sin(panel.year))
     assert formula.linear("y ~ x | firm + year", exact).fit.coef[0] == 0
+
+
+def test_slopes_and_effects_are_compared_as_indicators_are(panel):
+    def fit(text):
+        return formula.linear(text, panel, var_weights="w", offset="n")
+
+    texts = ["y ~ 0 + x", "y ~ x", "y ~ x | region", "y ~ x + size | region", "y ~ x | firm"]
+    texts += ["y ~ x + C(year) | firm", "y ~ x + z | year + firm"]
+    whole = (
+        fit(t.replace("| year + ", "+ C(year) | ").replace("| ", "+ C(") + ")" * ("|" in t))
+        for t in texts
+    )
+    found, wanted = formula.compare(*map(fit, texts)), formula.compare(*whole)
+    pd.testing.assert_frame_equal(found.iloc[:, 1:], wanted.iloc[:, 1:], rtol=1e-8, atol=0)
+    assert formula.compare(fit("y ~ 1 | region"), fit("y ~ C(firm)")).df[1] == 24
+    for smaller in ("y ~ x | year", "y ~ z | region", "y ~ z", "y ~ 1 | kind"):
+        for larger in ("y ~ x | firm", "y ~ x + C(firm)"):
+            with pytest.raises(InputError, match="not nested"):
+                formula.compare(fit(smaller), fit(larger))
+
+
+def test_variance_inflation_is_within_the_effects(panel):
+    frame = panel.assign(z=panel.z + panel.x + 9 * panel["size"])
+    with pytest.warns(CollinearityWarning):
+        model = formula.linear("y ~ x + z + size | firm + year", frame, var_weights="w")
+    x, z = (smf.wls(f"{c} ~ {DUMMIES}", frame, weights=frame.w).fit().wresid for c in "xz")
+    wanted = 1 / (1 - (x @ z) ** 2 / (x @ x) / (z @ z))
+    np.testing.assert_allclose(model.vif().vif, [wanted, wanted, np.inf])
+    assert not len(formula.linear("y ~ 1 | firm", frame).vif())
+
+
+def test_the_bootstrap_estimates_the_effects_in_each_resample(panel):
+    key, options = jax.random.key(0), {"clusters": "firm", "var_weights": "w", "offset": "n"}
+    model = formula.linear("y ~ x + z | firm + year", panel, **options)
+    # Taking out each firm's means commutes with drawing whole firms.
+    columns = panel[["y", "n", "x", "z"]].join(pd.get_dummies(panel.year, prefix="d").iloc[:, 1:])
+    totals = columns.mul(panel.w, axis=0).groupby(panel.firm).transform("sum")
+    frame = columns - totals.div(panel.w.groupby(panel.firm).transform("sum"), axis=0)
+    whole = formula.linear("y ~ 0 + .", frame.join(panel[["firm", "w"]]), **options)
+    wanted = whole.bootstrap(key, 59)[:2]
+    pd.testing.assert_frame_equal(model.bootstrap(key, 59), wanted, rtol=1e-7, atol=0)
+    text = "y ~ x + I((firm != 3) * (year > 2005)) | firm + year"
+    with pytest.warns(ReplicateWarning, match="lack the clusters"):
+        found = formula.linear(text, panel, clusters="firm").bootstrap(key, 59)
+    assert found.std_error.isna().tolist() == [False, True]
 
 
 @pytest.mark.parametrize("options", [{"clusters": "firm"}, {"cov": "HC1"}])
