@@ -4,17 +4,19 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast, override
 
 import jax
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxreg.backend import xp
-from jaxreg.design.block import Block, Rows, add
+from jaxreg.design.block import Block, Bordered, Rows, add
 from jaxreg.design.dense import Dense, _spread_rows
 from jaxreg.design.sparse import reader
 from jaxreg.design.sums import GRADIENT_RUN
 from jaxreg.maths.families import Family, Grouped
+from jaxreg.maths.families.grouped import Pairs
 
 
 @jax.tree_util.register_dataclass
@@ -44,10 +46,89 @@ class InGroups(Dense):
         return self._take(itemgetter(rows.ravel()))
 
 
+class _Paired(Block):
+    """A block that holds `Pairs`, and writes them out only for what is not a product below."""
+
+    __slots__ = ()
+
+    @property
+    @override
+    def Z(self) -> Array:
+        return self._pairs.written_out()
+
+    @property
+    def _pairs(self) -> Pairs:
+        return cast(Pairs, self[0])
+
+    def _replace(self, **changes: Any) -> Block:  # type: ignore[override]
+        return Block(self.Z, *self[1:])._replace(**changes)
+
+    def _parts(self) -> tuple[Block, Block]:
+        return Block(self._pairs.table, *self[1:]), Block(self._pairs.features, *self[1:])
+
+    def _gathered(self, values: Float[Array, " m"]) -> tuple[Array, Array]:
+        """Sums for each row of the table, and of the features."""
+        sums = xp.bincount(self._pairs.cuts, values, len(self._pairs.table))
+        return sums.astype(values.dtype), values[::2] + values[1::2]
+
+    def times(self, coef: Float[Array, "d K"]) -> Float[Array, "m K"]:
+        (table, features), c = self._parts(), self._pairs.table.shape[1]
+        of_cuts = table.times(coef[:c]).take(self._pairs.cuts, 0)
+        return of_cuts + features.times(coef[c:]).repeat(2, 0)
+
+    def times_by_logit(self, coef: Float[Array, "d K"]) -> Float[Array, "K m"]:
+        return self.times(coef).T
+
+    def transposed_times(self, values: Float[Array, "m K"], run: int = GRADIENT_RUN) -> Array:
+        if values.size > len(values):
+            return super().transposed_times(values, run)
+        parts = zip(self._parts(), self._gathered(values.ravel()), strict=True)
+        product = xp.concatenate([block.transposed_times(sums, run) for block, sums in parts])
+        return product.reshape(-1, *values.shape[1:])
+
+    def moments(self, weights: Float[Array, " m"]) -> Float[Array, "2 d"]:
+        parts = zip(self._parts(), self._gathered(weights), strict=True)
+        return xp.concatenate([block.moments(sums) for block, sums in parts], axis=1)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class InPairs(InGroups):
+    """NumPy's `Pairs`. A pass reads each row of the features once, and copies none."""
+
+    X: Pairs  # type: ignore[assignment]
+
+    def reduce[T](self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
+        if self.single or self.lenient or self.num_blocks == 1:
+            return super().reduce(visit, combine)
+        pairs, length, c = self.X, self._block_length(), self.X.table.shape[1]
+
+        def part(X: Array, columns: slice, in_use: Array | None) -> Dense:
+            centre, factor = jax.tree.map(itemgetter(columns), (self.centre, self.factor))
+            return Dense(X, self.y, self.weights, self.offset, in_use, centre, factor, False)
+
+        table = part(pairs.table, slice(c), None)._take(itemgetter(slice(len(pairs.table)))).Z
+        features = part(pairs.features, slice(c, None), jax.tree.map(lambda x: x[::2], self.in_use))
+        rest = part(cast(Array, np.empty((len(pairs), 0))), slice(0), None)
+
+        def block_from(first: int) -> Block:
+            rows, halves = slice(first, first + length), slice(first // 2, (first + length) // 2)
+            Z = Pairs(table, pairs.cuts[rows], features._take(itemgetter(halves)).Z)
+            block = _Paired(cast(Array, Z), *rest._take(itemgetter(rows))[1:])
+            return Bordered.around(block) if self.intercept else block
+
+        return functools.reduce(combine, map(visit, map(block_from, range(0, len(pairs), length))))
+
+    def _take(self, rows_of: Callable[[Array], Array]) -> Block:
+        return super()._take(lambda x: rows_of(x)[:])
+
+
 def reader_for(family: Family, X: Any, matrix_free: bool) -> Callable[..., Dense]:
     """The class that reads this X for this family."""
     if family.is_grouped:
-        return functools.partial(InGroups, size=family.group_size)
+        return functools.partial(
+            InPairs if isinstance(X, Pairs) else InGroups, size=family.group_size
+        )
     return reader(X, matrix_free)
 
 

@@ -12,6 +12,7 @@ from jaxreg.backend.linalg import qr_triangle
 from jaxreg.distributions.functions import f_logsf
 from jaxreg.errors import InputError
 from jaxreg.inference.factors import gram_root, whitened
+from jaxreg.inference.grouped import by_cut
 from jaxreg.inference.result import MAX_SATURATED_SHARE, Inference, is_saturated, stacked
 from jaxreg.labels import check_columns
 from jaxreg.models.arrays import as_numbers
@@ -57,8 +58,8 @@ def prediction_se(inference: Inference, X: Values) -> Float[Values, "..."]:
 
     That is the mean response of a linear model, and the log-odds of a logistic one. ``X`` is dense:
     one row, or rows along any leading axes. The result keeps those, and adds one for several
-    outcomes. A row that holds NaN gives NaN, as does one whose robust error would rest on a single
-    row or cluster.
+    outcomes, or for an ordinal model's log-odds at each cut point. A row that holds NaN gives NaN,
+    as does one whose robust error would rest on a single row or cluster.
 
     Examples
     --------
@@ -76,13 +77,15 @@ def prediction_se(inference: Inference, X: Values) -> Float[Values, "..."]:
 @on_host
 def _prediction_se(inference: Inference, X: Values) -> Float[Values, "..."]:
     _, q = _outcomes_and_parameters(inference)
+    root, bread, centre = inference.root, inference.bread, inference.centre
     if inference.estimate.intercept.ndim == inference.estimate.coef.ndim:
-        raise InputError("An ordinal fit has a log-odds for each cut point. Use contrast_se.")
+        cuts = len(inference.estimate.intercept)
+        root, bread = jax.tree.map(lambda x: by_cut(x, cuts), (root, bread))
+        q, centre = q - cuts + 1, centre[cuts - 1 :]
     if X.shape[-1:] != (q - 1,):
         raise InputError(f"X has shape {X.shape}, but needs {q - 1} columns along its last axis.")
     shape = *X.shape[:-1], *inference.estimate.intercept.shape
     X = X.reshape(math.prod(X.shape[:-1]), q - 1)
-    root, bread = inference.root, inference.bread
     if not xp.is_jax(X) and bread is not None and not bread.any():
         bread = None
     if root.shape[2] > q:
@@ -90,7 +93,7 @@ def _prediction_se(inference: Inference, X: Values) -> Float[Values, "..."]:
 
     def errors(rows: Values) -> Values:
         def at_rows(root: Values) -> Values:
-            return root[..., :1, :] + (rows - inference.centre) @ root[..., 1:, :]
+            return root[..., :1, :] + (rows - centre) @ root[..., 1:, :]
 
         spread = at_rows(root)
         se = xp.sqrt(xp.einsum("mnr,mnr->nm", spread, spread, optimize=False))

@@ -22,7 +22,7 @@ from jaxreg.models.program import Spec
 
 def in_long_rows(estimate: Estimate, sample: Sample, family: Grouped) -> tuple[Estimate, Sample]:
     """With a row for each logit. A group's frequency stays whole, on its first row."""
-    X, y, offset = family.long_rows(sample.X, sample.y, sample.offset)
+    X, y, offset = family.long_rows(sample.X, sample.y, sample.offset, sample.weights)
     ones = xp.ones(family.count(len(sample.y)), y)
     weights = ones if sample.weights is None else sample.weights
     copies = (weights > 0).astype(y.dtype) if sample.frequencies is None else sample.frequencies
@@ -96,6 +96,12 @@ def with_cuts(spread: Any, family: Grouped) -> Any:
         root=of_cuts(spread.root),
         bread=None if spread.bread is None else of_cuts(spread.bread),
     )
+
+
+def by_cut(root: Array, cuts: int) -> Array:
+    """An ordinal model's root, as that of an outcome for each cut: the log-odds of lying above."""
+    slopes = xp.repeat(root[..., cuts:, :], cuts, axis=-3)
+    return xp.concatenate([-root[..., 0, :cuts, None, :], slopes], axis=-2)
 
 
 def cuts_as_intercepts(inference: Inference, cuts: int) -> Inference:

@@ -423,7 +423,10 @@ def _conclude(
         theta, root = theta * factor[:, None], root * factor[:, None, None]
     fit = Fits(start.number, theta, start.estimated, root, variance, counts.nobs, rank, df_residual)
     if estimate.penalty is None:
-        return fit, counts.nobs >= rank, is_near, None
+        # One large group can determine many parameters.
+        runs = getattr(spec.family, "runs", None)
+        least = xp.minimum(rank, counts.rows // max(run.size for run in runs)) if runs else rank
+        return fit, counts.nobs >= least, is_near, None
     return fit, counts.nobs > 0, is_near, _audit(estimate, start, sums, counts, hessian, decrement)
 
 

@@ -156,7 +156,7 @@ def fit_ordinal(
     Parameters
     ----------
     X
-        Dense features, of shape ``(n, p)``. The fit holds ``2 n (p + K - 2)`` numbers more.
+        Dense features, of shape ``(n, p)``. A compiled fit holds ``2 n (p + K - 2)`` numbers more.
     y
         Labels from 0 to K - 1, in the classes' order. Each must occur.
     num_classes

@@ -86,6 +86,7 @@ def read_data(
     X, y, offset = (gathered(x) if is_sharded(x) else x for x in (X, y, offset))
     if model == Ordinal.name:
         X = read_features(X)
+        _refuse_other_order(getattr(y, "dtype", None))
         y = read_per_row("y", y, (len(X),))
         family: Grouped = Ordinal(read_num_classes(num_classes, y, weights))
         data = Data(family, X, y, read_offset(offset, (len(X),)))
@@ -98,6 +99,15 @@ def read_data(
     if not len(data.y):
         raise InputError("X has no rows, so there is nothing to fit.")
     return data
+
+
+def _refuse_other_order(dtype: Any) -> None:
+    """An ordered pandas categorical is read by its values, which must then agree with its order."""
+    if getattr(dtype, "ordered", False) and not dtype.categories.is_monotonic_increasing:
+        raise InputError(
+            "y is an ordered categorical, but labels must be whole numbers in the classes' order. "
+            "Pass y.cat.codes."
+        )
 
 
 def refuse_available(model: Any, available: Any) -> None:

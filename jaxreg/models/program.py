@@ -188,7 +188,7 @@ def as_problem(inputs: Inputs, spec: Spec) -> Problem:
 
 def _in_long_rows(inputs: Inputs, family: Grouped) -> Inputs:
     """The same with a row for each logit, and no penalty on the cut points."""
-    X, y, offset = family.long_rows(inputs.X, inputs.y, inputs.offset)
+    X, y, offset = family.long_rows(inputs.X, inputs.y, inputs.offset, inputs.weights)
     weights, init = inputs.weights, inputs.init
     if weights is None and not family.group_size:
         weights = xp.ones(family.count(len(y)), y)

@@ -48,7 +48,7 @@ def _check_rows(inputs: Inputs, spec: Spec) -> None:
     advice = " Fill it in, or drop the row or give it weight 0."
     if isinstance(spec.model, Conditional):
         groups = np.ones(spec.model.count(len(counts)), bool) if inputs.weights is None else counts
-        return _check_choices(inputs, spec.model, spec.model.repeated(groups), advice)
+        return _check_choices(inputs, spec, spec.model, spec.model.repeated(groups), advice)
     require_finite("X", inputs.X, counts, advice)
     require_finite("y", inputs.y, counts, advice)
     require_offset(inputs.offset, counts, spec.scheme, advice)
@@ -72,7 +72,9 @@ def _check_rows(inputs: Inputs, spec: Spec) -> None:
             raise _bad_value("offset", (row, k), -np.inf, rule)
 
 
-def _check_choices(inputs: Inputs, family: Conditional, counts: Any, advice: str) -> None:
+def _check_choices(
+    inputs: Inputs, spec: Spec, family: Conditional, counts: Any, advice: str
+) -> None:
     """Positions are given in the shapes that the user passed."""
     X: Any = gathered(inputs.X)
     y: Any = gathered(inputs.y)
@@ -85,6 +87,13 @@ def _check_choices(inputs: Inputs, family: Conditional, counts: Any, advice: str
     require("X", X, np.isfinite(X) | is_idle[..., None], rule)
     require("offset", offset, np.isfinite(offset) | is_idle, rule)
     require("y", y, family.accepts(y) | ~counts, "it must be 1 if chosen, and otherwise 0.")
+    marks: Any = np.where(is_idle, UNAVAILABLE, y).ravel()
+    tells = family.by_run(lambda _, y: (y == 1).any(1) & (y == 0).any(1), marks)
+    if not (tells.any() or is_all_penalised(inputs, spec)):
+        raise InputError(
+            "No group has both a chosen alternative and one that was passed over, so there is "
+            "nothing to fit."
+        )
 
 
 def require_offset(offset: Any, counts: np.ndarray, scheme: Scheme, advice: str = "") -> None:

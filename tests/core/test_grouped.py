@@ -1,10 +1,12 @@
 """Ordinal and conditional logits, against their likelihoods written the plain way."""
 
 import itertools
+import tracemalloc
 from unittest import mock
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy.special import expit, logsumexp
@@ -12,6 +14,7 @@ from ways import at_once, compiled, slow
 
 import jaxreg
 from jaxreg import InputError, SeparationError, Status
+from jaxreg.maths.families import ordinal as ordinal_family
 from jaxreg.models import fitters
 from jaxreg.models.grouped import lay_out
 from jaxreg.saving.fits import read_inference, write_inference
@@ -181,6 +184,94 @@ def test_two_classes_or_alternatives_are_logistic_regression():
     assert_allclose(flat(ordinal.params), [-logistic.intercept, *logistic.coef], rtol=1e-7)
     pairs = jaxreg.fit_conditional(np.stack([0 * X, X], 1), y > 1)
     assert_allclose(pairs.coef, jaxreg.fit_logistic(X, y > 1, intercept=False).coef, rtol=1e-7)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("options", [{}, {"l1": 0.01}, {"l2": 0.1}])
+def test_a_large_ordinal_design_acts_as_if_written_out(dtype, options):
+    (X, y), rng = simulate("ordinal", 30_001), np.random.default_rng(1)
+    # Without a penalty, the constant column is aliased, which takes the safeguarded method.
+    X = np.column_stack([X + 50, np.full(len(X), 3)]).astype(dtype)
+    weights, offset = rng.integers(0, 4, len(X)), rng.normal(size=len(X)).astype(dtype)
+    X[weights == 0], y = np.nan, np.where(weights == 0, np.nan, y).astype(dtype)
+
+    def answer():
+        fit = jaxreg.fit_ordinal(X, y, weights=weights, offset=offset, check=False, **options)
+        assert fit.status == Status.OK
+        if options:
+            return flat(fit.params)
+        errors = (jaxreg.infer(fit, X, y, weights, offset, cov=c).se for c in ["classical", "HC0"])
+        return np.concatenate([flat(x) for x in (fit.params, *errors)])
+
+    with mock.patch("jaxreg.solvers.plan.can_copy_rows", return_value=False):
+        found = answer()
+    with mock.patch.object(ordinal_family, "_WRITTEN_ENTRIES", np.inf):
+        assert_allclose(found, answer(), rtol=1e-6 if dtype is np.float64 else 1e-3, atol=1e-5)
+
+
+def test_many_levels_take_less_memory_than_a_copy():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(200_000, 30)), rng.integers(0, 20, 200_000)
+    tracemalloc.start()
+    jaxreg.fit_ordinal(X, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < X.nbytes
+
+
+@pytest.mark.parametrize("rare", [0, 3])
+def test_a_rare_end_class_keeps_its_cut_point_in_float32(rare):
+    X, y = simulate("ordinal")
+    weights = np.where(y == rare, 1e-6, 1)
+    fit = jaxreg.fit_ordinal(X.astype(np.float32), y, weights=weights.astype(np.float32))
+    assert_allclose(fit.intercept, jaxreg.fit_ordinal(X, y, weights=weights).intercept, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+@pytest.mark.parametrize("far", [-1e9, 1e9])
+def test_a_far_offset_does_not_round_its_group_away(kind, far):
+    X, y = simulate(kind)
+    offset = np.zeros(X.shape[:2])
+    offset[:10, 0] = far
+    fit = jaxreg.fit_conditional(X.astype(np.float32), y, offset=offset.astype(np.float32))
+    # By 60 the row is as certain, and the plain likelihood does not yet overflow.
+    assert_allclose(scores(flat(fit.params), X, y, offset * 6e-8).mean(0), 0, atol=1e-5)
+
+
+def test_a_far_row_among_several_events_is_fitted_in_float32():
+    X, y = simulate("several")
+    X[:20, 0, 0] = np.where(y[:20, 0], 1e6, -1e6)
+    fit = jaxreg.fit_conditional(X.astype(np.float32), y)
+    assert_allclose(scores(flat(fit.params), X.clip(-60, 60), y).mean(0), 0, atol=1e-5)
+
+
+def test_a_column_that_varies_by_rounding_alone_is_aliased():
+    X, y = simulate("one")
+    X[..., 2] = (3 * X[:, :1, 2] + X[..., 0]) - X[..., 0]
+    X[0], weights = 1e300, np.arange(len(X)) > 0
+    with pytest.warns(jaxreg.CollinearityWarning, match="column 2"):
+        fit = jaxreg.fit_conditional(X, y, weights=weights)
+    plain = jaxreg.fit_conditional(X[1:, :, :2], y[1:])
+    assert_allclose(fit.coef, [*plain.coef, 0], rtol=1e-7)
+    errors = jaxreg.infer(plain, X[1:, :, :2], y[1:]).se.coef
+    assert_allclose(jaxreg.infer(fit, X, y, weights).se.coef, [*errors, np.nan], rtol=1e-6)
+
+
+def test_fewer_groups_than_parameters_have_errors():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(2, 10, 3)), np.tile(np.arange(10) < 5, (2, 1))
+    fit = jaxreg.fit_conditional(X, y)
+    expected = np.linalg.inv(hessian(fit.coef, np.ones(2), X, y)).diagonal() ** 0.5
+    assert_allclose(jaxreg.infer(fit, X, y).se.coef, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("cov", ["classical", "HC0"])
+def test_the_log_odds_at_each_cut_have_errors(cov):
+    X, y = simulate("ordinal")
+    found = jaxreg.infer(jaxreg.fit_ordinal(X + 5, y), X + 5, y, cov=cov)
+    rows = np.array([[np.r_[cut, -x] for cut in np.eye(3)] for x in X[:4]])
+    expected = np.einsum("nki,ij,nkj->nk", rows, found.covariance, rows) ** 0.5
+    assert_allclose(jaxreg.prediction_se(found, X[:4]), expected, rtol=1e-9)
 
 
 def test_ordinal_agrees_with_statsmodels():
@@ -378,7 +469,8 @@ def test_bad_input_is_named():
         "not the data": lambda: jaxreg.infer(fit, X, y[::-1]),
         "no HC3": lambda: jaxreg.infer(fit, X, y, cov="HC3"),
         "available applies": lambda: jaxreg.predict(fit, X, available=closed),
-        "each cut point": lambda: jaxreg.prediction_se(jaxreg.infer(fit, X, y), X),
+        "No group has both": lambda: jaxreg.fit_conditional(choices, 0 * closed),
+        "y.cat.codes": lambda: jaxreg.fit_ordinal(X, pd.Categorical(y, [3, 2, 1, 0], ordered=True)),
     }
     for message, call in refusals.items():
         with pytest.raises(InputError, match=message):

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxreg.backend import xp
-from jaxreg.backend.control import scan
+from jaxreg.backend.control import scan, when
 from jaxreg.maths.families.family import Logits, PerRow, Transposed
 from jaxreg.maths.families.grouped import Grouped, Run
 from jaxreg.maths.links import plain_log_sigmoid, plain_sigmoid, plain_softmax
@@ -34,8 +35,10 @@ class Conditional(Grouped):
     def accepts(self, y: PerRow) -> Bool[Array, " n"]:
         return (y == 1) | (y == 0) | (y == UNAVAILABLE)
 
-    def long_rows(self, X: Array, y: PerRow, offset: PerRow | None) -> tuple[Array, PerRow, Any]:
-        """Each row less a chosen one, so that what is constant in a group is exactly 0.
+    def long_rows(
+        self, X: Array, y: PerRow, offset: PerRow | None, weights: Array | None
+    ) -> tuple[Any, PerRow, Any]:
+        """Each row less an origin from its group, so that what is constant there is exactly 0.
 
         A group that had no choice to make says nothing, and reads as zeros too.
         """
@@ -45,19 +48,27 @@ class Conditional(Grouped):
                 is_masked & (y == 0), UNAVAILABLE, xp.where(is_masked & (y == 1), xp.nan, y)
             )
 
-        def of_run(run: Run, y: Array, *others: Array) -> list[Array]:
-            is_idle = ~((y == 1).any(1) & (y == 0).any(1))[:, None]
+        def of_run(run: Run, y: Array, X: Array, *offsets: Array) -> list[Array]:
+            is_chosen = y == 1
+            is_idle = ~(is_chosen.any(1) & (y == 0).any(1))[:, None]
             y = xp.where(is_idle & self.accepts(y), UNAVAILABLE, y)
-            chosen = xp.arange(len(y), y, "int32"), (y == 1).argmax(1)
-            is_open, rows = (y != UNAVAILABLE)[..., None], []
-            for x in others:
-                x = x - x[chosen][:, None]
-                x = x if not xp.is_jax(is_open) and is_open.all() else xp.where(is_open, x, 0)
-                rows.append(x.reshape(y.size, x.shape[2]))
-            return [y.ravel(), *rows]
+            is_open = (y != UNAVAILABLE)[..., None]
 
-        y, X, *rest = self.by_run(of_run, y, X, *([] if offset is None else [offset[:, None]]))
-        return X, y, rest[0][:, 0] if rest else None
+            def less(x: Array, origin: Array) -> Array:
+                x = x - origin
+                x = x if not xp.is_jax(is_open) and is_open.all() else xp.where(is_open, x, 0)
+                return x.reshape(y.size, x.shape[2])
+
+            # An origin that is far from the rows in doubt would round their differences away.
+            row = is_chosen.argmax(1) if run.events == 1 else _central(X, is_open)
+            origin = X[xp.arange(len(y), y, "int32"), row][:, None]
+            shifts = [less(x, _largest(x, is_open, is_chosen.sum(1) - 1)) for x in offsets]
+            return [y.ravel(), less(X, origin), *shifts]
+
+        y, Z, *rest = self.by_run(of_run, y, X, *([] if offset is None else [offset[:, None]]))
+        counts = y != UNAVAILABLE
+        counts = counts if weights is None else counts & self.repeated(weights > 0)
+        return _without_rounding(Z, X, counts), y, rest[0][:, 0] if rest else None
 
     def best_constant(self, y: PerRow, weights: PerRow) -> Float[Array, " K"]:
         raise NotImplementedError("An intercept would cancel.")
@@ -113,6 +124,41 @@ class Conditional(Grouped):
         return self.by_run(of_run, change[:, 0], y)[:, None]  # type: ignore[no-any-return]
 
 
+def _largest(x: Array, is_open: Array, place: Array) -> Float[Array, "groups 1 p"]:
+    """Each group's open value that has `place` others above it."""
+    ordered = xp.sort(xp.where(is_open, -xp.stop_gradient(x), xp.inf), axis=1)
+    return -xp.take_along_axis(ordered, xp.maximum(place, 0)[:, None, None], axis=1)
+
+
+def _central(X: Array, is_open: Array) -> Array:
+    """Each group's row nearest the medians, which themselves would hide a collinear column."""
+    gaps = abs(xp.stop_gradient(X) - _largest(X, is_open, is_open.sum((1, 2)) // 2))
+    unit = xp.where(is_open & (gaps > 0), gaps, xp.inf).min(1, keepdims=True)
+    distance = xp.minimum((gaps / unit).max(2, initial=0), -_NEVER)
+    return xp.where(is_open[..., 0], distance, xp.inf).argmin(1)
+
+
+def _without_rounding(Z: Array, X: Array, counts: Bool[Array, " n"]) -> Array:
+    """Zeros for a column whose differences Z are all within float64's rounding of X."""
+    if X.dtype != np.float64:
+        return Z
+
+    def is_rounding(rows: slice, share: float) -> Array:
+        among: dict[str, Any] = {"where": counts[rows, None], "initial": 0}
+        change, size = (
+            xp.maximum(x.max(0, **among), -x.min(0, **among))
+            for x in xp.stop_gradient((Z[rows], X[rows]))
+        )
+        return change < share * size
+
+    # A few rows clear most columns.
+    in_doubt = is_rounding(slice(None, None, len(X) // 256 | 1), 1e-6)
+    is_lost = when(in_doubt.any(), lambda: is_rounding(slice(None), 5e-14), in_doubt)
+    if not xp.is_jax(is_lost) and not is_lost.any():
+        return Z
+    return Z - xp.stop_gradient(xp.where(is_lost[None], Z, 0))
+
+
 def _by_columns(z: Array, y: Array) -> tuple[Groups, Groups]:
     return xp.row_major(xp.where(y == UNAVAILABLE, _NEVER, z).T), xp.row_major(y.T)
 
@@ -134,18 +180,20 @@ def _decisions(z: Groups, y: Groups, most: int) -> tuple[Array, Array]:
     """
     left = xp.arange(most + 1, z)[:, None]
 
-    def forward(sums: Array, z: Array) -> tuple[Array, Array]:
-        # The logarithm of the sum of exp(total logit) over each r of the rows so far.
-        taken = xp.prepend(_NEVER, sums[:-1]) + z[None]
-        both = xp.logaddexp(sums, taken)
-        return xp.where(both > _NEVER / 2, both, _NEVER), taken - sums
+    def forward(bars: Array, z: Array) -> tuple[Array, Array]:
+        # A bar is log B(r) - log B(r - 1). Unlike log B, it keeps its digits beside a far row.
+        odds = z[None] - bars
+        is_over = odds > 0
+        excess = xp.log1p(xp.exp(xp.where(is_over, -odds, odds)))
+        clipped = xp.where(is_over[:-1], bars[:-1], xp.where(is_over[1:], z[None], bars[1:]))
+        return xp.concatenate([bars[:1], clipped + (excess[1:] - excess[:-1])]), odds
 
     def backward(chance: Array, odds: Array) -> tuple[Array, Array]:
         taken = chance * plain_sigmoid(odds)
         moved = xp.concatenate([taken[1:], xp.zeros_like(taken[:1])])
         return chance * plain_sigmoid(-odds) + moved, chance
 
-    odds = scan(forward, xp.where(left == 0, xp.zeros_like(z[:1]), _NEVER), z)[1]
+    odds = scan(forward, xp.where(left == 0, xp.full_like(z[:1], -_NEVER), _NEVER), z)[1]
     start = (left == (y == 1).sum(0, keepdims=True, dtype=z.dtype)).astype(z.dtype)
     return odds, scan(backward, start, odds[::-1])[1][::-1]
 

@@ -10,10 +10,11 @@ The Hessian is then no weighted Gram matrix of the rows. But it is one of other 
 
 from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import jax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxreg.backend import xp
 from jaxreg.maths.families.family import Family, Logits, PerRow, Transposed
@@ -28,6 +29,37 @@ class Run(NamedTuple):
     length: int | None = None
     # The most rows that any of its groups has chosen.
     events: int = 1
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """A matrix that is not written out. Row i is `table[cuts[i]]` beside `features[i // 2]`."""
+
+    table: Float[Array, "cuts c"]
+    cuts: Int[Array, " rows"]
+    features: Float[Array, "n p"]
+
+    def __len__(self) -> int:
+        return len(self.cuts)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.table.shape[1] + self.features.shape[1]
+
+    @property
+    def size(self) -> int:
+        return len(self) * self.shape[1]
+
+    @property
+    def dtype(self) -> Any:
+        return self.features.dtype
+
+    def __getitem__(self, rows: Any) -> Float[Array, "m d"]:
+        rows = xp.arange(len(self), self.cuts)[rows]
+        return xp.concatenate([self.table[self.cuts[rows]], self.features[rows // 2]], axis=1)
+
+    def written_out(self) -> Float[Array, "rows d"]:
+        return xp.concatenate([self.table[self.cuts], xp.repeat(self.features, 2, axis=0)], axis=1)
 
 
 class Grouped(Family):
@@ -50,8 +82,10 @@ class Grouped(Family):
         return any(run.events > 1 for run in self.runs)
 
     @abstractmethod
-    def long_rows(self, X: Array, y: PerRow, offset: PerRow | None) -> tuple[Array, PerRow, Any]:
-        """The same three with a row for each logit, from those that a call holds."""
+    def long_rows(
+        self, X: Array, y: PerRow, offset: PerRow | None, weights: Array | None
+    ) -> tuple[Any, PerRow, Any]:
+        """A call's X, y and offset, with a row for each logit. The weights are the groups'."""
 
     @abstractmethod
     def curved_rows(self, Z: Array, z: PerRow, y: PerRow) -> list[tuple[Array, Array]]:

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxreg.backend import xp
 from jaxreg.maths.families.bernoulli import Bernoulli
 from jaxreg.maths.families.categorical import Categorical
 from jaxreg.maths.families.family import Logits, PerRow, Transposed
-from jaxreg.maths.families.grouped import Grouped, Run
+from jaxreg.maths.families.grouped import Grouped, Pairs, Run
 from jaxreg.maths.links import plain_sigmoid
 from jaxreg.precision import epsilon
 
@@ -18,6 +19,8 @@ _WALL = 1e25
 _WIDE = 40
 # A gap's row is this much longer and its weight less, to keep it out of the columns' means.
 _STRETCH = 2.0**12
+# NumPy writes out a design of up to this many entries.
+_WRITTEN_ENTRIES = 2**18
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,15 @@ class Ordinal(Grouped):
     def accepts(self, y: PerRow) -> Bool[Array, " n"]:
         return Categorical(self.size).accepts(y)
 
-    def long_rows(self, X: Array, y: PerRow, offset: PerRow | None) -> tuple[Array, PerRow, Any]:
-        cuts = xp.stack([y - 1, xp.minimum(y, self.size - 2)], axis=1)
-        dummies = cuts[..., None] == (xp.arange(self.size - 2, y) + 1)[None, None]
-        twice = xp.broadcast_to(X[:, None], (len(X), 2, X.shape[1]))
-        long = xp.concatenate([dummies.astype(X.dtype), twice], axis=2)
+    def long_rows(
+        self, X: Array, y: PerRow, offset: PerRow | None, weights: Array | None
+    ) -> tuple[Any, PerRow, Any]:
+        known = xp.where(self.accepts(y), y, 0).astype(np.int32)
+        cuts = xp.stack([xp.maximum(known - 1, 0), xp.minimum(known, self.size - 2)], axis=1)
+        pairs = Pairs(xp.eye(self.num_cuts, X)[:, 1:], cuts.ravel(), X)
+        is_kept = not xp.holds_jax((X, y)) and pairs.size > _WRITTEN_ENTRIES
         offset = None if offset is None else xp.repeat(offset, 2)
-        return long.reshape(2 * len(X), long.shape[2]), xp.repeat(y, 2), offset
+        return pairs if is_kept else pairs.written_out(), xp.repeat(y, 2), offset
 
     def to_user(self, theta: Array) -> Array:
         first, cuts = theta[:1], self.num_cuts
@@ -82,7 +87,7 @@ class Ordinal(Grouped):
         gap, copies = gap * inner + _WIDE * (1 - inner), 1 + inner
         kept = -xp.expm1(-xp.where(gap > 0, gap, 1))
         loss = xp.where(gap > 0, (losses[0] + losses[1]) * (copies / 2) - xp.log(kept), _WALL)
-        push = 2 / kept - 2
+        push = 2 * inner * xp.exp(-abs(gap)) / kept
         slopes = xp.stack([copies * slopes[0, 0] - push, copies * slopes[0, 1] + push], axis=1)
         return xp.repeat(loss, 2), slopes.reshape(1, -1)
 
