@@ -3,10 +3,11 @@
 from jaxreg.extras import requiring
 
 with requiring("formula"):
-    from jaxreg.formula.fitting import linear, logistic, poisson
+    from jaxreg.formula.evaluation import Evaluation
+    from jaxreg.formula.fitters import conditional, linear, logistic, ordinal, poisson
     from jaxreg.formula.likelihood import OverdispersionWarning
     from jaxreg.formula.messages import IncompleteRowsWarning
-    from jaxreg.formula.model import Evaluation, Model, compare
+    from jaxreg.formula.model import Model, compare
     from jaxreg.formula.scores import Outcomes
     from jaxreg.formula.selection import Selection, select
     from jaxreg.formula.side_by_side import table
@@ -23,9 +24,11 @@ __all__ = [
     "Selection",
     "Tuning",
     "compare",
+    "conditional",
     "cross_validate",
     "linear",
     "logistic",
+    "ordinal",
     "poisson",
     "select",
     "table",

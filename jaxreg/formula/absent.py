@@ -9,12 +9,14 @@ INSTRUMENTS = (
 )
 PARTS = f"It can have one part after |, of fixed effects. {INSTRUMENTS} For 'or', write I(a | b)."
 EFFECTS = (
-    "Only formula.linear absorbs effects after |. For a few large groups, add C(g). "
+    "Only formula.linear absorbs effects after |, and for a binary response formula.conditional "
+    "takes them as its groups. For a few large groups, add C(g). "
     f"{INSTRUMENTS} For 'or', write I(a | b)."
 )
 _STRATA = (
-    "There is no conditional logit, and C(stratum) is no substitute: in small matched sets it "
-    "inflates the odds ratios. Nor are a survey's strata allowed for, beyond sampling_weights."
+    "For matched sets, use formula.conditional, and name their column in its groups option. "
+    "C(stratum) is no substitute: in small sets it inflates the odds ratios. A survey's strata are "
+    "not allowed for, beyond sampling_weights."
 )
 _CLUSTERS = "For cluster-robust errors, name the groups' column in the clusters option."
 _SERIAL = (
@@ -41,8 +43,8 @@ OPTIONS = {
     **dict.fromkeys(("random", "re_formula", "vc_formula"), RANDOM_EFFECTS),
     **dict.fromkeys(("instrument", "instruments", "iv"), INSTRUMENTS),
     "strata": _STRATA,
-    "groups": f"{_CLUSTERS} There are no random effects, and there is no conditional logit.",
-    "family": "Use formula.linear, formula.poisson or formula.logistic, which takes a link.",
+    "groups": f"{_CLUSTERS} Only formula.conditional takes groups. There are no random effects.",
+    "family": "Use formula.linear, formula.poisson, formula.ordinal or formula.logistic.",
     "exposure": "Give its logarithm as the offset, as in offset='log(years)'.",
     "link": "Only formula.logistic has a choice of link.",
     **dict.fromkeys(("cov_type", "vcov"), "The option is cov."),

@@ -13,10 +13,12 @@ from jaxreg.formula.expressions import evaluate, learn, numbers, read_counts
 from jaxreg.formula.frames import DataFrame, Frame
 from jaxreg.formula.messages import listing, suggestion
 from jaxreg.formula.rows import CompleteRows, account_for, select_rows
+from jaxreg.formula.schemes import Cumulative, Kind, WithinGroups, scheme_named
 from jaxreg.formula.specification import Specification
 from jaxreg.formula.syntax import Factor, Formula, columns_in, parse_formula, parse_offset
-from jaxreg.formula.vetting import vet_groups, vet_labels
-from jaxreg.models.schemes import MODELS, ModelName
+from jaxreg.formula.vetting import require_order, vet_groups, vet_labels
+
+_MORE_CLASSES = "Only the logit link takes more. For ordered classes, use formula.ordinal."
 
 type Offset = str | Mapping[Level, str] | None
 type Clusters = str | Sequence[str] | None
@@ -26,7 +28,7 @@ type Reference = Level | Mapping[str, Level] | None
 def specify(
     text: str,
     data: DataFrame,
-    kind: ModelName,
+    kind: Kind,
     offset: Offset,
     reference: Reference,
     **roles: Clusters,
@@ -34,12 +36,19 @@ def specify(
     """``roles`` names the weights and clusters. Two classes make any scheme ``"logistic"``."""
     if not isinstance(text, str):
         raise InputError("The formula comes first, as text such as 'y ~ x'; then the frame.")
-    frame = Frame(data)
+    frame, scheme = Frame(data), scheme_named(kind)
+    if isinstance(scheme, WithinGroups) and roles.get("groups") is None:
+        raise InputError(
+            "A conditional model needs groups, the column that names each row's choice, matched "
+            "set or person."
+        )
     roles |= _clusterings(roles.get("clusters"))
     named = {role: frame.resolve(_text(role, n)) for role, n in roles.items() if n is not None}
     given = offset if isinstance(offset, Mapping) else {} if offset is None else {None: offset}
     offsets = [(k, parse_offset(_text("offset", code), frame)) for k, code in given.items()]
     formula = parse_formula(text, frame, [*named.values(), *columns_in([f for _, f in offsets])])
+    # Cut points and groups take the intercept's place, with or without "0 +".
+    formula = replace(formula, intercept=True) if scheme.family.is_grouped else formula
     offsets += [(None, factor) for factor in formula.offsets]
     predictors = columns_in([*formula.factors, *(factor for _, factor in offsets)])
     weights = [name for role, name in named.items() if role.endswith("weights")]
@@ -50,7 +59,7 @@ def specify(
     rows = select_rows(frame, names, weights, pooled=True)
     account_for(rows)
     rows = _with_trials(formula, kind, rows) if formula.failures else rows
-    clusters = [name for role, name in named.items() if role.endswith("clusters")]
+    clusters = [name for role, name in named.items() if role.endswith(("clusters", "groups"))]
     rows = _training_rows(rows, clusters, absorbed)
     counts = rows.weights(named.get("freq_weights"))
 
@@ -68,18 +77,22 @@ def specify(
             + (suggestion(strays[0], factors) if factors else "")
         )
     classes = response.levels or ()
-    if len(classes) > 2 and not MODELS[kind].is_multiclass:
+    if len(classes) > 2 and not scheme.is_multiclass:
         raise InputError(
             f"A {kind} model needs two classes, but {response.name!r} has {listing(classes)}. "
-            "Only the logit link takes more."
+            + ("Mark each chosen row, or case, with 1." if "groups" in named else _MORE_CLASSES)
         )
+    has_logits = scheme.is_multiclass and not scheme.family.is_grouped
     specification = Specification(
         " ".join(text.split()),
-        "logistic" if len(classes) == 2 and MODELS[kind].is_multiclass else kind,
+        "logistic" if len(classes) == 2 and has_logits else kind,
         response,
         # Factors are coded as beside an intercept, which the effects take over.
-        replace(encoding, intercept=False) if absorbed else encoding,
-        tuple((_offset_class(k, classes), _learn_numbers(f, rows, counts)) for k, f in offsets),
+        replace(encoding, intercept=False) if absorbed or "groups" in named else encoding,
+        tuple(
+            (_offset_class(k, classes if has_logits else ()), _learn_numbers(f, rows, counts))
+            for k, f in offsets
+        ),
         {name: getattr(rows.columns[name], "levels", None) for name in predictors},
         freq_weights=named.get("freq_weights"),
         var_weights=named.get("var_weights"),
@@ -88,8 +101,10 @@ def specify(
         failures=formula.failures,
         second_clusters=named.get("second_clusters"),
         effects=tuple(dict.fromkeys(tuple(columns_in(term)) for term in formula.effects)),
+        groups=named.get("groups"),
     )
-    return specification, rows
+    rows, uninformative = specification.informative(rows)
+    return replace(specification, uninformative=uninformative), rows
 
 
 def either(frame: DataFrame, data: DataFrame) -> DataFrame:
@@ -118,11 +133,12 @@ def _text(option: str, value: object) -> str:
     return value
 
 
-def _with_trials(formula: Formula, kind: ModelName, rows: CompleteRows) -> CompleteRows:
+def _with_trials(formula: Formula, kind: Kind, rows: CompleteRows) -> CompleteRows:
     """The groups that have any trials. The others count nowhere, as rows of zero weight do."""
-    if not _is_classifier(kind):
+    if not _is_classifier(kind) or scheme_named(kind).family.is_grouped:
         raise InputError(
-            f"A {kind} model has one response. cbind(successes, failures) is for logistic models."
+            f"This {kind} model has one response. cbind(successes, failures) is for "
+            "logistic models."
         )
     trials = np.zeros(len(rows))
     for factor in formula.responses:
@@ -145,8 +161,8 @@ def _grouped(successes: Factor, failures: Factor, references: Mapping[str, Level
     return replace(successes, name=name, levels=(failures.name, successes.name))
 
 
-def _is_classifier(kind: ModelName) -> bool:
-    return bool(MODELS[kind].is_multiclass or MODELS[kind].num_classes)
+def _is_classifier(kind: Kind) -> bool:
+    return bool(scheme_named(kind).num_classes)
 
 
 def _training_rows(rows: CompleteRows, clusters: list[str], absorbed: list[Factor]) -> CompleteRows:
@@ -183,7 +199,7 @@ def _learn_numbers(factor: Factor, rows: CompleteRows, counts: np.ndarray) -> Fa
 
 def _learn_response(
     response: Factor,
-    kind: ModelName,
+    kind: Kind,
     rows: CompleteRows,
     counts: np.ndarray,
     references: Mapping[str, Level],
@@ -195,6 +211,11 @@ def _learn_response(
     if response.contrast is None:
         vet_labels(labels, response.name)
     reference = references.get(subject(response))
+    if isinstance(scheme_named(kind), Cumulative):
+        if reference is not None or response.reference is not None:
+            raise InputError("An ordered response has no reference: its classes keep their order.")
+        if response.levels is None:
+            require_order(labels, subject(response))
     learnt = learn_levels(replace(response, expression=expression), labels, reference)
     return replace(learnt, levels=learnt.levels_from_reference)
 
@@ -202,7 +223,7 @@ def _learn_response(
 def _offset_class(label: Level | None, classes: tuple[Level, ...]) -> int:
     if (label is None) != (len(classes) <= 2):
         raise InputError(
-            "With three or more classes, offset maps classes to their own offsets, as in "
+            "With three or more unordered classes, offset maps classes to their own offsets, as in "
             "{'car': 'log(cost)'}. Otherwise it is one column or expression."
         )
     if label is not None and label not in classes:

@@ -23,12 +23,14 @@ class Categories:
     levels: tuple[Level, ...]
     declared: bool = False
     """Whether the frame's own type says that these are categories."""
+    ordered: bool = False
+    """Whether it also says that the levels run from low to high."""
 
     def __len__(self) -> int:
         return len(self.codes)
 
     def __getitem__(self, rows: Any) -> "Categories":
-        return Categories(self.codes[rows], self.levels, self.declared)
+        return Categories(self.codes[rows], self.levels, self.declared, self.ordered)
 
     @property
     def is_boolean(self) -> bool:
@@ -80,7 +82,7 @@ def as_categories(values: Values) -> Categories:
         return values
     renumbered = np.append(np.cumsum(occurs) - 1, -1)
     kept = tuple(values.levels[i] for i in np.flatnonzero(occurs))
-    return Categories(renumbered[values.codes], kept, values.declared)
+    return Categories(renumbered[values.codes], kept, values.declared, values.ordered)
 
 
 def recode(values: Values, levels: Sequence[Level], name: str) -> Categories:

@@ -51,11 +51,12 @@ def _tests(model: Fitted, chi_squared: np.ndarray, df: np.ndarray) -> dict[str, 
 def variance_inflation(model: Fitted) -> dict[str, Any]:
     """Fox and Monette's generalised factors, from the correlations of the design's columns."""
     encoding, kept = model.specification.encoding, ~np.asarray(model.fit.aliased)
-    if not (encoding.intercept or model.absorbed):
+    if not (encoding.intercept or model.absorbed or model.specification.groups):
         raise InputError("Variance inflation factors need a model with an intercept.")
     given = model.specification, model.training_rows("variance inflation factors")
     arrays = Within(*given, penalised=True).arrays if model.absorbed else given[0].arrays(given[1])
     weights, X = arrays.total_weights, arrays.X[:, np.flatnonzero(kept)]
+    X = model.specification.comparable(given[1], X)
     centred = X - (np.average(X, axis=0, weights=weights) if kept.any() else 0)
     if weights is not None:
         centred *= np.sqrt(weights)[:, None]
@@ -77,6 +78,9 @@ def variance_inflation(model: Fitted) -> dict[str, Any]:
 
 def influence(model: Fitted) -> dict[str, np.ndarray]:
     model.require_inference("influence measures")
+    model.specification.refuse_shared_slopes(
+        "influence measures", "an observation has several logits, and so no one leverage."
+    )
     model.refuse_absorbed("influence measures", "they need each row's leverage in the effects.")
     model.refuse_survey(
         "influence measures",
@@ -170,11 +174,16 @@ def _require_nested(smaller: Fitted, larger: Fitted) -> None:
         )
     if smaller.fit.model != larger.fit.model or not is_same:
         raise InputError(f"{names} differ in their response, weights, offset or kind of model.")
+    if smaller.specification.groups:
+        a, b = (m.specification.groups_in(r) for m, r in zip(pair, rows, strict=True))
+        if not np.array_equal(a.leaders[a.codes], b.leaders[b.codes]):
+            raise InputError(f"{names} differ in their groups.")
     if smaller.fit.firth != larger.fit.firth:
         raise InputError(f"Only one of {names} has firth=True. Fit both with it, or neither.")
+    centre = larger.fit.has_intercept or bool(larger.absorbed)
     inner, outer = (
-        _unit_columns(arrays.X, model, centre=larger.fit.has_intercept or bool(larger.absorbed))
-        for arrays, model in zip((small, large), pair, strict=True)
+        _unit_columns(model.specification.comparable(own, X), model, centre)
+        for X, own, model in zip((small.X, large.X), rows, pair, strict=True)
     )
     inner, outer = beside_effects(smaller, larger, inner, outer)
     basis = np.linalg.qr(outer).Q

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Inexact
+from scipy import special
 
 from jaxreg import contrast_se, distributions, prediction_se
 from jaxreg.errors import InputError
@@ -25,6 +26,10 @@ from jaxreg.inference.result import Inference
 from jaxreg.maths.links import plain_sigmoid
 
 WALD_COLUMNS = ("std_error", "statistic", "p_value", "conf_low", "conf_high")
+RELATIVE = (
+    "a row's chance depends on the others in its group, so a value that all are given cancels. "
+    "Use odds_ratios(), or predict() for a frame in which you have changed some rows."
+)
 _BLOCK_ENTRIES = 1 << 20
 
 type Tails = Callable[[np.ndarray, float, float], tuple[np.ndarray, float]]
@@ -66,7 +71,9 @@ def average_prediction(
         z = response.logits(model.fit, X, specification.offset(some, len(share)))
         prediction, slopes = response.means(scheme, z), response.mean_slopes(scheme, z)
         gradient = (slopes * share) @ np.column_stack([np.ones(len(X)), X])
-        total = total + np.column_stack([prediction @ share, gradient.reshape(len(gradient), -1)])
+        total = total + np.column_stack(
+            [prediction @ share, response.in_parameters(model.fit, gradient)]
+        )
         _require_determined(model, X)
     return total
 
@@ -141,6 +148,7 @@ def _effects_of(
 
 def marginal_effects(model: Fitted, rows: CompleteRows, variables: Sequence[str]) -> dict[str, Any]:
     specification = model.specification
+    specification.refuse_groups("marginal effects", RELATIVE)
     counts = specification.counts(rows)
     effects = {
         (name, label): effect
@@ -206,7 +214,11 @@ def intervals(
             log_odds, slopes = response.log_odds(scheme, z[:, block])
             gradient = np.einsum("kmn,np->nkmp", slopes, np.insert(X[block], 0, 1, axis=1))
             centre[block] = log_odds.T
-            se[block] = contrast_se(inference, gradient.reshape(*gradient.shape[:2], -1))
+            se[block] = contrast_se(inference, response.in_parameters(model.fit, gradient))
+    elif model.specification.groups:
+        log_odds, gradient = model.specification.groups_in(rows).log_odds(z[0], X)
+        se = np.asarray(contrast_se(inference, np.insert(gradient, 0, 0, axis=1)))[:, None]
+        centre, inverse_link = log_odds[:, None], special.expit
     else:
         variance = np.asarray(prediction_se(inference, X)) ** 2
         if for_new_row:

@@ -19,7 +19,9 @@ _LIKELIHOOD = ("loglik", "aic", "bic", "dispersion")
 def _count_parameters(specification: Specification, fit: Fit) -> tuple[int, int]:
     """How many coefficients were estimated, and how many of them are not intercepts."""
     outcomes, slopes = len(specification.outcomes) or 1, int(np.sum(~np.asarray(fit.aliased)))
-    return outcomes * (slopes + fit.has_intercept), outcomes * slopes
+    return outcomes * (
+        slopes + fit.has_intercept * len(specification.intercepts)
+    ), outcomes * slopes
 
 
 def _criteria(loglik: float, parameters: int, nobs: float) -> dict[str, float]:
@@ -35,8 +37,8 @@ def _test(name: str, statistic: float, log_p_value: float) -> dict[str, float]:
 
 
 def _test_all_slopes(name: str, fit: Fit, inference: Inference) -> dict[str, float]:
-    per_outcome = np.arange(len(fit.aliased) + 1) > 0
-    test = wald_test(inference, np.tile(per_outcome, np.size(inference.se.intercept)))
+    outcomes, size = inference.estimated.shape
+    test = wald_test(inference, np.tile(np.arange(size) >= size - len(fit.aliased), outcomes))
     return _test(name, float(test.statistic), float(test.log_p_value))
 
 

@@ -16,7 +16,7 @@ from jaxreg.formula.absorbed import Absorbed
 from jaxreg.formula.aliasing import undetermined
 from jaxreg.formula.columns import Categories
 from jaxreg.formula.frames import DataFrame, cells, new_frame
-from jaxreg.formula.messages import warn
+from jaxreg.formula.messages import IncompleteRowsWarning, warn
 from jaxreg.formula.rows import CompleteRows, Dropped
 from jaxreg.formula.scores import Scores
 from jaxreg.formula.specification import Arrays, Specification
@@ -42,7 +42,8 @@ def require_level(level: float) -> None:
 def infer_rows(
     specification: Specification, fit: Fit, rows: CompleteRows, arrays: Arrays, **options: Any
 ) -> Inference:
-    clusterings: list[Any] = specification.clusterings(rows)
+    clusterings = [specification.per_observation(rows, c) for c in specification.clusterings(rows)]
+    arrays = specification.laid_out(rows, arrays)
     if len(clusterings) > 1 and specification.scheme.has_own_rows:
         raise InputError("scheme='baseline' takes clusters of one kind. Use scheme='softmax'.")
     try:
@@ -60,7 +61,8 @@ def infer_rows(
         inference = replace(inference, bread=None)
     if specification.sampling_weights:
         inference = _design_based(inference, specification.scheme.family.has_dispersion)
-    return _recentred(inference, arrays.X) if fit.has_intercept else inference
+    has_centre = fit.has_intercept and not specification.is_ordered
+    return _recentred(inference, arrays.X) if has_centre else inference
 
 
 def clustered(each: list[Inference]) -> Inference:
@@ -168,6 +170,9 @@ class Fitted:
         """The design matrix of these rows, and their logits."""
         self.refuse_absorbed("intervals of predictions", "the effects' errors are not computed.")
         X = self.specification.encoding.matrix(rows.columns, len(rows))
+        X = self.specification.comparable(rows, X)
+        if self.specification.groups and rows is not self.training and rows.dropped.rows:
+            warn(f"{rows.dropped} The rest of each group share its chances.", IncompleteRowsWarning)
         if rows is not self.training and (lost := undetermined(X, self.dependences)).any():
             warn(
                 f"The training data cannot determine the prediction for {lost.sum()} of these rows "
@@ -180,6 +185,8 @@ class Fitted:
 
     def predictions(self, rows: CompleteRows) -> Float[np.ndarray, "n ..."]:
         """Values, or a probability for each class."""
+        if self.specification.groups:
+            return self.specification.groups_in(rows).choices(self.design(rows)[1][0])
         if self.absorbed is None:
             return response.predictions(self.specification.scheme, self.design(rows)[1])
         slopes = self.specification.without_effects()
@@ -189,9 +196,17 @@ class Fitted:
         dependences = None if rows is self.training else self.dependences
         return np.asarray(z + self.absorbed.total(rows, X, dependences))
 
+    def expected(self, rows: CompleteRows) -> Float[np.ndarray, "n ..."]:
+        """The `predictions` to hold the response against, given each group's number of events."""
+        if not self.specification.groups:
+            return self.predictions(rows)
+        y, groups = self.specification.observed(rows.columns), self.specification.groups_in(rows)
+        chance = groups.given_events(self.design(rows)[1][0], y)[1]
+        return np.column_stack([1 - chance, chance])
+
     def residuals_of(self, rows: CompleteRows) -> dict[str, Float[np.ndarray, " n"]]:
         """The fitted means and the residuals, of a model with one logit."""
-        fitted = self.predictions(rows).reshape(len(rows), -1)[:, -1]
+        fitted = self.expected(rows).reshape(len(rows), -1)[:, -1]
         return {"fitted": fitted, "residual": self.specification.observed(rows.columns) - fitted}
 
     def per_row(

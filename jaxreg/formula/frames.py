@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import narwhals.stable.v2 as nw
@@ -170,7 +171,7 @@ class Frame:
             return pd.Series(column.to_list(), dtype=object)
         cells = column.to_numpy()
         if isinstance(column.dtype, nw.Enum):
-            return pd.Series(pd.Categorical(cells, categories=column.dtype.categories))
+            return pd.Series(pd.Categorical(cells, column.dtype.categories, ordered=True))
         if column.dtype == nw.Categorical:
             return pd.Series(pd.Categorical(cells))
         return pd.Series(cells, dtype=object if cells.dtype == object else None, copy=False)
@@ -187,7 +188,8 @@ def _from_arrow(column: Any, rows: NDArray[np.intp] | None) -> pd.Series:
             _from_arrow(column.dictionary, None), sort=not column.type.ordered
         )
         indices = column.indices.cast(pa.int64()).fill_null(-1).to_numpy()
-        return pd.Series(pd.Categorical.from_codes(np.append(codes, np.int8(-1))[indices], levels))
+        codes = np.append(codes, np.int8(-1))[indices]
+        return pd.Series(pd.Categorical.from_codes(codes, levels, column.type.ordered))
     if pa.types.is_run_end_encoded(column.type):
         column = pc.run_end_decode(column)
     plain = {"string_view": pa.large_string(), "binary_view": pa.large_binary()}
@@ -206,7 +208,8 @@ def _is_long(integers: NDArray[np.float64]) -> bool:
 def _from_pandas(series: pd.Series, name: str) -> Values:
     if isinstance(series.dtype, pd.CategoricalDtype):
         codes = series.array.codes.astype(np.intp)
-        return _categories(codes, series.dtype.categories.tolist(), declared=True)
+        found = _categories(codes, series.dtype.categories.tolist(), declared=True)
+        return replace(found, ordered=bool(series.dtype.ordered))
     kind = series.dtype.kind
     if kind == "c":
         raise InputError(f"Column {name!r} holds complex numbers. Use their real part or size.")

@@ -17,6 +17,7 @@ from jaxreg.formula import response
 from jaxreg.formula.fitted import Fitted, infer_rows
 from jaxreg.formula.frames import DataFrame, Series, new_frame
 from jaxreg.formula.messages import listing
+from jaxreg.formula.proportional import proportional_odds
 from jaxreg.formula.rows import CompleteRows, account_for
 from jaxreg.formula.scores import with_clusters
 from jaxreg.formula.specification import Arrays
@@ -72,14 +73,20 @@ def residuals(model: Fitted, frame: DataFrame, kind: str) -> Series:
     if kind not in _KINDS:
         raise InputError(f"kind is {kind!r}, but the choices are {listing(_KINDS)}.")
     specification = model.specification
-    if len(specification.classes) > 2:
+    if kind == "deviance":
+        specification.refuse_groups("deviance residuals", "the deviance is that of whole groups.")
+    if specification.is_multiclass:
         raise InputError(
-            "With three or more classes, a row's residual is not one number. Compare "
+            "With ordered classes, or three or more, a row's residual is not one number. Compare "
             "predict_proba() with the response."
         )
     rows = _read(model, frame, weighted=kind != "response")
-    values = model.residuals_of(rows)["residual"]
-    if kind != "response":
+    fitted, values = model.residuals_of(rows).values()
+    if kind != "response" and specification.groups:
+        spread = np.sqrt(fitted * (1 - fitted))
+        with np.errstate(divide="ignore"):
+            values = np.divide(values, spread, where=values != 0, out=np.zeros(len(rows)))
+    elif kind != "response":
         arrays, z = specification.without_effects().arrays(rows), _logits(model, rows)
         if kind == "pearson":
             squares = response.pearson(specification.scheme, z, arrays.y)
@@ -111,6 +118,11 @@ def _deviances(model: Fitted, z: Float[np.ndarray, "m n"], y: np.ndarray) -> np.
 def goodness_of_fit(model: Fitted, frame: DataFrame, groups: int) -> DataFrame:
     if not isinstance(groups, int | np.integer) or groups < 3:
         raise InputError(f"groups is {groups!r}, but must be a whole number, at least 3.")
+    model.specification.refuse_groups(
+        "tests of fit",
+        "they need independent rows. Add a square or an interaction and compare(), or use "
+        "plot.calibration.",
+    )
     rows = _read(model, frame, weighted=True, pooled=True)
     if frame is not None:
         account_for(rows)
@@ -127,7 +139,11 @@ def goodness_of_fit(model: Fitted, frame: DataFrame, groups: int) -> DataFrame:
     tests = [check.unequal_variance()] if is_linear else list(check.of_counts(groups))
     if model.specification.scheme.family.has_counts:
         tests.append(check.overdispersion())
-    if len(model.specification.classes) <= 2:
+    if model.specification.is_ordered and check.in_sample:
+        for name, statistic, df, note in proportional_odds(model, check.rows):
+            p_value = math.nan if note else float(distributions.chi2_sf(statistic, df))
+            tests.append(Test(name, statistic, float(df), p_value, note=note))
+    if not model.specification.is_multiclass:
         tests += [*check.calibration(), check.functional_form()]
     names = (*Test._fields[:4], "note") if check.in_sample else Test._fields
     return new_frame({name: [getattr(t, name) for t in tests] for name in names}, rows.backend)
@@ -213,6 +229,8 @@ class _Check:
             pooled = each.pooled(_quantile_groups(expected[:, 1:].sum(axis=1), sizes, groups))
             pooled = pooled.pooled(_merged(pooled.expected))
             df = (len(pooled.copies) - 2 * self.in_sample) * free
+            # Ordered classes share one slope, where others have one each (Fagerland and Hosmer).
+            df += (free - 1) * (self.in_sample and specification.is_ordered)
             note = "needs independent trials" * (is_grouped and self.cov != "classical")
             yield self._chi_squared("hosmer_lemeshow", pooled.pearson(), df, note)
 

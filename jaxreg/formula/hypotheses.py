@@ -76,8 +76,8 @@ def _penalised_tests(
 def _spellings(model: Fitted) -> dict[str, int | None]:
     """Each way to write a coefficient, with its place in the flat order. None if it is unclear."""
     specification, spellings = model.specification, dict[str, int | None]()
-    names = ["Intercept", *specification.encoding.names]
-    prefixes = [f"[{k}]" for k in specification.outcomes] if specification.is_multiclass else [""]
+    names = specification.parameters
+    prefixes = [f"[{k}]" for k in specification.outcomes] if specification.has_outcomes else [""]
     for place, (prefix, name) in enumerate(itertools.product(prefixes, names)):
         if place % len(names) or model.fit.has_intercept:
             # A name needs backticks if it could be read as arithmetic.
@@ -165,13 +165,16 @@ def _estimable(model: Fitted, label: str, form: _Form) -> _Form:
     by_outcome = form[:-1].reshape(len(dropped), -1).copy()
     if not by_outcome.any():
         raise InputError(f"{label!r} says nothing about any coefficient.")
+    first = response.num_intercepts(model.fit)
     for row, own in zip(by_outcome, dropped, strict=True):
-        if undetermined(row[None, 1:], model.dependences[:, own[aliased]], row[0]).any():
+        # A cut point is subtracted from the logit, where an intercept is added.
+        constant = -row[:first].sum() if model.specification.is_ordered else row[0]
+        if undetermined(row[None, first:], model.dependences[:, own[aliased]], constant).any():
             raise InputError(
                 f"The data cannot test {label!r}: its value depends on which collinear column was "
                 "dropped, or on a combination of levels that has no rows. summary() names them."
             )
-        row[1:][own] = 0
+        row[first:][own] = 0
     return np.append(by_outcome, form[-1])
 
 

@@ -80,7 +80,7 @@ def inference_for(model: Fitted, interval: Interval) -> Inference | None:
         return model.inference
     require_likelihood(model, "profile intervals", "Use interval='wald', or bootstrap().")
     assert model.inference is not None
-    if model.specification.scheme.family.has_dispersion:
+    if model.specification.scheme.family.has_dispersion or not model.inference.estimated.any():
         return model.inference
     if interval:
         warn_of_overdispersion(model, "so these intervals are too narrow.")
@@ -92,7 +92,7 @@ def _profile(model: Fitted) -> Float[np.ndarray, "3 m q"]:
         return model.refits.profile
     if model not in _profiles:
         inference = model.require_inference("profile intervals")
-        arrays = model.specification.arrays(model.training_rows("profile intervals"))
+        arrays = model.specification.laid_out(model.training_rows("profile intervals"))
         found = profile_likelihood(
             model.fit, **arrays._asdict(), level=inference.level, check=False
         )
@@ -127,6 +127,8 @@ def each_term(
     for terms in dict.fromkeys(above + together):
         tested = np.isin(term_of_column, terms)
         if len(matrix := restrictions(tested, np.asarray(model.fit.aliased), model.dependences)):
+            # The slopes come last, after any further cut points.
+            matrix = np.pad(matrix, ((0, 0), (response.num_intercepts(model.fit) - 1, 0)))
             matrices[terms] = np.kron(each_outcome, matrix)
     statistics = dict(zip(matrices, chi_squared([*matrices.values()]), strict=True))
 
@@ -140,7 +142,7 @@ def each_term(
 def term_ratios(model: Fitted) -> Float[np.ndarray, "2 terms"]:
     if model.refits is not None:
         return model.refits.terms
-    arrays = model.specification.arrays(model.training_rows("likelihood-ratio tests"))
+    arrays = model.specification.laid_out(model.training_rows("likelihood-ratio tests"))
     return each_term(model, lambda matrices: ratios(model.fit, arrays, matrices))
 
 

@@ -83,6 +83,7 @@ def _averages(
     if not isinstance(at, Mapping):
         raise InputError("at must map variables to values, as in at={'age': [20, 40]}.")
     specification = model.specification
+    specification.refuse_groups("margins or contrasts of them", effects.RELATIVE)
     grid = {name: values_of(model, name, at, rows) for name in dict.fromkeys([*names, *at])}
     if both := [name for name, _ in next(iter(groups)) if name in grid]:
         raise InputError(

@@ -19,67 +19,17 @@ from jaxreg.formula import (
     typical,
 )
 from jaxreg.formula.columns import Categories, Level
+from jaxreg.formula.evaluation import Evaluation
 from jaxreg.formula.frames import DataFrame, Series, cells, new_frame
 from jaxreg.formula.hypotheses import hypothesis_tests
 from jaxreg.formula.margins import Comparison, Names, contrasts, groups_of, margins
 from jaxreg.formula.multiplicity import Adjustment
 from jaxreg.formula.plugin import Tabulated
 from jaxreg.formula.rows import CompleteRows, account_for
-from jaxreg.formula.scores import Outcomes, Scores, evaluated, likeliest, outcomes_of
+from jaxreg.formula.scores import Outcomes, evaluated, likeliest, outcomes_of, score_groups
 from jaxreg.formula.syntax import columns_in
 from jaxreg.formula.tables import Report
 from jaxreg.resampling.permutation import PermutationTest
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Evaluation:
-    """How well a model predicts some rows. It prints as a report.
-
-    Examples
-    --------
-    >>> from jaxreg import formula
-    >>> model = formula.logistic("y ~ x", {"x": [1, 2, 3, 4], "y": ["no", "yes", "no", "yes"]})
-    >>> held_out = {"x": [0, 1, 5, 6], "y": ["no", "yes", "yes", "yes"]}
-    >>> model.evaluate(held_out).statistics()["accuracy"]
-    0.75
-    """
-
-    formula: str
-    scores: Scores
-    backend: str
-
-    def statistics(self) -> dict[str, float]:
-        """``nobs``, with ``r2`` and ``rmse`` or the scores of a classifier.
-
-        Those are ``accuracy``, ``majority_accuracy``, ``auc`` (the mean over classes),
-        ``log_loss`` and ``brier_score``.
-        """
-        return dict(self.scores.overall)
-
-    def by_class(self) -> DataFrame:
-        """Each ``outcome`` with its ``precision``, ``recall``, ``f1``, ``auc`` and ``specificity``.
-
-        ``auc_low`` and ``auc_high`` are DeLong's interval, at the model's level. They allow for
-        its clusters or sampling weights, so a clustered model needs that column in the frame.
-        """
-        return new_frame(
-            {"outcome": list(self.scores.classes), **self.scores.by_class}, self.backend
-        )
-
-    @property
-    def confusion(self) -> np.ndarray | None:
-        """Counts, with a row for each observed class and a column for each predicted one."""
-        return self.scores.confusion
-
-    def summary(self) -> Report:
-        """The report, which can be exported."""
-        return report.evaluation(self.formula, self.scores)
-
-    def __repr__(self) -> str:
-        return repr(self.summary())
-
-    def _repr_html_(self) -> str:
-        return self.summary().to_html()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -141,7 +91,7 @@ class Model(Tabulated):
         """Each coefficient but the intercept as an ``odds_ratio``, with its interval.
 
         The odds are those of the class in ``outcome`` against the reference class, or in
-        one-vs-rest against the rest.
+        one-vs-rest against the rest. An ordinal model's are those of lying above any cut point.
         """
         scheme = self.specification.scheme
         if not scheme.family.has_counts:
@@ -165,13 +115,18 @@ class Model(Tabulated):
         """The value or the likeliest class for each row, or a missing value if it is incomplete.
 
         With two classes, ``threshold`` is the probability above which the second is predicted.
+        A conditional model gives each row's probability of being the one that its group chooses.
         """
+        if threshold is not None:
+            self.specification.refuse_groups("threshold", "it predicts probabilities.")
         rows = self._rows(frame)
         predicted = self.predictions(rows)
         if threshold is not None:
             self._require_classifier("threshold")
         values: Any = rows.spread(predicted)
-        if self.classes:
+        if self.specification.groups:
+            values = values[:, 1]
+        elif self.classes:
             values = Categories(rows.spread(likeliest(predicted, threshold), -1), self.classes)
         name = self.specification.response.name
         return new_frame({name: cells(values, rows.backend)}, rows.backend, rows.index)[name]
@@ -244,7 +199,11 @@ class Model(Tabulated):
         """Score the predictions for a frame that has the response, such as held-out rows."""
         if threshold is not None:
             self._require_classifier("threshold")
+            self.specification.refuse_groups("threshold", "it ranks the rows of each group.")
         rows = self._counted_rows(frame, response=True)
+        if self.specification.groups:
+            scores = score_groups(self.specification, rows, self.design(rows)[1][0], frame is None)
+            return Evaluation(self.specification.formula, scores, rows.backend)
         scores = evaluated(
             self.specification, self.inference, rows, frame, self._outcomes(rows), threshold
         )
@@ -353,7 +312,8 @@ class Model(Tabulated):
 
         A ``note`` says why a test has no p-value. Held-out rows add the calibration intercept and
         slope, with an ``estimate``, ``conf_low`` and ``conf_high``. ``groups`` is for the
-        Hosmer-Lemeshow test. :doc:`/guides/papers` says which model gets which test.
+        Hosmer-Lemeshow test. :doc:`/guides/papers` says which model gets which test. An ordinal
+        model gets score tests of ``proportional_odds``: for all its terms together, and for each.
         """
         return goodness.goodness_of_fit(self, frame, groups)
 
@@ -418,12 +378,13 @@ class Model(Tabulated):
         rows = self._rows(frame, response=response, weights=weights, pooled=True)
         if frame is not None:
             account_for(rows)
+            rows = self.specification.informative(rows)[0] if response else rows
         return rows
 
     def _outcomes(self, rows: CompleteRows) -> Outcomes:
         observed = self.specification.observed(rows.columns).copy()
         counts = self.specification.counts(rows).copy()
-        return outcomes_of(self.specification, observed, self.predictions(rows), counts)
+        return outcomes_of(self.specification, observed, self.expected(rows), counts)
 
     def _require_classifier(self, what: str) -> None:
         if not self.classes:

@@ -12,17 +12,22 @@ from jaxreg.formula.encoding import subject
 from jaxreg.formula.fitted import NO_ERRORS, Fitted
 from jaxreg.formula.messages import listing
 from jaxreg.formula.scores import Scores
+from jaxreg.formula.specification import Specification
 from jaxreg.formula.tables import Report, Row, Table
 from jaxreg.inference.result import UNCORRECTED, stacked
 
 ARBITRARY = "†"
 """The mark of an estimate that depends on which collinear column was dropped."""
+# An intercept for every m rows inflates the other log-odds by about m / (m - 1).
+_SMALL_STRATUM = 10
 _TITLES = {
     "linear": "Linear regression",
     "logistic": "Logistic regression",
     "probit": "Probit regression",
     "cloglog": "Complementary log-log regression",
     "poisson": "Poisson regression",
+    "ordinal": "Ordinal logistic regression",
+    "conditional": "Conditional logistic regression",
     "softmax": "Multinomial logistic regression",
     "one_vs_rest": "Logistic regression of each class against the rest",
     "baseline": "Logistic regression of each class against a baseline",
@@ -87,7 +92,7 @@ def _count(value: float) -> str:
 def coefficient_columns(model: Fitted, interval: likelihood.Interval = None) -> dict[str, Any]:
     """The table of coefficients, outcome by outcome."""
     specification, first = model.specification, int(not model.fit.has_intercept)
-    terms = ["Intercept", *specification.encoding.names][first:]
+    terms = specification.parameters[first:]
     estimate = response.estimates(model.fit)[:, first:]
     columns: dict[str, Any] = {"term": terms * len(estimate), "estimate": estimate.ravel()}
     inference = likelihood.inference_for(model, interval)
@@ -97,14 +102,15 @@ def coefficient_columns(model: Fitted, interval: likelihood.Interval = None) -> 
         else:
             columns[name] = stacked(getattr(inference, field))[:, first:].ravel()
     outcomes = [label for label in specification.outcomes for _ in terms]
-    return {"outcome": outcomes, **columns} if specification.is_multiclass else columns
+    return {"outcome": outcomes, **columns} if specification.has_outcomes else columns
 
 
 def ratio_columns(model: Fitted, name: str, interval: likelihood.Interval = None) -> dict[str, Any]:
     """The exponentials of the slopes, as `name`, and of their intervals."""
-    columns, has_intercept = coefficient_columns(model, interval), model.fit.has_intercept
+    columns = coefficient_columns(model, interval)
+    first = model.fit.has_intercept * response.num_intercepts(model.fit)
     terms, outcomes = model.specification.encoding.names, model.specification.outcomes
-    slopes = np.tile(np.arange(len(terms) + has_intercept) >= has_intercept, len(outcomes) or 1)
+    slopes = np.tile(np.arange(len(terms) + first) >= first, len(outcomes) or 1)
     table: dict[str, Any] = {"outcome": [k for k in outcomes for _ in terms]} if outcomes else {}
     table["term"], columns[name] = terms * (len(outcomes) or 1), columns["estimate"]
     with np.errstate(over="ignore"):
@@ -122,7 +128,8 @@ def is_arbitrary(model: Fitted) -> Bool[np.ndarray, "m p1"]:
     """Each outcome's estimates that would change if another collinear column were dropped."""
     dropped = response.dropped(model.fit)
     involved = dropped[:, np.asarray(model.fit.aliased)] @ (model.dependences != 0).T
-    return np.asarray(involved & ~np.pad(dropped, ((0, 0), (1, 0))))
+    constants = involved[:, :1].repeat(response.num_intercepts(model.fit), axis=1)
+    return np.hstack([constants, involved[:, 1:] & ~dropped])
 
 
 def collinearity(model: Fitted) -> str:
@@ -132,6 +139,7 @@ def collinearity(model: Fitted) -> str:
         return ""
     names, terms = np.array(encoding.names), np.array([term.name for term in encoding.terms])
     cause = "are absorbed by the effects," if model.absorbed else "are constant"
+    cause = "never vary within a group, and so cancel," if model.specification.groups else cause
     message = (
         f"These columns {cause} or repeat earlier ones, so they are aliased, with a "
         f"coefficient of 0 and no standard error: {listing(names[aliased].tolist(), 12)}."
@@ -141,7 +149,9 @@ def collinearity(model: Fitted) -> str:
         if len(tie) > 1 and not any(set(tie) < set(other) for other in ties):
             tied = listing(terms[list(tie)].tolist(), len(tie))
             message += f" The terms {tied} are collinear: the data cannot tell their effects apart."
-    if arbitrary := np.r_[["Intercept"], names][is_arbitrary(model).any(axis=0)].tolist():
+    if arbitrary := np.array(model.specification.parameters)[
+        is_arbitrary(model).any(axis=0)
+    ].tolist():
         message += (
             f" The estimates and tests of {listing(arbitrary)} ({ARBITRARY} in the report) depend "
             "on which columns were dropped, so they are not those terms' own effects."
@@ -176,19 +186,22 @@ def _coefficients(model: Fitted) -> Table:
     records = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
     first, dropped = int(not model.fit.has_intercept), response.dropped(model.fit)
     rows: list[Row] = []
+    slopes = response.num_intercepts(model.fit)
     for outcome, aliased, marked in zip(
         specification.outcomes or [None], dropped, is_arbitrary(model), strict=True
     ):
-        if specification.classes:
+        if specification.is_ordered:
+            rows.append((f"Higher {subject(specification.response)} against lower",))
+        elif specification.classes:
             other = "the rest" if specification.is_against_the_rest else specification.classes[0]
             name = "" if specification.failures else f"{subject(specification.response)} = "
             rows.append((f"{name}{outcome} against {other}",))
         for index, record in zip(range(first, len(marked)), records, strict=False):
-            if index and aliased[index - 1]:
+            if index >= slopes and aliased[index - slopes]:
                 rows.append((record["term"], "aliased", *[""] * (len(header) - 2)))
             else:
                 term = record["term"] + f" {ARBITRARY}" * bool(marked[index])
-                rows.append((term, *_coefficient_row(model, record, is_intercept=index == 0)))
+                rows.append((term, *_coefficient_row(model, record, is_intercept=index < slopes)))
     return Table("Coefficients", tuple(header), tuple(rows))
 
 
@@ -247,7 +260,7 @@ def _saturation_notes(model: Fitted) -> Iterator[str]:
         return
     unknown = (np.isnan(stacked(inference.se)) & inference.estimated).any(axis=0)
     if unknown.any():
-        names = np.array(["Intercept", *model.specification.encoding.names])[unknown].tolist()
+        names = np.array(model.specification.parameters)[unknown].tolist()
         unit = "cluster" if inference.cov == "cluster" else "row"
         yield (
             f"There is no robust error for {listing(names)}: each rests on a single {unit}, which "
@@ -266,7 +279,8 @@ def _survey_notes(model: Fitted) -> Iterator[str]:
     )
     if inference is None:
         return
-    units, df = "clusters" if specification.clusters else "rows", float(inference.df_test)
+    units = "clusters" if specification.clusters else "groups" if specification.groups else "rows"
+    df = float(inference.df_test)
     yield f"Errors are those of a survey that draws {units}, without strata. " + (
         f"Tests have {_count(df)} degrees of freedom."
         if df > 0
@@ -295,12 +309,43 @@ def _absorbed_notes(model: Fitted) -> Iterator[str]:
         )
 
 
+def _design_notes(model: Fitted) -> Iterator[str]:
+    specification = model.specification
+    if specification.is_ordered:
+        yield (
+            f"The classes are {' < '.join(map(str, specification.classes))}. A term such as "
+            f"{specification.intercepts[0]} is a cut point: the log-odds of lying below it, where "
+            "the other terms are 0. goodness_of_fit() tests whether the odds are proportional."
+        )
+    if specification.groups:
+        yield f"Each observation is a group of {specification.groups}, given its number of events."
+    if specification.uninformative:
+        yield specification.account_of(specification.uninformative)
+    if model.scores and model.inference and not model.fit.firth:
+        yield from small_strata(specification, model.scores.overall["nobs"])
+
+
+def small_strata(specification: Specification, observations: float) -> Iterator[str]:
+    """A caution about each factor that gives so few rows an intercept that it biases the rest."""
+    if specification.kind != "logistic" or len(specification.encoding.terms) < 2:
+        return
+    for factor in specification.encoding.factors:
+        levels = len(factor.levels or ())
+        if levels >= _SMALL_STRATUM and observations < _SMALL_STRATUM * levels:
+            yield (
+                f"{factor.name} has {levels:,} levels for {_count(observations)} observations, "
+                "which inflates the other odds ratios. For matched sets or a panel, use "
+                f"formula.conditional with groups={subject(factor)!r}."
+            )
+
+
 def _notes(model: Fitted) -> Iterator[str]:
     specification, inference = model.specification, model.inference
     treated = [f for f in specification.encoding.factors if f.contrast == "treatment"]
     if references := [f"{subject(f)} = {f.reference}" for f in treated]:
         yield f"Reference levels: {'; '.join(dict.fromkeys(references))}."
     yield from _absorbed_notes(model)
+    yield from _design_notes(model)
     if inference is None:
         yield f"Penalty: {model.penalty}. {NO_ERRORS}"
     elif inference.cov == "cluster":
@@ -333,7 +378,7 @@ def _notes(model: Fitted) -> Iterator[str]:
         )
     if specification.scheme.has_separate_fits:
         yield "These separate fits maximise no joint likelihood, so there is no AIC, BIC or test."
-    if not (model.fit.has_intercept or model.absorbed):
+    if not (model.fit.has_intercept or model.absorbed or specification.groups):
         yield "With no intercept, the fit is measured against a linear predictor of zero."
     if message := collinearity(model):
         yield message

@@ -24,20 +24,22 @@ _MOST_FAILED = 0.2
 
 def _sampling_options(model: Fitted, rows: CompleteRows, arrays: Arrays) -> dict[str, Any]:
     """The specification's options, and those that say how the rows were sampled and fitted."""
-    clusters = model.specification.cluster_codes(rows)
+    clusters = model.specification.per_observation(rows, model.specification.cluster_codes(rows))
     more = {"clusters": clusters, "var_weights": arrays.var_weights, "firth": model.fit.firth}
     return model.specification.options(arrays) | more
 
 
 def _resampled(model: Fitted, key: PRNGKeyArray, replicates: int) -> np.ndarray:
-    arrays = model.specification.arrays(rows := model.training_rows("a bootstrap"))
+    if not (model.fit.has_intercept or model.fit.coef.size):
+        raise InputError("The model has no estimate to bootstrap.")
+    arrays = model.specification.laid_out(rows := model.training_rows("a bootstrap"))
     options = _sampling_options(model, rows, arrays)
     options.update(init=model.fit, check=False)
     fits = jaxreg.bootstrap(key, arrays.X, arrays.y, replicates=replicates, **options)
     if message := describe_failures(fits):
         warn(message, jaxreg.ReplicateWarning)
 
-    stacked = np.concatenate([fits.intercept[:, None], fits.coef], axis=1)
+    stacked = np.hstack([fits.intercept.reshape(replicates, -1, *fits.coef.shape[2:]), fits.coef])
     by_outcome = response.by_outcome(fits, np.moveaxis(np.atleast_3d(stacked), 2, 0))
     return np.moveaxis(by_outcome, 0, 1)[..., int(not model.fit.has_intercept) :].reshape(
         len(stacked), -1
@@ -68,6 +70,9 @@ def permutation_test(
     model: Fitted, key: PRNGKeyArray, terms: str | Sequence[str] | None, permutations: int
 ) -> jaxreg.PermutationTest:
     specification, encoding = model.specification, model.specification.encoding
+    specification.refuse_shared_slopes(
+        "permutation test", "it needs one residual for each observation. Use term_tests(test='lr')."
+    )
     model.refuse_survey(
         "permutation test", "rows of unequal weight cannot be exchanged. Use term_tests()."
     )
@@ -111,13 +116,18 @@ def screen(model: Fitted, data: DataFrame, columns: str | Sequence[str] | None) 
     )
     weights = [name for name in (specification.freq_weights, specification.var_weights) if name]
     used = [*specification.response_columns, *specification.levels]
-    used += filter(None, (specification.clusters, specification.second_clusters))
+    used += filter(
+        None, (specification.clusters, specification.second_clusters, specification.groups)
+    )
     names = _candidates(frame, columns, {*used, *weights})
     rows = select_rows(
         frame, used, weights, specification.levels, pooled=True, trials=specification.trials
     )
     account_for(rows)
+    rows = specification.informative(rows)[0]
     arrays = specification.arrays(rows)
+    if specification.scheme.family.is_grouped:
+        return new_frame(screening.one_by_one(model, frame, names, rows, arrays), frame.backend)
     options = _sampling_options(model, rows, arrays)
     candidates, apart = screening.split(model, frame, names)
     candidates = candidates if len(rows) == len(frame) else candidates[rows.positions]

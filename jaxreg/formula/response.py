@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Inexact
 
+from jaxreg.formula.schemes import Cumulative
 from jaxreg.inference.result import stacked
 from jaxreg.models.result import Fit, scheme_of
-from jaxreg.models.schemes import Scheme
+from jaxreg.models.schemes import Scheme, is_grouped
 
 COMPLEX_STEP = 1e-40
 # A central difference over this change of a logit is good to about ten digits.
@@ -20,25 +21,45 @@ _REAL_STEP = 1e-5
 
 
 def by_outcome(fit: Fit, by_class: np.ndarray) -> np.ndarray:
-    return by_class[1:] - by_class[0] if scheme_of(fit).is_relative else by_class
+    is_relative = not is_grouped(fit.model) and scheme_of(fit).is_relative
+    return by_class[1:] - by_class[0] if is_relative else by_class
+
+
+def _has_cuts(fit: Fit) -> bool:
+    return fit.intercept.ndim == fit.coef.ndim
+
+
+def num_intercepts(fit: Fit) -> int:
+    """How many of an outcome's parameters come before its slopes."""
+    return len(fit.intercept) if _has_cuts(fit) else 1
 
 
 def estimates(fit: Fit) -> Float[np.ndarray, "m p1"]:
-    """A row for each outcome: its intercept, then its coefficients."""
+    """A row for each outcome: its intercept or cut points, then its coefficients."""
     return by_outcome(fit, stacked(fit.params))
 
 
 def dropped(fit: Fit) -> Bool[np.ndarray, "m p"]:
     """Each outcome's aliased columns. They may differ if each fit has rows of its own."""
-    return np.asarray((estimates(fit)[:, 1:] == 0) & np.asarray(fit.aliased))
+    return np.asarray((estimates(fit)[:, num_intercepts(fit) :] == 0) & np.asarray(fit.aliased))
 
 
 def logits(
     fit: Fit, X: Inexact[np.ndarray, "n p"], offset: Inexact[np.ndarray, "n ..."] | None
 ) -> Inexact[np.ndarray, "m n"]:
     theta = estimates(fit)
-    z = np.ascontiguousarray(theta[:, 1:]) @ X.T + theta[:, :1]
+    constants = -np.asarray(fit.intercept)[:, None] if _has_cuts(fit) else theta[:, :1]
+    z = np.ascontiguousarray(theta[:, num_intercepts(fit) :]) @ X.T + constants
     return np.asarray(z if offset is None else z + by_outcome(fit, np.atleast_2d(offset.T)))
+
+
+def in_parameters(
+    fit: Fit, gradient: Inexact[np.ndarray, "... m p1"]
+) -> Inexact[np.ndarray, "... q"]:
+    """From a gradient in each logit's own intercept and slopes, to one in the flat order."""
+    if not _has_cuts(fit):
+        return gradient.reshape(*gradient.shape[:-2], -1)
+    return np.concatenate([-gradient[..., 0], gradient[..., 1:].sum(axis=-2)], axis=-1)
 
 
 def means(scheme: Scheme, z: Inexact[np.ndarray, "m n"]) -> Inexact[np.ndarray, "K n"]:
@@ -96,6 +117,8 @@ def _by_class(scheme: Scheme, z: Inexact[np.ndarray, "m n"]) -> Any:
 
 def _through_joint_logits(scheme: Scheme, z: np.ndarray, slopes: np.ndarray) -> np.ndarray:
     """From derivatives in the logits that softmax takes to derivatives in the outcomes'."""
+    if isinstance(scheme, Cumulative):
+        return np.asarray(np.einsum("kjn,jmn->kmn", slopes, scheme.log_slopes(z)))
     return np.asarray(slopes[:, -len(z) :] * _slope(scheme.joint_logits, z.T).T)
 
 

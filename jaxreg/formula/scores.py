@@ -115,6 +115,18 @@ def score(outcomes: Outcomes, threshold: float | None, in_sample: bool, dropped:
     )
 
 
+def score_groups(
+    specification: Specification, rows: CompleteRows, z: np.ndarray, in_sample: bool
+) -> Scores:
+    """A conditional model's loss for each group, and the share of events that it ranks first."""
+    y, counts = specification.observed(rows.columns), specification.counts(rows)
+    groups, nobs = specification.groups_in(rows), float(specification.frequencies(rows).sum())
+    overall = {"nobs": nobs, "accuracy": float(counts @ groups.hits(z, y) / (counts @ y))}
+    overall["log_loss"] = float(counts @ groups.given_events(z, y)[0]) / nobs
+    note = "Each observation is a group. Accuracy is the share of events that rank first in theirs."
+    return Scores(overall, (), None, {}, None, in_sample, rows.dropped, (note,))
+
+
 def with_clusters(
     specification: Specification, rows: CompleteRows, frame: DataFrame
 ) -> CompleteRows:

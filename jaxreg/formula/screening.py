@@ -53,6 +53,14 @@ def refit(
     return table
 
 
+def one_by_one(
+    model: Fitted, frame: Frame, names: list[str], rows: CompleteRows, arrays: Arrays
+) -> dict[str, Any]:
+    """The table for a model of one outcome, for which there is no batch."""
+    each = [_figures(model, frame, name, rows, arrays) for name in names]
+    return {"column": names} | {figure: [own[figure][0] for own in each] for figure in each[0]}
+
+
 def _figures(
     model: Fitted, frame: Frame, name: str, rows: CompleteRows, arrays: Arrays
 ) -> dict[str, Any]:
@@ -70,7 +78,9 @@ def _figures(
     if not np.isfinite(added).all():
         return with_status("INVALID_INPUT")
     arrays, p = arrays._replace(X=np.hstack([arrays.X, added])), arrays.X.shape[1]
-    fit = fit_arrays(specification, arrays, model.fit.firth, check=False)
+    fit = fit_arrays(
+        specification, specification.laid_out(rows, arrays), model.fit.firth, check=False
+    )
     if fit.status != Status.OK:
         return with_status(Status(int(fit.status)).name)
     if fit.aliased[p:].all():
@@ -78,7 +88,8 @@ def _figures(
     with contextlib.suppress(InputError):  # A robust error may rest on one row.
         inference = infer_rows(specification, fit, rows, arrays, cov=cov)
         for k, estimated in enumerate(inference.estimated):
-            own = np.flatnonzero(estimated[p + 1 :]) + p + 1
+            first = len(estimated) - added.shape[1]
+            own = np.flatnonzero(estimated[first:]) + first
             matrix = np.eye(inference.estimated.size)[k * len(estimated) + own]
             if fit.firth:
                 ratio = likelihood.ratios(fit, arrays, [matrix])[0]

@@ -21,11 +21,12 @@ from jaxreg.formula.messages import listing, suggestion, warn
 from jaxreg.formula.model import Model
 from jaxreg.formula.report import number
 from jaxreg.formula.rows import CompleteRows
+from jaxreg.formula.schemes import WithinGroups, scheme_named
 from jaxreg.formula.specification import Arrays, Specification
 from jaxreg.formula.syntax import Factor, columns_in
 from jaxreg.formula.tables import Report, Table
 from jaxreg.formula.within import Within
-from jaxreg.models.schemes import MODELS
+from jaxreg.models.schemes import GROUPED, MODELS
 
 type Terms = frozenset[int]
 
@@ -118,7 +119,8 @@ def select(
     formula
         The largest model to consider.
     model
-        ``"linear"``, ``"logistic"``, ``"probit"``, ``"cloglog"`` or ``"poisson"``.
+        ``"linear"``, ``"logistic"``, ``"probit"``, ``"cloglog"``, ``"poisson"``, ``"ordinal"``, or
+        ``"conditional"``, which needs ``groups``.
     direction
         ``"backward"`` drops terms from the whole formula, and ``"both"`` may also add them again.
         ``"forward"`` adds them to those in ``keep``, so the whole formula need have no estimate.
@@ -198,8 +200,8 @@ def select(
     return Selection(chosen, new_frame(steps, rows.backend))
 
 
-def _check_options(model: str, criterion: str, direction: str, weights: dict[str, Any]) -> None:
-    models = [name for name in MODELS if not MODELS[name].is_multiclass]
+def _check_options(model: Any, criterion: str, direction: str, weights: dict[str, Any]) -> None:
+    models = [name for name in MODELS if not MODELS[name].is_multiclass] + list(GROUPED)
     choices = {
         "model": (model, models),
         "criterion": (criterion, ["aic", "bic"]),
@@ -208,7 +210,8 @@ def _check_options(model: str, criterion: str, direction: str, weights: dict[str
     for option, (value, known) in choices.items():
         if value not in known:
             raise InputError(f"There is no {option} {value!r}. {suggestion(value, known)}")
-    known = ["freq_weights", *["var_weights"] * MODELS[model].family.has_dispersion]
+    known = ["freq_weights", *["var_weights"] * scheme_named(model).family.has_dispersion]
+    known += ["groups"] * isinstance(scheme_named(model), WithinGroups)
     for name, value in weights.items():
         if name in _REFUSED and value is not None:
             raise InputError(f"select cannot take {name}: {_REFUSED[name]}")
@@ -246,8 +249,8 @@ def _judge(
         return within.arrays, within.rank
 
     (arrays, absorbed), encoding, family = read(whole), whole.encoding, whole.scheme.family
-    nobs, weights = rows.weights(whole.freq_weights).sum(), arrays.total_weights
-    total = len(rows) if weights is None else weights.sum()
+    nobs, weights = whole.frequencies(rows).sum(), whole.laid_out(rows, arrays).total_weights
+    total = nobs if weights is None else weights.sum()
     price, term_of_column = (
         2 if criterion == "aic" else math.log(nobs),
         encoding.term_of_column.tolist(),
@@ -262,9 +265,12 @@ def _judge(
             X = arrays.X[:, [k in terms for k in term_of_column]]
         else:
             X = read(_reduced(whole, rows, terms))[0].X
-        fit = fit_arrays(whole, arrays._replace(X=X), check=False)
+        fit = fit_arrays(whole, whole.laid_out(rows, arrays._replace(X=X)), check=False)
         slopes = np.count_nonzero(~fit.aliased)
-        parameters = int(slopes + fit.has_intercept) * (len(whole.outcomes) or 1) + absorbed
+        parameters = (
+            int(slopes + fit.has_intercept * len(whole.intercepts)) * (len(whole.outcomes) or 1)
+            + absorbed
+        )
         loss = float(fit.loss) if fit.status == Status.OK else math.nan
         if not family.has_dispersion:
             return _Candidate(2 * total * loss + price * parameters, parameters)
@@ -277,7 +283,7 @@ def _judge(
 
 
 def _has_constant(specification: Specification) -> bool:
-    return specification.encoding.intercept or bool(specification.effects)
+    return specification.encoding.intercept or bool(specification.effects or specification.groups)
 
 
 def _reduced(

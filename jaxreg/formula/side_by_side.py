@@ -25,7 +25,7 @@ _SAID = (
     "Estimates are log",
     "Standard errors are",
     "Absorbed effects",
-    "Each observation is",
+    "Each observation is a group of trials",
     "In-sample",
 )
 
@@ -141,13 +141,13 @@ def _cells(
     figures = (
         report.ratio_columns(model, "estimate") if ratios else report.coefficient_columns(model)
     )
-    outcomes = list(map(str, specification.outcomes)) if specification.is_multiclass else [""]
+    outcomes = list(map(str, specification.outcomes)) if specification.has_outcomes else [""]
     names, size = specification.encoding.names, len(figures["term"]) // len(outcomes)
     columns: dict[str, Cells] = {}
     marks = zip(outcomes, response.dropped(model.fit), report.is_arbitrary(model), strict=True)
     for k, (outcome, dropped, marked) in enumerate(marks):
         aliased = set(itertools.compress(names, dropped))
-        arbitrary = set(itertools.compress(["Intercept", *names], marked))
+        arbitrary = set(itertools.compress(specification.parameters, marked))
         columns[outcome] = cells = {}
         for index in range(k * size, (k + 1) * size):
             row = {name: values[index] for name, values in figures.items()}
@@ -255,7 +255,9 @@ def _legend(model: Model, below: str, ratios: bool, stars: Sequence[float]) -> I
     specification, scale = model.specification, report._logarithm_of(model)
     if scale:
         yield f"Estimates are {f'{scale} ratios' if ratios else f'log-{scale.removesuffix("s")}s'}."
-    if specification.classes and not specification.failures:
+    if specification.is_ordered:
+        yield "Higher classes are modelled against lower ones."
+    elif specification.classes and not specification.failures:
         other = "the rest" if specification.is_against_the_rest else specification.classes[0]
         own = "Each outcome" if specification.is_multiclass else specification.classes[1]
         yield f"{own} is modelled against {other}."

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import compress, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +14,13 @@ from jaxreg.formula.columns import Columns, Level, recode
 from jaxreg.formula.encoding import Encoding, subject
 from jaxreg.formula.expressions import evaluate, numbers, read_counts
 from jaxreg.formula.frames import DataFrame, Frame
+from jaxreg.formula.groups import Groups, groups_in
+from jaxreg.formula.messages import listing, warn
 from jaxreg.formula.rows import CompleteRows, select_rows
+from jaxreg.formula.schemes import Cumulative, Kind, scheme_named
 from jaxreg.formula.syntax import Factor, columns_in
-from jaxreg.models.schemes import MODELS, ModelName, Scheme, scheme_for
+from jaxreg.models.grouped import Ragged
+from jaxreg.models.schemes import Scheme
 
 
 class Arrays(NamedTuple):
@@ -41,7 +46,7 @@ class Specification:
     """A formula and its options, with all that was learnt about its columns. It holds no rows."""
 
     formula: str
-    kind: ModelName
+    kind: Kind
     response: Factor
     encoding: Encoding
     offsets: tuple[tuple[int, Factor], ...]
@@ -57,6 +62,10 @@ class Specification:
     second_clusters: str | None = None
     effects: tuple[tuple[str, ...], ...] = ()
     """The columns of each absorbed effect. With any, `arrays` and `offset` refuse."""
+    groups: str | None = None
+    """The column of a conditional model's groups. Each group is then one observation."""
+    uninformative: tuple[Level, ...] = ()
+    """The groups that were left out of the fit, as all their rows had one response."""
 
     def without_effects(self) -> "Specification":
         return replace(self, effects=())
@@ -69,6 +78,14 @@ class Specification:
                 "C(g) in place of | g."
             )
 
+    def refuse_groups(self, what: str, reason: str) -> None:
+        if self.groups:
+            raise InputError(f"A conditional model has no {what}: {reason}")
+
+    def refuse_shared_slopes(self, what: str, reason: str) -> None:
+        if self.scheme.family.is_grouped:
+            raise InputError(f"Ordinal and conditional models have no {what}: {reason}")
+
     @property
     def response_columns(self) -> list[str]:
         return columns_in(filter(None, (self.response, self.failures)))
@@ -80,21 +97,42 @@ class Specification:
 
     @property
     def is_multiclass(self) -> bool:
-        return MODELS[self.kind].is_multiclass
+        """Whether each class has a prediction of its own."""
+        return self.scheme.is_multiclass
+
+    @property
+    def has_outcomes(self) -> bool:
+        """Whether several classes have coefficients of their own."""
+        return len(self.outcomes) > 1
+
+    @property
+    def is_ordered(self) -> bool:
+        return isinstance(self.scheme, Cumulative)
+
+    @property
+    def intercepts(self) -> list[str]:
+        """The names of what comes before an outcome's slopes, whether or not it is fitted."""
+        return [f"{a}|{b}" for a, b in pairwise(self.classes)] if self.is_ordered else ["Intercept"]
+
+    @property
+    def parameters(self) -> list[str]:
+        return [*self.intercepts, *self.encoding.names]
 
     @property
     def scheme(self) -> Scheme:
-        return scheme_for(self.kind, (len(self.classes),) if self.is_multiclass else ())
+        return scheme_named(self.kind, len(self.classes))
 
     @property
     def outcomes(self) -> tuple[Level, ...]:
         """The classes that have coefficients of their own."""
+        if self.is_ordered:
+            return ()
         return self.classes if self.is_against_the_rest else self.classes[1:]
 
     @property
     def is_against_the_rest(self) -> bool:
         """Whether each class's odds are against all the others, and not against the reference."""
-        return self.is_multiclass and not self.scheme.is_relative
+        return self.scheme.has_separate_fits and not self.scheme.is_relative
 
     @property
     def has_t_tests(self) -> bool:
@@ -111,8 +149,40 @@ class Specification:
         """The complete rows of another frame, checked against the training levels."""
         names = [*(self.response_columns if response else ()), *self.levels]
         names += [name for effect in self.effects for name in effect]
+        names += filter(None, [self.groups])
         trials = {"trials": self.trials} if response else {}
         return select_rows(Frame(data), names, filter(None, weights), self.levels, pooled, **trials)
+
+    def groups_in(self, rows: CompleteRows) -> Groups:
+        return groups_in(rows, str(self.groups))
+
+    def informative(self, rows: CompleteRows) -> tuple[CompleteRows, tuple[Level, ...]]:
+        """The rows of the groups that hold both responses, and the labels of the other groups."""
+        if not self.groups:
+            return rows, ()
+        groups = self.groups_in(rows)
+        roles = {"weights": (self.freq_weights, self.sampling_weights)}
+        for role, names in (roles | {"clusters": (self.clusters, self.second_clusters)}).items():
+            for name in filter(rows.columns.__contains__, names):
+                groups.require_constant(rows.columns[str(name)], str(name), role)
+        kept = groups.is_informative(self.observed(rows.columns))
+        if not kept.any():
+            raise InputError(
+                f"{self.response.name!r} never varies within a group of {self.groups!r}, so there "
+                "is nothing to compare. Give each alternative, or each case and control, a row."
+            )
+        if kept.all():
+            return rows, ()
+        labels = tuple(compress(groups.labels, ~kept))
+        warn(self.account_of(labels))
+        return rows.only(np.flatnonzero(kept[groups.codes])), labels
+
+    def account_of(self, uninformative: tuple[Level, ...]) -> str:
+        return (
+            f"Left out {len(uninformative):,} of the groups in {self.groups!r}, which carry no "
+            f"information, as {self.response.name!r} never varies in them: "
+            f"{listing(uninformative, 12)}."
+        )
 
     def observed(self, columns: Columns) -> np.ndarray:
         """The response: numbers, the number of each row's class, or its share of successes."""
@@ -148,10 +218,17 @@ class Specification:
             return None
         parts = [(k, numbers(f.expression, columns, f.name)) for k, f in self.offsets]
         dtype = np.result_type(*(values for _, values in parts))
-        total = np.zeros((rows, len(self.classes) if self.is_multiclass else 1), dtype)
+        total = np.zeros((rows, len(self.classes) if self.has_outcomes else 1), dtype)
         for k, values in parts:
             total[:, k] += values
-        return total if self.is_multiclass else total[:, 0]
+        return total if self.has_outcomes else total[:, 0]
+
+    def frequencies(self, rows: CompleteRows) -> Float[np.ndarray, " n"]:
+        """How many observations each row is. One row of a group stands for all of them."""
+        copies = rows.weights(self.freq_weights)
+        if self.groups:
+            copies = copies * np.bincount(self.groups_in(rows).leaders, minlength=len(rows))
+        return copies
 
     def counts(self, rows: CompleteRows) -> Float[np.ndarray, " n"]:
         """How much each row counts in an average over the population."""
@@ -164,7 +241,7 @@ class Specification:
         if self.sampling_weights is None:
             return trials
         weights = rows.weights(self.sampling_weights)
-        mean = np.average(weights, weights=rows.weights(self.freq_weights))
+        mean = np.average(weights, weights=self.frequencies(rows))
         return _product(weights / mean, trials)
 
     def arrays(self, rows: CompleteRows) -> Arrays:
@@ -178,6 +255,29 @@ class Specification:
             _product(precisions, self._stands_for(rows)),
             self.offset(rows.columns, len(rows)),
         )
+
+    def laid_out(self, rows: CompleteRows, arrays: Arrays | None = None) -> Arrays:
+        """The rows' arrays, with any groups in the order that the array functions need."""
+        X, y, weights, var_weights, offset = arrays = arrays or self.arrays(rows)
+        if not self.groups or isinstance(X, Ragged):
+            return arrays
+        layout = self.groups_in(rows).layout(y)
+        # A fit needs a column, so one of zeros stands for none.
+        features: Any = layout.features(X if X.shape[1] else np.zeros((len(y), 1)))
+        weights, var_weights = (self.per_observation(rows, w) for w in (weights, var_weights))
+        offset = None if offset is None else offset[layout.rows]
+        return Arrays(features, layout.marks(y), weights, var_weights, offset)
+
+    def per_observation(self, rows: CompleteRows, values: np.ndarray | None) -> np.ndarray | None:
+        """From weights or clusters for each row to those that go with `laid_out`."""
+        if not self.groups or values is None:
+            return values
+        groups = self.groups_in(rows)
+        return np.asarray(values[groups.leaders[groups.layout(self.observed(rows.columns)).groups]])
+
+    def comparable(self, rows: CompleteRows, X: np.ndarray) -> np.ndarray:
+        """The part of the design that can have an effect: in groups, how their rows differ."""
+        return self.groups_in(rows).centred(X) if self.groups else X
 
     def cluster_codes(self, rows: CompleteRows) -> np.ndarray | None:
         """Each row's cluster as a number."""

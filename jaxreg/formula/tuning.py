@@ -20,7 +20,7 @@ from jaxreg.formula.specification import Specification
 from jaxreg.formula.tables import Report
 from jaxreg.formula.transforms import TRANSFORMS
 from jaxreg.models.call import default_model
-from jaxreg.models.schemes import MODELS, ModelName
+from jaxreg.models.schemes import MODELS, ModelName, is_grouped
 from jaxreg.resampling.calls import one_key
 from jaxreg.tuning.scores import Score
 from jaxreg.tuning.validation import CrossValidation
@@ -145,6 +145,11 @@ def cross_validate(
             "or name a column that numbers the rows."
         )
     column = str(folds) if is_named else groups
+    if is_grouped(model):
+        raise InputError(
+            f"cross_validate needs a path of penalties, which {model} models do not have. Fit "
+            f"formula.{model} with each l1 or l2, and evaluate() it on held-out rows."
+        )
     kind: ModelName = "softmax" if model == "logistic" else model or "linear"
     roles = {"freq_weights": freq_weights, "clusters": column}
     roles |= {"sampling_weights": sampling_weights}

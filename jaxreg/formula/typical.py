@@ -8,7 +8,7 @@ import numpy as np
 from jaxreg.errors import CollinearityWarning, InputError
 from jaxreg.formula.aliasing import undetermined
 from jaxreg.formula.columns import Columns, Level, as_categories, as_level, recode
-from jaxreg.formula.effects import intervals, levels_of, require_variable, unchecked
+from jaxreg.formula.effects import RELATIVE, intervals, levels_of, require_variable, unchecked
 from jaxreg.formula.expressions import Call, Expression, columns_of, evaluate
 from jaxreg.formula.fitted import Fitted
 from jaxreg.formula.messages import suggestion, warn
@@ -20,6 +20,7 @@ def typical_rows(
     model: Fitted, varying: Mapping[str, Sequence[Any]], at: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Columns in which some variables vary, and the others are given or else typical."""
+    model.specification.refuse_groups("prediction for a typical row", RELATIVE)
     if not varying or any(np.ndim(values) != 1 for values in varying.values()):
         raise InputError("varying must map variables to lists of values, as in {'age': [20, 40]}.")
     specification, length = model.specification, len(next(iter(varying.values())))

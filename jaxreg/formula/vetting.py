@@ -87,7 +87,7 @@ def vet_factor(column: Categories, name: str) -> None:
     _refuse_dates(column, name, cure)
     if not column.declared:
         _refuse_numbers_as_text(column, name, cure)
-    _refuse_identifier(column, name, cure)
+    _refuse_identifier(column, name, f"{cure} For matched sets, use formula.conditional.")
     _refuse_placeholders(column, name, cure)
 
 
@@ -102,6 +102,18 @@ def vet_labels(column: Categories, name: str) -> None:
         )
     _refuse_identifier(column, name, f" For a measurement, use formula.linear.{cure}")
     _refuse_placeholders(column, name, cure)
+
+
+def require_order(column: Categories, name: str) -> None:
+    """Numbers and Booleans have an order of their own. That of text must be stated."""
+    levels: Any = column.levels
+    if column.ordered or (not isinstance(levels[0], str) and list(levels) == sorted(levels)):
+        return
+    raise InputError(
+        f"The response {name!r} holds {listing(levels)}, with no stated order. List them from low "
+        f"to high, as C({_quoted(name)}, levels=[...]) in the formula. Or make the column an "
+        "ordered type: pd.Categorical(values, levels, ordered=True), or pl.Enum(levels)."
+    )
 
 
 def vet_groups(column: Categories, name: str, cure: str) -> None:

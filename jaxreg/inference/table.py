@@ -64,10 +64,15 @@ def tabulate(
 def restated(inference: Inference, factor: float, df: float) -> Inference:
     """A result of NumPy arrays, with its covariance times `factor` and `df` for its t tests."""
     changed: dict[str, Any] = {"root": inference.root * factor**0.5, "df_test": np.float64(df)}
-    table = run_at_once(_table, replace(inference, **changed), inference.level)
+    coef, intercept = inference.estimate
+    # Of several cut points, the first stands as the intercept.
+    cuts, flat = len(intercept) if intercept.ndim == coef.ndim else 0, np.append(intercept, coef)
+    estimate: Any = Params(flat[1:], flat[0]) if cuts else inference.estimate  # type: ignore[arg-type]
+    table = run_at_once(_table, replace(inference, **changed, estimate=estimate), inference.level)
     names = "se", "statistic", "p_value", "log_p_value", "conf_low", "conf_high"
     changed |= {name: Params(x[1:], x[0]) for name, x in zip(names, table, strict=True)}
-    return replace(inference, **changed)
+    inference = replace(inference, **changed, estimate=estimate)
+    return cuts_as_intercepts(inference, cuts) if cuts else inference
 
 
 def _assemble(fields: tuple[Any, ...], given: Given, cov: Covariance, joint: bool) -> Inference:

@@ -30,7 +30,8 @@ def residuals(
         near zero. All but multiclass models. ``"qq"``: standardised residuals against normal
         quantiles. Linear models. ``"leverage"``: standardised residuals against leverage, with the
         three rows of largest Cook's distance labelled by the frame's index, or if it has none
-        numbered from 0. Any model. A survey or a penalised fit has only the first.
+        numbered from 0. A survey, a penalised fit or a conditional model has only the first, and an
+        ordinal model has none.
 
     Examples
     --------
@@ -41,6 +42,10 @@ def residuals(
     'normal quantile'
     """
     canvas.require_model(model)
+    if model.specification.is_ordered or kind != "fitted":
+        model.specification.refuse_shared_slopes(
+            "such residuals", "an observation has several logits. Use plot.calibration."
+        )
     offered = ["fitted", "qq", "leverage"]
     if not model.specification.scheme.family.has_identity_link:
         offered = ["leverage"] if model.specification.is_multiclass else ["fitted", "leverage"]

@@ -67,7 +67,9 @@ def coefficients(
         ax.hlines(height, low, high, color=colour)
         points += ax.plot(np.where(dropped[shown], np.nan, estimate), height, "o", color=colour)
     ax.axvline(int(is_ratio), **canvas.GUIDE)
-    marks = np.where(report.is_arbitrary(model)[:, 1:].any(axis=0), f" {report.ARBITRARY}", "")
+    marks = np.where(
+        report.is_arbitrary(model)[:, -len(terms) :].any(axis=0), f" {report.ARBITRARY}", ""
+    )
     canvas.name_ticks(ax.yaxis, [terms[j] + marks[j] for j in shown])
     if any(marks[shown]):
         note = f"{report.ARBITRARY} depends on which collinear column was dropped"
@@ -93,7 +95,9 @@ def _ratio_axis(ax: Axes) -> None:
 
 def _coefficient_label(model: "Model", is_ratio: bool) -> str:
     label = "estimate"
-    if model.specification.scheme.has_log_odds:
+    if model.specification.is_ordered:
+        label = f"{'odds ratio' if is_ratio else 'log-odds'} of a higher class"
+    elif model.specification.scheme.has_log_odds:
         other = "the rest" if model.specification.is_against_the_rest else model.classes[0]
         event = "" if model.specification.is_multiclass else f" of {model.classes[1]}"
         label = f"{'odds ratio' if is_ratio else 'log-odds'}{event} against {other}"

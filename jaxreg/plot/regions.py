@@ -85,7 +85,7 @@ def _of_fit(fit: jaxreg.Fit, X: Any, y: Any) -> _Plane:
         p = np.asarray(jaxreg.predict_proba(fit, grid, offset=0))
         return np.column_stack([1 - p, p]) if p.ndim == 1 else p
 
-    classes = range(max(2, np.size(fit.intercept)))
+    classes = range(probabilities(points[:1]).shape[1])
     return _Plane(points, labels.ravel(), classes, ("X[:, 0]", "X[:, 1]"), probabilities)
 
 

@@ -11,10 +11,11 @@ from jaxreg.formula.columns import Level
 from jaxreg.formula.likelihood import Refits, refits_to_keep
 from jaxreg.formula.model import Model
 from jaxreg.formula.rows import Dropped
+from jaxreg.formula.schemes import Kind, WithinGroups, scheme_named
 from jaxreg.formula.scores import Scores
 from jaxreg.formula.specification import Specification
-from jaxreg.models.result import Fit, scheme_of
-from jaxreg.models.schemes import ModelName
+from jaxreg.models.result import Fit
+from jaxreg.models.schemes import is_grouped
 from jaxreg.saving.encodings import (
     read_encoding,
     read_factor,
@@ -35,7 +36,8 @@ def write_model(model: Model) -> Document:
     dropped = model.dropped
     added = _write_additions(model.specification)
     latest = _write_analysis(model)
-    version = 3 if latest or model.absorbed or "second_clusters" in added else 2
+    is_new = latest or model.absorbed or is_grouped(model.fit.model)
+    version = 3 if is_new or "second_clusters" in added else 2
     return {
         **({"version": version} if added or version > 2 else {}),
         **latest,
@@ -62,7 +64,7 @@ def read_model(record: Record) -> Model:
     record["fit"]["status"].array("int", ())
     specification = _read_specification(record["formula"], fit)
     classes, p = specification.classes, len(fit.aliased)
-    outputs = (len(classes),) if specification.is_multiclass else ()
+    outputs = (len(classes) - specification.is_ordered,) if specification.is_multiclass else ()
     record["fit"]["intercept"].array("float", outputs)
     dropped = Dropped(
         rows=record["incomplete"]["rows"].whole(),
@@ -127,23 +129,25 @@ def _write_additions(specification: Specification) -> Document:
     failures = specification.failures and write_factor(specification.failures)
     added = {"sampling_weights": specification.sampling_weights, "failures": failures}
     added["second_clusters"] = specification.second_clusters
+    added |= {"groups": specification.groups, "uninformative": specification.uninformative or None}
     return {key: value for key, value in added.items() if value is not None}
 
 
 def _read_specification(record: Record, fit: Fit) -> Specification:
     variables = _read_named(record["variables"], lambda levels: levels.optional(read_levels))
     response = read_factor(record["response"])
-    logits = fit.intercept.size
-    scheme = scheme_of(fit)
-    classes = max(logits, 3) if scheme.is_multiclass else scheme.num_classes or 0
+    kind, logits = cast(Kind, fit.model), fit.coef.shape[1] if fit.coef.ndim > 1 else 1
+    size = fit.intercept.size + 1 if is_grouped(kind) else max(logits, 3)
+    classes = (scheme := scheme_named(kind, size)).num_classes or 0
+    groups = record["groups"].text() if isinstance(scheme, WithinGroups) else None
     if len(response.levels or ()) != classes:
         record["response"].refuse(f"must have {classes} levels, as its {fit.model} fit has")
     failures = record.get("failures").optional(read_factor)
-    if failures and classes != 2:
+    if failures and (classes != 2 or is_grouped(kind)):
         record["failures"].refuse(f"cannot be part of a {fit.model} fit")
     return Specification(
         formula=record["text"].text(),
-        kind=cast(ModelName, fit.model),
+        kind=kind,
         response=response,
         encoding=read_encoding(record, variables, len(fit.aliased), fit.has_intercept),
         offsets=tuple(
@@ -157,6 +161,8 @@ def _read_specification(record: Record, fit: Fit) -> Specification:
         sampling_weights=record.get("sampling_weights").optional(Record.text),
         failures=failures,
         second_clusters=record.get("second_clusters").optional(Record.text),
+        groups=groups,
+        uninformative=record.get("uninformative").optional(read_levels) or (),
     )
 
 

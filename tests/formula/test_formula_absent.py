@@ -8,7 +8,7 @@ from jaxreg import InputError, formula
 @pytest.mark.parametrize(
     ("terms", "options", "message"),
     [
-        ("age + strata(street)", {}, "no conditional logit"),
+        ("age + strata(street)", {}, "use formula.conditional"),
         ("age + cluster(street)", {}, "clusters option"),
         ("ns(age, df=3)", {}, "only if both are given the same knots"),
         ("s(age)", {}, "no penalised smooths"),

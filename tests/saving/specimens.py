@@ -77,9 +77,14 @@ def version3():
     frame = simulate(400, seed=0)
     X, rating = frame[["a", "b"]].to_numpy(), np.digitize(frame.amount, [2, 3.5, 5])
     chosen = frame.amount.to_numpy().reshape(100, 4).argmax(1)
+    matched = frame.assign(bought=frame.bought | (frame.site == 3))
     return {
         "ordinal": jaxreg.fit_ordinal(X, rating),
         "conditional": jaxreg.fit_conditional(X.reshape(100, 4, 2), chosen),
+        "ordinal_formula": formula.ordinal("k ~ a + g + offset(b)", frame, clusters="site"),
+        "conditional_formula": formula.conditional("bought ~ b + g", matched, groups="site"),
+        "absorbed": formula.linear("amount ~ a + b | g + k", frame, clusters=["site", "count"]),
+        "firth": formula.logistic("bought ~ b + g", frame, firth=True),
     }
 
 
@@ -90,6 +95,7 @@ def answers(model, rows):
         penalties = {"l1": model.l1, "l2": model.l2} if isinstance(model, jaxreg.Path) else {}
         return {"probabilities": jaxreg.predict_proba(model, X), "status": model.status} | penalties
     table = model.coefficients()
+    rows = rows | {"site": [0, 0, 0, 1]} if model.specification.groups else rows
     found = {
         "terms": table.pop("term"),
         "classes": model.classes,
@@ -97,7 +103,7 @@ def answers(model, rows):
         "coefficients": table.drop(columns="outcome", errors="ignore"),
         **model.statistics(),
     }
-    if model.inference is not None and not model.specification.var_weights:
+    if model.inference is not None and not (model.specification.var_weights or model.absorbed):
         found["conf_low"] = model.intervals(rows)["conf_low"]
     return found
 
