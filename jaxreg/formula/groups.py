@@ -34,7 +34,7 @@ class Groups:
 
     def totals(self, values: Any) -> PerRow:
         """The sum over each row's group."""
-        return np.bincount(self.codes, values)[self.codes]
+        return np.asarray(np.bincount(self.codes, values)[self.codes])
 
     def is_informative(self, y: np.ndarray) -> Bool[np.ndarray, " groups"]:
         events = np.bincount(self.codes, y)

@@ -127,7 +127,7 @@ def _write_specification(specification: Specification) -> Document:
 def _write_additions(specification: Specification) -> Document:
     """What later versions added, and a reader of version 1 would overlook."""
     failures = specification.failures and write_factor(specification.failures)
-    added = {"sampling_weights": specification.sampling_weights, "failures": failures}
+    added: Document = {"sampling_weights": specification.sampling_weights, "failures": failures}
     added["second_clusters"] = specification.second_clusters
     added |= {"groups": specification.groups, "uninformative": specification.uninformative or None}
     return {key: value for key, value in added.items() if value is not None}

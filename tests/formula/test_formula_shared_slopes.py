@@ -303,7 +303,7 @@ def test_predictions_are_within_the_group():
     assert_allclose(model.intervals().conf_high, high, rtol=1e-6)
 
     chance, hits = np.zeros(len(X)), 0
-    for own, subsets in zip(MEMBERS, SUBSETS, strict=True):
+    for subsets in SUBSETS:
         np.add.at(chance, subsets, special.softmax(z[subsets].sum(1))[:, None])
         hits += CASES[subsets[z[subsets].sum(1).argmax()]].sum()
     assert_allclose(model.residuals(), CASES - chance, atol=1e-12)
