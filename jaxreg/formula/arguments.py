@@ -102,6 +102,9 @@ def specify(
         second_clusters=named.get("second_clusters"),
         effects=tuple(dict.fromkeys(tuple(columns_in(term)) for term in formula.effects)),
         groups=named.get("groups"),
+        ignores_order=has_logits
+        and len(classes) > 2
+        and getattr(rows.columns.get(response.name), "ordered", False),
     )
     rows, uninformative = specification.informative(rows)
     return replace(specification, uninformative=uninformative), rows

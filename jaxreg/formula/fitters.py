@@ -8,13 +8,12 @@ from jaxtyping import ArrayLike
 from jaxreg.errors import InputError
 from jaxreg.formula import absent
 from jaxreg.formula.arguments import Clusters, Offset, Reference, either, specify
-from jaxreg.formula.expressions import Column
 from jaxreg.formula.fitted import require_level
 from jaxreg.formula.fitting import default_covariance, fit_model
 from jaxreg.formula.frames import DataFrame
 from jaxreg.formula.messages import listing, suggestion, warn
 from jaxreg.formula.model import Model
-from jaxreg.formula.report import small_strata
+from jaxreg.formula.report import IGNORED_ORDER, small_strata
 from jaxreg.formula.rows import CompleteRows
 from jaxreg.formula.specification import Specification
 from jaxreg.inference.result import Covariance
@@ -310,16 +309,9 @@ def conditional(
 def _point_to_better_models(
     specification: Specification, rows: CompleteRows, is_shrunk: bool
 ) -> None:
-    response = specification.response
-    is_ordered = isinstance(response.expression, Column) and getattr(
-        rows.columns.get(response.name), "ordered", False
-    )
-    if is_ordered and specification.is_multiclass:
-        warn(
-            f"The classes of {response.name!r} are ordered, which this model ignores. "
-            "formula.ordinal uses their order, with one slope for each column. If none is meant, "
-            "put the response in C()."
-        )
+    # In polars, an enum is also the only way to list unordered levels. The report still says so.
+    if specification.ignores_order and rows.backend != "polars":
+        warn(IGNORED_ORDER)
     if not is_shrunk and any(factor.levels for factor in specification.encoding.factors):
         for message in small_strata(specification, specification.counts(rows).sum()):
             warn(message)

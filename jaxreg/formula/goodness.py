@@ -77,8 +77,8 @@ def residuals(model: Fitted, frame: DataFrame, kind: str) -> Series:
         specification.refuse_groups("deviance residuals", "the deviance is that of whole groups.")
     if specification.is_multiclass:
         raise InputError(
-            "With ordered classes, or three or more, a row's residual is not one number. Compare "
-            "predict_proba() with the response."
+            "With three or more classes, or ordered ones, a row's residual is not one number. "
+            "Compare predict_proba() with the response."
         )
     rows = _read(model, frame, weighted=kind != "response")
     fitted, values = model.residuals_of(rows).values()

@@ -18,6 +18,10 @@ from jaxreg.inference.result import UNCORRECTED, stacked
 
 ARBITRARY = "†"
 """The mark of an estimate that depends on which collinear column was dropped."""
+IGNORED_ORDER = (
+    "The response's classes are ordered, which this model ignores. formula.ordinal uses their "
+    "order, with one slope for each column. If none is meant, put the response in C()."
+)
 # An intercept for every m rows inflates the other log-odds by about m / (m - 1).
 _SMALL_STRATUM = 10
 _TITLES = {
@@ -315,8 +319,11 @@ def _design_notes(model: Fitted) -> Iterator[str]:
         yield (
             f"The classes are {' < '.join(map(str, specification.classes))}. A term such as "
             f"{specification.intercepts[0]} is a cut point: the log-odds of lying below it, where "
-            "the other terms are 0. goodness_of_fit() tests whether the odds are proportional."
+            "the other terms are 0."
         )
+        yield "goodness_of_fit() tests whether the odds are proportional."
+    if specification.ignores_order:
+        yield IGNORED_ORDER
     if specification.groups:
         yield f"Each observation is a group of {specification.groups}, given its number of events."
     if specification.uninformative:

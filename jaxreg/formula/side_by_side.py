@@ -27,6 +27,7 @@ _SAID = (
     "Absorbed effects",
     "Each observation is a group of trials",
     "In-sample",
+    "goodness_of_fit()",
 )
 
 

@@ -66,6 +66,8 @@ class Specification:
     """The column of a conditional model's groups. Each group is then one observation."""
     uninformative: tuple[Level, ...] = ()
     """The groups that were left out of the fit, as all their rows had one response."""
+    ignores_order: bool = False
+    """Whether the frame says that the classes are ordered, and the model makes no use of it."""
 
     def without_effects(self) -> "Specification":
         return replace(self, effects=())

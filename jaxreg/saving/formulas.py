@@ -121,6 +121,7 @@ def _write_specification(specification: Specification) -> Document:
         "freq_weights": specification.freq_weights,
         "var_weights": specification.var_weights,
         "clusters": specification.clusters,
+        **({"ignores_order": True} if specification.ignores_order else {}),
     }
 
 
@@ -162,6 +163,7 @@ def _read_specification(record: Record, fit: Fit) -> Specification:
         failures=failures,
         second_clusters=record.get("second_clusters").optional(Record.text),
         groups=groups,
+        ignores_order=bool(record.get("ignores_order").optional(Record.flag)),
         uninformative=record.get("uninformative").optional(read_levels) or (),
     )
 

@@ -256,7 +256,7 @@ def test_two_ordered_classes_are_a_logistic_regression():
 
 def test_logistic_points_to_both_models():
     with pytest.warns(UserWarning, match="formula.ordinal"):
-        formula.logistic("rating ~ x", FRAME)
+        assert "formula.ordinal" in str(formula.logistic("rating ~ x", FRAME))
     formula.logistic("C(rating) ~ x", FRAME)
     with pytest.warns(UserWarning, match="formula.conditional with groups='set'"):
         assert "formula.conditional" in str(formula.logistic("case ~ x + C(set)", FRAME))
