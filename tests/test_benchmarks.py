@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss
 from sklearn.multiclass import OneVsRestClassifier
 
-from benchmarks import against, measure, report, sparse, timing
+from benchmarks import against, measure, r, report, sparse, timing
 from benchmarks.__main__ import ROOT, cache_path, describe_run, main
 from benchmarks.contest import Contest, Peer
 from benchmarks.data import DataOptions, Real, Simulation
@@ -264,6 +264,15 @@ def test_a_peer_pays_for_compiling_on_a_first_call_only(pretend):
     assert (first["Ratio"], later["Ratio"]) == ("4", "2")
 
 
+def test_a_peer_that_is_not_installed_is_named_and_not_run(pretend, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    absent = r.peer("missing::fit", dict, "fit()")
+    peers = Pretend.peers
+    monkeypatch.setattr(Pretend, "peers", lambda self, data: [absent, *peers(self, data)])
+    [row] = Pretend(("quick",)).run(DataOptions(), 1)
+    assert row["Fastest peer"] == "quick (tol 1); R's missing::fit is not installed"
+
+
 def test_slow_sides_get_fewer_rounds(pretend):
     assert Pretend(("slow",)).run(DataOptions(), 3)[0]["Runs"] == "3, 1"
 
@@ -343,9 +352,10 @@ def small_version(name):
 _AGREEING = [
     *(name for name in WORKLOADS if name.endswith("_small") and WORKLOADS[name].goal),
     *("groups", "formulas", "formula_ols", "lasso", "cv", "stream", "ols_growth"),
-    "probe_broad",
+    *("probe_broad", "ordinal", "conditional"),
 ]
-_SLOW = ["logistic_lasso", "script", "stream_ols"]
+_SLOW = ["logistic_lasso", "script", "stream_ols", "absorbed"]
+_SLOW += ["formula_ordinal", "formula_conditional"]
 
 
 @pytest.mark.parametrize(
@@ -354,7 +364,11 @@ _SLOW = ["logistic_lasso", "script", "stream_ols"]
 def test_both_sides_of_a_workload_agree(name, local, monkeypatch):
     contest = small_version(name)
     peers = type(contest).peers
-    monkeypatch.setattr(type(contest), "peers", lambda self, data: peers(self, data)[:1])
+
+    def first_in_python(self, data):
+        return [peer for peer in peers(self, data) if not peer.name.startswith("R's")][:1]
+
+    monkeypatch.setattr(type(contest), "peers", first_in_python)
     [row] = contest.run(DataOptions(scale=0.001), 1)
     limit = 1e-4 if contest.shown == "difference" else REQUIRED_GAP
     assert row["Runs"] == "1, 1"
