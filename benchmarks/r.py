@@ -14,7 +14,7 @@ from benchmarks.contest import Call, Peer, Solve
 
 _SERVER = """
 suppressMessages(library({package}))
-read <- function(name, ...) drop(array(readBin(name, "double", prod(...)), c(...)))
+read <- function(name, n, p = 1) drop(matrix(readBin(name, "double", n * p), n))
 {reading}
 {setup}
 cat("ready\\n"); flush(stdout())
