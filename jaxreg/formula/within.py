@@ -28,6 +28,7 @@ from jaxreg.solvers.redundancy import is_nested, null_space, singletons
 # or less than the rounding of its values.
 _ALIASED, _ROUNDING = 1e-9, 1e-14
 _SAMPLE, _BLOCK_ROWS = 64, 4096
+_EXTREME = 1e120
 # The effects spread a column that lies in one cluster over the others, which lowers its leverage.
 _SUSPECT = 0.4
 LOST = 1e-10  # Of the information in some direction.
@@ -82,7 +83,14 @@ class Within:
 
     def _centre(self, x: np.ndarray) -> tuple[float, float]:
         x -= (mean := np.average(x, weights=self.absorption.weights))
-        return mean, self._spread(x)
+        with np.errstate(over="ignore"):
+            spread = self._spread(x)
+        if not 1 / _EXTREME < spread < _EXTREME and x.any():
+            raise InputError(
+                f"A column varies by about {np.abs(x).max():.0e}, and absorbing effects takes its "
+                f"squares. Rescale it to between {1 / _EXTREME:g} and {_EXTREME:g}."
+            )
+        return mean, spread
 
     def _alias(
         self, X: Float[np.ndarray, "n p"], noise: np.ndarray, penalised: bool

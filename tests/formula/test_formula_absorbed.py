@@ -357,3 +357,18 @@ def test_a_negative_two_way_variance_gives_way_to_a_large_one():
         model = formula.linear("y ~ 1", frame, clusters=["a", "b"])
     each = [formula.linear("y ~ 1", frame, clusters=c).inference.covariance for c in "ab"]
     np.testing.assert_allclose(model.inference.covariance, sum(each))
+
+
+@pytest.mark.parametrize("column", ["x", "y"])
+def test_a_column_whose_squares_leave_the_range_of_floats_is_refused(column):
+    rng = np.random.default_rng(0)
+    frame = {"x": rng.normal(size=30), "y": rng.normal(size=30), "g": np.arange(30) % 5}
+
+    def slope(scale):
+        model = formula.linear("y ~ x | g", frame | {column: frame[column] * scale})
+        return model.fit.coef[0] * (scale if column == "x" else 1 / scale)
+
+    assert [slope(1e-115), slope(1e115)] == pytest.approx([slope(1)] * 2, rel=1e-9)
+    for scale in (1e-170, 1e160):
+        with pytest.raises(InputError, match="Rescale"):
+            slope(scale)
