@@ -10,7 +10,7 @@ from jaxreg.backend import xp
 from jaxreg.backend.control import scan, when
 from jaxreg.maths.families.family import Logits, PerRow, Transposed
 from jaxreg.maths.families.grouped import Grouped, Run
-from jaxreg.maths.links import plain_log_sigmoid, plain_sigmoid, plain_softmax
+from jaxreg.maths.links import class_max, plain_log_sigmoid, plain_sigmoid, plain_softmax
 from jaxreg.precision import epsilon
 
 # A column for each group, as both libraries are fast along the last axis.
@@ -50,7 +50,7 @@ class Conditional(Grouped):
 
         def of_run(run: Run, y: Array, X: Array, *offsets: Array) -> list[Array]:
             is_chosen = y == 1
-            is_idle = ~(is_chosen.any(1) & (y == 0).any(1))[:, None]
+            is_idle = ~(class_max(is_chosen, 1) & class_max(y == 0, 1))
             y = xp.where(is_idle & self.accepts(y), UNAVAILABLE, y)
             is_open = (y != UNAVAILABLE)[..., None]
 
@@ -61,7 +61,8 @@ class Conditional(Grouped):
 
             # An origin that is far from the rows in doubt would round their differences away.
             row = is_chosen.argmax(1) if run.events == 1 else _central(X, is_open)
-            origin = X[xp.arange(len(y), y, "int32"), row][:, None]
+            row = row.astype("int32") + run.size * xp.arange(len(y), y, "int32")
+            origin = X.reshape(y.size, X.shape[2]).take(row, 0)[:, None]
             shifts = [less(x, _largest(x, is_open, is_chosen.sum(1) - 1)) for x in offsets]
             return [y.ravel(), less(X, origin), *shifts]
 
@@ -168,8 +169,9 @@ def _one_event(z: Groups, y: Groups) -> tuple[Array, Groups]:
     chosen, gap = (y == 1).astype(z.dtype), z - xp.stop_gradient(z).max(0, keepdims=True)
     powers = xp.exp(gap) * (1 - chosen)
     others, own, events = powers.sum(0), (gap * chosen).sum(0), chosen.sum(0)
-    loss = events * (xp.log1p(others + xp.expm1(own)) - own)
-    return loss, (powers - chosen * others[None]) * (events / (others + xp.exp(own)))[None]
+    own_power = xp.exp(own)
+    loss = events * (xp.log1p(others + (own_power - 1)) - own)
+    return loss, (powers - chosen * others[None]) * (events / (others + own_power))[None]
 
 
 def _decisions(z: Groups, y: Groups, most: int) -> tuple[Array, Array]:
