@@ -1,9 +1,8 @@
 """What a model says in the units of the response: marginal effects and intervals."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,13 +11,13 @@ from scipy import special
 
 from jaxreg import contrast_se, distributions, prediction_se
 from jaxreg.errors import InputError
-from jaxreg.formula import response
+from jaxreg.formula import bounded, response
 from jaxreg.formula.aliasing import undetermined
 from jaxreg.formula.columns import Categories, Columns, Level, take
 from jaxreg.formula.expressions import Column
 from jaxreg.formula.fitted import Fitted, require_level
 from jaxreg.formula.messages import suggestion, warn
-from jaxreg.formula.multiplicity import adjusted
+from jaxreg.formula.multiplicity import UNADJUSTED, Tails
 from jaxreg.formula.rows import CompleteRows
 from jaxreg.formula.specification import Specification
 from jaxreg.formula.transforms import NoSlopeError
@@ -31,10 +30,6 @@ RELATIVE = (
     "Use odds_ratios(), or predict() for a frame in which you have changed some rows."
 )
 _BLOCK_ENTRIES = 1 << 20
-
-type Tails = Callable[[np.ndarray, float, float], tuple[np.ndarray, float]]
-"""From statistics, their degrees of freedom and a level, to p-values and a critical value."""
-_UNADJUSTED: Tails = partial(adjusted, None, sizes=[])
 
 
 def require_variable(specification: Specification, name: str) -> None:
@@ -112,9 +107,27 @@ def average_slope(
     return np.asarray(stepped.imag / step)
 
 
+def _slope_figures(
+    model: Fitted, columns: Columns, shares: np.ndarray, name: str, average: np.ndarray
+) -> dict[str, float]:
+    specification, held = model.specification, np.zeros(len(model.fit.aliased))
+    x = np.asarray(columns[name], dtype=float)
+    step = response.COMPLEX_STEP * (np.abs(x).max() or 1)
+    stepped = columns | {name: x + step * 1j}
+    for block in _blocks(model, len(shares)):
+        some, share = take(stepped, block), shares[block]
+        X = specification.encoding.matrix(some, len(share))
+        z = response.logits(model.fit, X, specification.offset(some, len(share))).real
+        held += (response.mean_slopes(specification.scheme, z)[0, 0] * share) @ X.imag / step
+    return bounded.slope(
+        model, average, held, lambda moved: average_slope(moved, columns, shares, name)[0, 0]
+    )
+
+
 def _effects_of(
     model: Fitted, columns: Columns, shares: np.ndarray, name: str
 ) -> dict[str, np.ndarray]:
+    """Each change, above the average that it starts from. A slope starts from NaN."""
     # Absorbed effects take part in the dependences, so only a change can be held to them.
     predictor = unchecked(model.for_differences([name])) if model.absorbed else model
 
@@ -126,18 +139,20 @@ def _effects_of(
         try:
             if level is None:
                 change = average_slope(predictor, columns, shares, name)
+                base = np.nan * change
             else:
-                change = everyone_at(level) - everyone_at(levels[0])
+                base = everyone_at(levels[0])
+                change = everyone_at(level) - base
             if model.absorbed:
                 _require_determined(model, 1j * change[:, 2:])
-            return change
+            return np.array([change, base])
         except NoSlopeError as reason:
             warn(
                 f"The effect of {name!r} ({label}) is left missing, as it depends on {reason}. "
                 "Recode the variable as a column of its own, or drop that term."
             )
             size = math.prod(model.specification.scheme.outputs)
-            return np.full((size, 1 + response.estimates(model.fit).size), np.nan)
+            return np.full((2, size, 1 + response.estimates(model.fit).size), np.nan)
 
     levels = levels_of(model, name)
     contrasts = {f"{level} vs {levels[0]}": level for level in levels[1:]}
@@ -155,12 +170,23 @@ def marginal_effects(model: Fitted, rows: CompleteRows, variables: Sequence[str]
         for name in variables
         for label, effect in _effects_of(model, rows.columns, counts / counts.sum(), name).items()
     }
-    shown = np.stack(list(effects.values()), axis=1)
+    shown, base = np.stack(list(effects.values()), axis=2)
+    table = wald_columns(model, shown, None, "marginal effects")
+    if bounded.applies(model) and (is_pair := ~np.isnan(base[..., 0])).any():
+        pairs = bounded.comparison(model, base[is_pair], (base + shown)[is_pair])
+        for column, figures in pairs.items():
+            table[column][is_pair.ravel()] = figures
+    for k, (name, label) in enumerate(effects):
+        is_slope = label == "slope" and not np.isnan(shown[0, k, 0])
+        if is_slope and len(shown) == 1 and bounded.applies(model):
+            own = _slope_figures(model, rows.columns, counts / counts.sum(), name, shown[0, k])
+            for column, figure in own.items():
+                table[column][k] = figure
     outcomes = [label for label in specification.classes[-len(shown) :] for _ in effects]
     return ({"outcome": outcomes} if outcomes else {}) | {
         "term": [name for name, _ in effects] * len(shown),
         "contrast": [label for _, label in effects] * len(shown),
-        **wald_columns(model, shown, None, "marginal effects"),
+        **table,
     }
 
 
@@ -169,7 +195,7 @@ def wald_columns(
     values: Float[np.ndarray, "... q"],
     level: float | None,
     what: str,
-    tails: Tails = _UNADJUSTED,
+    tails: Tails = UNADJUSTED,
 ) -> dict[str, np.ndarray]:
     """A table of estimates, each followed by its gradient. A penalised model has no errors."""
     values = values.reshape(-1, values.shape[-1])
@@ -182,7 +208,7 @@ def wald_table(
     inference: Inference,
     values: Float[np.ndarray, "r q"],
     level: float | None,
-    tails: Tails = _UNADJUSTED,
+    tails: Tails = UNADJUSTED,
 ) -> dict[str, np.ndarray]:
     """The delta method."""
     level = float(inference.level) if level is None else level

@@ -13,7 +13,7 @@ from jaxreg.formula.fitted import NO_ERRORS, Fitted
 from jaxreg.formula.messages import listing
 from jaxreg.formula.scores import Scores
 from jaxreg.formula.specification import Specification
-from jaxreg.formula.tables import Report, Row, Table
+from jaxreg.formula.tables import Gloss, Report, Row, Table
 from jaxreg.inference.result import UNCORRECTED, stacked
 
 ARBITRARY = "†"
@@ -122,7 +122,7 @@ def ratio_columns(model: Fitted, name: str, interval: likelihood.Interval = None
     return table | {"p_value": columns["p_value"][slopes]}
 
 
-def _logarithm_of(model: Fitted) -> str:
+def logarithm_of(model: Fitted) -> str:
     """What the linear predictor is the logarithm of, if anything."""
     scheme = model.specification.scheme
     return "odds" if scheme.has_log_odds else "rate" if scheme.family.has_counts else ""
@@ -169,7 +169,7 @@ def _coefficient_row(model: Fitted, row: Mapping[str, Any], is_intercept: bool) 
     cells = [number(estimate, se)]
     if has_errors:
         cells += [number(se), number(row["statistic"], 1, 2), p_value(row["log_p_value"])]
-    if not _logarithm_of(model):
+    if not logarithm_of(model):
         return (*cells, *(number(end, se) for end in ends if has_errors))
     with np.errstate(over="ignore"):
         ratios = np.exp([estimate, *ends] if has_errors else [estimate])
@@ -182,7 +182,7 @@ def _coefficients(model: Fitted) -> Table:
     header = ["Term", "Estimate"]
     if inference is not None:
         header += ["Std. error", "t" if specification.has_t_tests else "z", "p"]
-    header += [f"{base.title()} ratio"] if (base := _logarithm_of(model)) else []
+    header += [f"{base.title()} ratio"] if (base := logarithm_of(model)) else []
     if inference is not None:
         tail = 50 * (1 - float(inference.level))
         header += [f"{tail:.6g}%", f"{100 - tail:.6g}%"]
@@ -215,6 +215,16 @@ def _figure_rows(figures: Mapping[str, float], omit: tuple[str, ...] = ()) -> It
             is_total = name in ("loglik", "deviance", "null_deviance", "aic", "bic")
             in_units = name in ("residual_sd", "rmse")
             yield label, number(figures[name], None if in_units else 1, 2 if is_total else 3)
+
+
+def statistic_row(key: str, figures: Mapping[str, float]) -> Row:
+    counts = {"nobs": "Observations", "df_model": "Model df", "df_residual": "Residual df"}
+    if key in counts:
+        return counts[key], _count(figures[key])
+    if (test := key.removesuffix("_p_value")) != key and test in _TESTS:
+        return f"p of {_TESTS[test]}", p_value(figures[f"{test}_log_p_value"])
+    plain = _TESTS.get(key, key), number(figures[key], 1, 2)
+    return next(_figure_rows({key: figures[key]}), plain)
 
 
 def _fit(model: Fitted) -> Table:
@@ -255,7 +265,9 @@ def _score_notes(scores: Scores) -> Iterator[str]:
         yield f"{scores.classes[1]} is predicted above a probability of {scores.threshold:g}."
     yield from scores.notes
     if scores.in_sample:
-        yield "In-sample scores flatter a model. For a fair test, evaluate it on held-out rows."
+        yield Gloss(
+            "In-sample scores flatter a model. For a fair test, evaluate it on held-out rows."
+        )
 
 
 def _saturation_notes(model: Fitted) -> Iterator[str]:
@@ -305,7 +317,7 @@ def _absorbed_notes(model: Fitted) -> Iterator[str]:
     if (absorbed := model.absorbed) is None:
         return
     sizes = ", ".join(f"{e.name} ({len(e.estimates):,} levels)" for e in absorbed.effects)
-    yield f"Absorbed effects: {sizes}. They count as {absorbed.rank:,} parameters."
+    yield Gloss(f"Absorbed effects: {sizes}. They count as {absorbed.rank:,} parameters.")
     if absorbed.singletons:
         yield (
             f"Singletons: {absorbed.singletons:,}. The effects fit these rows exactly, so they "
@@ -360,19 +372,21 @@ def _notes(model: Fitted) -> Iterator[str]:
         by = f"{specification.clusters} ({count} clusters)"
         if second := specification.second_clusters:
             by = f"{specification.clusters} and by {second} (the fewer has {count} clusters)"
-        yield f"Standard errors are clustered by {by}."
+        yield Gloss(f"Standard errors are clustered by {by}.")
         if inference.num_clusters < 20:
             yield "With fewer than 20 clusters, these errors tend to be too small."
     elif inference.cov != "classical" and not specification.sampling_weights:
-        yield f"Standard errors are robust to unequal variances ({inference.cov})."
+        yield Gloss(f"Standard errors are robust to unequal variances ({inference.cov}).")
     yield from _saturation_notes(model)
     yield from _survey_notes(model)
-    if inference is not None and (base := _logarithm_of(model)):
+    if inference is not None and (base := logarithm_of(model)):
         logs = f"log-{base.removesuffix('s')}s"
         kind = "profile" if likelihood.is_default(model) else "Wald"
-        yield f"Estimates are {logs}. The interval is the {kind} interval of the {base} ratio."
+        yield Gloss(
+            f"Estimates are {logs}. The interval is the {kind} interval of the {base} ratio."
+        )
     if specification.failures:
-        yield "Each observation is a group of trials. Classification counts the trials."
+        yield Gloss("Each observation is a group of trials. Classification counts the trials.")
     yield from _dispersion_notes(model)
     if inference is not None and model.figures.get("r2", 0) > 1 - 1e-15:
         yield "The fit is exact, so any errors, tests and criteria here measure only rounding."

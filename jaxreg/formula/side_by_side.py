@@ -14,21 +14,12 @@ from jaxreg.formula.encoding import subject
 from jaxreg.formula.messages import suggestion
 from jaxreg.formula.model import Model
 from jaxreg.formula.plugin import absorbed_effects, cluster_counts, kind_of_errors, response_name
-from jaxreg.formula.tables import Report, Row, Table
+from jaxreg.formula.tables import Gloss, Report, Row, Table
 
 type Cells = dict[str, tuple[str, str]]
 """For each coefficient, its estimate and what goes below that."""
 
 _STATISTICS = ("nobs", "r2", "within_r2", "pseudo_r2", "loglik", "aic")
-# A summary's notes that are about its own tables, or that have a row here.
-_SAID = (
-    "Estimates are log",
-    "Standard errors are",
-    "Absorbed effects",
-    "Each observation is a group of trials",
-    "In-sample",
-    "goodness_of_fit()",
-)
 
 
 def table(
@@ -113,7 +104,7 @@ def table(
     notes = {name: [*_legend(model, below, ratios, stars)] for name, model in named.items()}
     for name, _, _, own in columns:
         notes[name] += hidden_note(list(own), shown)
-        notes[name] += (note for note in summaries[name].notes if not note.startswith(_SAID))
+        notes[name] += (note for note in summaries[name].notes if not isinstance(note, Gloss))
     whole = Table("", ("", *header), rows, (len(top), len(top) + len(body)))
     return Report(str(title), kinds[0] * (len({*kinds}) == 1), (whole,), _merged(notes))
 
@@ -137,7 +128,7 @@ def _cells(
 ) -> dict[str, Cells]:
     """The model's columns, by outcome."""
     specification = model.specification
-    if ratios and not report._logarithm_of(model):
+    if ratios and not report.logarithm_of(model):
         raise InputError(f"A {model.fit.model} model has no odds ratios or rate ratios.")
     figures = (
         report.ratio_columns(model, "estimate") if ratios else report.coefficient_columns(model)
@@ -238,22 +229,12 @@ def _fit_rows(models: Sequence[Model], keys: Sequence[str] | None) -> Iterator[R
     for key in [keys] if isinstance(keys, str) else keys:
         if key not in known:
             raise InputError(f"No model has the statistic {key!r}. {suggestion(key, known)}")
-        pairs = [_statistic(key, own) if key in own else ("", "") for own in figures]
+        pairs = [report.statistic_row(key, own) if key in own else ("", "") for own in figures]
         yield max(label for label, _ in pairs), *(text for _, text in pairs)
 
 
-def _statistic(key: str, figures: Mapping[str, float]) -> Row:
-    counts = {"nobs": "Observations", "df_model": "Model df", "df_residual": "Residual df"}
-    if key in counts:
-        return counts[key], report._count(figures[key])
-    if (test := key.removesuffix("_p_value")) != key and test in report._TESTS:
-        return f"p of {report._TESTS[test]}", report.p_value(figures[f"{test}_log_p_value"])
-    plain = report._TESTS.get(key, key), report.number(figures[key], 1, 2)
-    return next(report._figure_rows({key: figures[key]}), plain)
-
-
 def _legend(model: Model, below: str, ratios: bool, stars: Sequence[float]) -> Iterator[str]:
-    specification, scale = model.specification, report._logarithm_of(model)
+    specification, scale = model.specification, report.logarithm_of(model)
     if scale:
         yield f"Estimates are {f'{scale} ratios' if ratios else f'log-{scale.removesuffix("s")}s'}."
     if specification.is_ordered:
