@@ -2,15 +2,16 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, get_args
+from functools import partial
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from jaxtyping import Bool, Float
-from scipy import special
 
 from jaxreg.errors import CollinearityWarning, InputError
-from jaxreg.formula import effects
+from jaxreg.formula import bounded, effects, likelihood
 from jaxreg.formula.aliasing import undetermined
+from jaxreg.formula.bounded import Comparison as Comparison
 from jaxreg.formula.columns import Level, as_categories, take
 from jaxreg.formula.fitted import Fitted
 from jaxreg.formula.frames import DataFrame, Frame
@@ -23,7 +24,6 @@ from jaxreg.formula.typical import values_of
 type Names = str | Sequence[str] | None
 type Groups = dict[tuple[tuple[str, Level], ...], np.ndarray]
 """The rows of each group, by its variables and their values."""
-Comparison = Literal["difference", "ratio", "odds_ratio"]
 
 _OWN_COLUMNS = ("outcome", "contrast", "estimate", *effects.WALD_COLUMNS)
 
@@ -90,6 +90,7 @@ def _averages(
             f"{both[0]!r} cannot both be set and define the groups. To do that, copy it to another "
             "column, and pass the frame."
         )
+    likelihood.warn_of_overdispersion(model, "so these errors are too small.")
     counts = specification.counts(rows)
     parts = {
         key: (take(rows.columns, own), counts[own] / counts[own].sum())
@@ -125,17 +126,12 @@ def margins(
 ) -> dict[str, Any]:
     model.refuse_absorbed("margins", "their errors would need the effects'. Use contrasts.")
     labels, values, is_known = _averages(model, rows, groups, as_names(variables, "variables"), at)
-    table = effects.wald_columns(model, _where_known(values, is_known, labels), level, "margins")
-    mean = table["estimate"]
-    # On these scales an interval stays in range, as that of one row's prediction does.
-    if model.specification.classes or model.specification.scheme.family.has_counts:
-        is_share = bool(model.specification.classes)
-        link, inverse = (special.logit, special.expit) if is_share else (np.log, np.exp)
-        slope = mean * (1 - mean * is_share)
-        with np.errstate(all="ignore"):
-            for end in ("conf_low", "conf_high"):
-                moved = inverse(link(mean) + (table[end] - mean) / slope)
-                table[end] = np.where(slope > 0, moved, table[end].clip(0, 1))
+    values = _where_known(values, is_known, labels)
+    table = effects.wald_columns(model, values, level, "margins")
+    if bounded.applies(model):
+        for name, end in bounded.interval(model, values, level).items():
+            is_rounded = np.isin(table["estimate"], (0, 1)) & np.isnan(end)
+            table[name] = np.where(is_rounded, table[name].clip(0, 1), end)
     return _label_columns(model, labels) | table
 
 
@@ -172,25 +168,22 @@ def contrasts(
         | {name: value for name, value in labels[a].items() if name != variable}
         for a, b in zip(first, second, strict=True)
     ]
-    if kind != "difference":
-        values = _logarithms(np.where(is_known[:, None], values, np.nan), kind)
-    change, both_known = values[:, second] - values[:, first], is_known[first] & is_known[second]
-    # What cancels but for rounding is 0, or rounding over rounding would pass for a statistic.
-    change[np.abs(change) <= 1e-14 * np.abs(values[:, first])] = 0
+    known = np.where(is_known[:, None], values, np.nan)
+    scaled = values if kind == "difference" else _logarithms(known, kind)
+    change = bounded.difference(scaled[:, first], scaled[:, second])
+    both_known = is_known[first] & is_known[second]
     if kind == "difference" and model.specification.scheme.family.has_identity_link:
         both_known |= ~undetermined(change[0, :, 2:], model.dependences, constant=0)
     sizes = np.isin(cells, [first[both_known], second[both_known]]).sum(axis=0).tolist()
-    table = effects.wald_columns(
-        model,
-        _where_known(change, both_known, pairs),
-        level,
-        "contrasts",
-        lambda t, df, level: adjusted(adjust, t, df, level, sizes * len(values)),
-    )
+    tails = partial(adjusted, adjust, sizes=sizes * len(values))
+    change = _where_known(change, both_known, pairs)
+    table = effects.wald_columns(model, change, level, "contrasts", tails)
     if kind != "difference":
         with np.errstate(over="ignore"):
             table |= {name: np.exp(table[name]) for name in ("estimate", "conf_low", "conf_high")}
         table["std_error"] = table["std_error"] * table["estimate"]
+    if bounded.applies(model):
+        table |= bounded.comparison(model, known[:, first], known[:, second], kind, level, tails)
     return _label_columns(model, pairs) | table
 
 

@@ -1,6 +1,8 @@
 """Tests and intervals that allow for how many pairs were compared."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -10,6 +12,8 @@ from scipy import special
 from jaxreg import distributions
 
 Adjustment = Literal["tukey", "holm", "bonferroni"]
+type Tails = Callable[[np.ndarray, float, float], tuple[np.ndarray, float]]
+"""From statistics, their degrees of freedom and a level, to p-values and a critical value."""
 
 
 def adjusted(
@@ -37,6 +41,9 @@ def adjusted(
     else:
         p *= count
     return np.minimum(p, 1), critical
+
+
+UNADJUSTED: Tails = partial(adjusted, None, sizes=[])
 
 
 def largest_pair_sf(t: float, means: int, df: float) -> float:

@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
-from scipy import special, stats
+from scipy import optimize, special, stats
 from statsmodels.stats.multitest import multipletests
 from ways import compilations
 
@@ -86,10 +86,15 @@ def test_every_model_against_numerical_derivatives(survey, name):
 
         table = model.contrasts("region", "gender", kind=how, level=0.9)
         estimate, se = delta(changes, theta, inference.covariance)
-        t = stats.t(float(inference.df_test))
         assert_allclose(table.estimate, back(estimate), rtol=1e-6)
+        assert_allclose(table.std_error, se * (table.estimate if back is np.exp else 1), rtol=1e-6)
+        if name == "firth" or (how == "difference" and fitter != "linear"):
+            continue
+        t = stats.t(float(inference.df_test))
         assert_allclose(table.p_value, 2 * t.sf(abs(estimate / se)), rtol=1e-4)
         assert_allclose(table.conf_high, back(estimate + t.isf(0.05) * se), rtol=1e-5)
+        if fitter != "linear":
+            assert_allclose(model.contrasts("region", "gender").p_value, table.p_value)
     assert table.contrast[:6:2].tolist() == ["north vs east", "west vs east", "west vs north"]
 
     own = model.coefficients().iloc[-1]
@@ -107,6 +112,55 @@ def test_with_everything_set_a_margin_is_a_prediction(survey, name):
     model = getattr(formula, fitter)(f"{response} ~ age + income", survey, **options)
     row, columns = {"age": 90, "income": 7.5}, ["estimate", *ENDS]
     assert_allclose(model.margins(at=row)[columns], model.intervals(row)[columns])
+
+
+@pytest.mark.parametrize("kind", ["difference", "ratio"])
+def test_an_interval_spans_the_plausible_pairs_of_margins(survey, kind):
+    model = formula.logistic("drives ~ income", survey[:30], cov="HC1")
+    row = model.contrasts("income", at={"income": [1, 9]}, kind=kind).iloc[0]
+    theta, root = model.coefficients().estimate, np.linalg.cholesky(model.inference.covariance)
+    angles = np.linspace(0, 2 * np.pi, 20_000)
+    edge = theta.to_numpy()[:, None] + stats.norm.isf(0.025) * root @ [
+        np.cos(angles),
+        np.sin(angles),
+    ]
+    a, b = special.expit([[1, 1], [1, 9]] @ edge)
+    plausible = b - a if kind == "difference" else b / a
+    assert_allclose(row[ENDS].astype(float), [plausible.min(), plausible.max()], rtol=1e-6)
+    assert_allclose(row.p_value, model.coefficients().p_value[1])
+
+
+def test_a_level_whose_few_rows_all_have_the_event():
+    frame = {"y": [1, 0, 1], "g": [0, 0, 1], "n": [60, 50, 7]}
+    model = formula.logistic("y ~ g", frame, freq_weights="n", firth=True)
+
+    # With one factor, Firth's penalty adds half a row to each cell.
+    def loss(z, events, rows):
+        return (rows + 1) * np.logaddexp(0, z) - (events + 0.5) * z
+
+    floor = loss(np.log(7.5 / 0.5), 7, 7)
+    ratio = 2 * (loss(np.log(68 / 51), 67.5, 118) - loss(np.log(60.5 / 50.5), 60, 110) - floor)
+    for table in model.contrasts("g"), model.contrasts("g", kind="ratio"), model.marginal_effects():
+        assert_allclose(table.p_value, stats.chi2.sf(ratio, 1), rtol=1e-4)
+    ends = [
+        optimize.brentq(lambda z: 2 * (loss(z, 7, 7) - floor) - stats.chi2.isf(0.05, 1), *bracket)
+        for bracket in ((-5, 2.7), (2.7, 20))
+    ]
+    assert_allclose(model.margins("g")[ENDS].iloc[1], special.expit(ends), rtol=1e-4)
+    assert_allclose(model.contrasts("g", kind="odds_ratio")[ENDS], model.odds_ratios()[ENDS], 1e-4)
+    flipped = model.contrasts("g", at={"g": [1, 0]})[ENDS[::-1]]
+    assert_allclose(-flipped, model.contrasts("g")[ENDS], rtol=1e-4)
+    level = 2 * stats.norm.cdf(ratio**0.5) - 1
+    assert abs(model.contrasts("g", level=level).conf_low[0]) < 1e-4
+    with pytest.warns(UserWarning, match="only Wald's"):
+        model.without_data().contrasts("g", frame=frame)
+
+
+def test_overdispersed_counts_are_not_compared_in_silence(survey):
+    model = formula.poisson("I(20 * household) ~ region", survey)
+    for ask in model.margins, model.contrasts:
+        with pytest.warns(formula.OverdispersionWarning, match="too small"):
+            ask("region")
 
 
 def test_values_and_groups(survey):
