@@ -4,6 +4,7 @@ A probability's error shrinks to nothing as it nears 0 or 1, however few rows pu
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -16,7 +17,8 @@ from jaxreg.formula.fitted import Fitted
 from jaxreg.formula.messages import warn
 from jaxreg.formula.multiplicity import UNADJUSTED, Tails
 from jaxreg.inference.profile import profile_equations
-from jaxreg.inference.result import Inference
+from jaxreg.inference.result import Inference, uncentred
+from jaxreg.maths.losses import Params
 
 Comparison = Literal["difference", "ratio", "odds_ratio"]
 type Averages = Float[np.ndarray, "... q"]
@@ -73,6 +75,42 @@ def comparison(
 
     with np.errstate(all="ignore"):
         low, high = -_greatest(lambda angle: -on_ellipse(angle)), _greatest(on_ellipse)
+    return {"statistic": statistic, "p_value": p_value, "conf_low": low, "conf_high": high}
+
+
+def slope(
+    model: Fitted,
+    average: Float[np.ndarray, " q"],
+    held: Float[np.ndarray, " p"],
+    slope_of: Callable[[Fitted], float],
+) -> dict[str, float]:
+    """The test and interval of an average slope, in a model with one logit.
+
+    A steeper curve has fewer rows on its steep part, so the average can seem certain when the
+    coefficients are not. `held` is its gradient in them if each row's steepness is held fixed.
+    """
+    inference = model.require_inference("errors of slopes")
+    both = np.array([average, [average[0], 0, *held]])
+    se, held_se = _errors(inference, both)
+    if not se * held_se > 0:
+        return {}
+    (statistic,), _, *ends = _tested(model, inference, both[1:], None, UNADJUSTED)
+    root = np.asarray(uncentred(inference.root, inference.centre))[0]
+    direction = root @ (held @ root[1:] / held_se) / held_se
+
+    def change_at(end: np.ndarray) -> float:
+        step, fit = (end - average[0]) * direction, model.fit
+        moved = replace(fit, params=Params(fit.coef + step[1:], fit.intercept + step[0]))
+        return slope_of(replace(model, fit=moved)) - float(average[0])
+
+    with np.errstate(all="ignore"):
+        changes = np.array([0, *map(change_at, ends)])
+    statistic = np.copysign(np.minimum(abs(statistic), abs(average[0]) / se), average[0])
+    (p_value,), critical = UNADJUSTED(
+        statistic[None], float(inference.df_test), float(inference.level)
+    )
+    rest = critical * np.sqrt(max(se**2 - (average[1:] @ direction * held_se) ** 2, 0))
+    low, high = average[0] + np.hypot([changes.min(), changes.max()], rest) * [-1, 1]
     return {"statistic": statistic, "p_value": p_value, "conf_low": low, "conf_high": high}
 
 

@@ -163,6 +163,23 @@ def test_overdispersed_counts_are_not_compared_in_silence(survey):
             ask("region")
 
 
+def test_a_slope_is_no_surer_than_its_coefficient():
+    x = np.linspace(-1, 1, 20)
+    model = formula.logistic("y ~ x", {"x": x, "y": x > 0}, firth=True)
+    effect, own = model.marginal_effects().iloc[0], model.coefficients().iloc[1]
+    assert_allclose(effect.p_value, own.p_value, rtol=1e-4)
+    p = special.expit(own.conf_low * x)
+    assert_allclose(effect.conf_low, np.mean(p * (1 - p)) * own.conf_low, rtol=1e-4)
+
+
+@pytest.mark.parametrize("fitter", ["logistic", "poisson"])
+def test_a_large_sample_gets_the_delta_methods_intervals(survey, fitter):
+    text, frame = "drives ~ poly(age, 2) + income * gender", survey.assign(n=10**7)
+    table = getattr(formula, fitter)(text, frame, freq_weights="n").marginal_effects()
+    for end, side in zip(ENDS, (-1, 1), strict=True):
+        assert_allclose((table[end] - table.estimate) / table.std_error, side * 1.96, rtol=1e-3)
+
+
 def test_values_and_groups(survey):
     model = formula.logistic("drives ~ poly(age, 2) + C(household) + gender", survey)
     assert model.margins("age").age.tolist() == np.sort(survey.age)[[74, 149, 224]].tolist()
