@@ -168,8 +168,9 @@ def test_a_slope_is_no_surer_than_its_coefficient():
     model = formula.logistic("y ~ x", {"x": x, "y": x > 0}, firth=True)
     effect, own = model.marginal_effects().iloc[0], model.coefficients().iloc[1]
     assert_allclose(effect.p_value, own.p_value, rtol=1e-4)
-    p = special.expit(own.conf_low * x)
-    assert_allclose(effect.conf_low, np.mean(p * (1 - p)) * own.conf_low, rtol=1e-4)
+    ends = own[ENDS].to_numpy(float)
+    p = special.expit(np.outer(x, ends))
+    assert_allclose(effect.conf_low, min(np.mean(p * (1 - p), axis=0) * ends), rtol=1e-4)
 
 
 @pytest.mark.parametrize("fitter", ["logistic", "poisson"])
