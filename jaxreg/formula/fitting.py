@@ -139,7 +139,7 @@ def fit_model(
     if message := collinearity(model):
         remedy = "Drop a term, or merge levels whose combinations never occur."
         if specification.groups:
-            remedy = "Drop the term, or let it interact with one that varies within the groups."
+            remedy = "A term that is constant in each group can act only through an interaction."
         warn(f"{message} {remedy}", CollinearityWarning)
     return model
 
@@ -161,6 +161,8 @@ def _conditioning(
     if not specification.encoding.names:
         fit, inference = _without_slopes(fit, inference)
     groups, counts = specification.groups_in(rows), specification.counts(rows)
+    if fit.penalised:  # The fitter then marks no column, not even one that cancels.
+        fit = replace(fit, aliased=fit.aliased | ~groups.centred(X).any(axis=0))
     null = np.zeros(len(y)) if offset is None else offset
     deviances = (
         2 * float(counts @ groups.given_events(z, y)[0]) for z in (X @ fit.coef + null, null)

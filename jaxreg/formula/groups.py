@@ -54,7 +54,7 @@ class Groups:
         X = X - X[self.leaders][self.codes]
         for x in X.T:
             x -= self.totals(x) / self.sizes[self.codes]
-        return X
+        return np.asarray(X)
 
     def given_events(self, z: PerRow, y: np.ndarray) -> tuple[PerRow, PerRow]:
         """Each row's share of its group's loss, and its chance given how many events that has."""

@@ -122,6 +122,8 @@ def _advice(word: str, spellings: dict[str, int | None]) -> str:
         return "A hypothesis is an equation between sums of multiples of coefficients."
     shortest = {place: s for s, place in reversed(spellings.items())}
     choices = list(shortest.values())[::-1]
+    if not choices:
+        return "The model has no coefficients."
     has_outcomes = all(choice.startswith("[") for choice in choices)
     how = f" Put its outcome first, as in {choices[-1]}." if has_outcomes else ""
     return f"It names no coefficient.{how} {suggestion(word, choices)}"

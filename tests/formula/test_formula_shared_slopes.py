@@ -146,6 +146,7 @@ def test_profiles_term_tests_selection_and_screens_agree_with_refits(kind):
     assert_allclose(screened.p_value, wanted)
 
 
+@pytest.mark.slow
 @KINDS
 def test_the_bootstrap_draws_whole_observations(kind):
     options = {"freq_weights": "w", "clusters": "town"}
@@ -274,6 +275,16 @@ def test_what_carries_no_information_is_left_out_and_named():
     assert model.statistics() == pytest.approx(fit("conditional").statistics())
     assert "Left out" in str(model)
     assert_allclose(model.predict(EVERY).groupby(EVERY.set).sum(), 1)
+
+
+def test_a_penalised_fit_names_what_cancels_too():
+    with pytest.warns(CollinearityWarning, match="never vary within a group.*'year'"):
+        fit("conditional", "x + year", l2=0.1)
+
+
+def test_a_model_of_no_terms_has_nothing_to_test():
+    with pytest.raises(InputError, match="has no coefficients"):
+        fit("conditional", "1").test("x = 0")
 
 
 def test_an_aliased_column_beside_cut_points():
