@@ -1,5 +1,6 @@
 """Questions that take absorbed effects out afresh: the bootstrap, and whether models nest."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,11 @@ from jaxreg.resampling.bootstrap import ReplicateWarning
 from jaxreg.resampling.chunks import read_count
 from jaxreg.resampling.draws import read_key, sampler_for
 from jaxreg.solvers.absorption import Absorption, Codes
+from jaxreg.solvers.redundancy import is_nested
+
+# Up to here, columns for the levels that cross the clusters cost less than absorbing them.
+_MOST_LEVELS, _MOST_PRODUCTS = 100, 10_000_000
+_DRAWN_AT_ONCE = 100_000
 
 
 def resampled_slopes(model: Fitted, key: PRNGKeyArray, replicates: int) -> Float[np.ndarray, "b p"]:
@@ -23,6 +29,7 @@ def resampled_slopes(model: Fitted, key: PRNGKeyArray, replicates: int) -> Float
     if (clusters := specification.cluster_codes(rows)) is None:
         reason = "that would break up the groups. Fit it with clusters, which are drawn whole."
         model.refuse_absorbed("bootstrap of single rows", reason)
+    assert clusters is not None
     if not (kept := ~np.asarray(model.fit.aliased)).any():
         raise InputError(
             "This model has no slope beside its absorbed effects, so none to resample."
@@ -32,8 +39,10 @@ def resampled_slopes(model: Fitted, key: PRNGKeyArray, replicates: int) -> Float
     X, slopes = within.left_by(np.ones(len(rows)), within.arrays.X), []
     root = np.eye(len(kept))[:, kept] @ np.linalg.inv(np.linalg.qr(X[:, kept], mode="r"))
     columns = np.vstack([within.arrays.y, root.T @ within.arrays.X.T]).T
-    for own in fold_in(read_key(key), numbers):
-        left = within.left_by(np.asarray(sampler.draw(own[None], len(rows), float)[0]), columns)
+    left_by, keys = _remover(within, clusters, columns), fold_in(read_key(key), numbers)
+    size = 1 + _DRAWN_AT_ONCE // len(rows)
+    draws = (sampler.draw(keys[k : k + size], len(rows), float) for k in numbers[::size])
+    for left in (left_by(times) for some in draws for times in np.asarray(some)):
         inverse, lost = solved(Z := left[:, 1:])
         is_lost = np.sum((root @ lost) ** 2, axis=1) > LOST * np.sum(root**2, axis=1)
         slopes.append(np.where(is_lost, np.nan, root @ inverse @ (left[:, 0] @ Z)))
@@ -44,6 +53,31 @@ def resampled_slopes(model: Fitted, key: PRNGKeyArray, replicates: int) -> Float
             ReplicateWarning,
         )
     return np.array(slopes)
+
+
+def _remover(within: Within, clusters: Codes, columns: np.ndarray) -> Callable[[Any], np.ndarray]:
+    """`Within.left_by` for columns free of the effects, as whole clusters are drawn.
+
+    They stay free of the effects that are nested in the clusters.
+    """
+    nested = [codes for codes in within.factors if is_nested(codes, clusters)]
+    crossed = [codes for codes in within.factors if not is_nested(codes, clusters)]
+    levels = sum(int(codes.max()) + 1 for codes in crossed)
+    if levels > _MOST_LEVELS or len(columns) * levels**2 > _MOST_PRODUCTS:
+        return lambda times: within.left_by(times, columns)
+    weights = np.ones(len(columns)) if within.weights is None else within.weights
+    dummies = [codes == k for codes in crossed for k in range(codes.max() + 1)]
+    D = np.reshape([d / np.sqrt(weights @ d) for d in dummies], (-1, len(columns)))
+    if nested and crossed:
+        Absorption(nested, weights).remove(list(D))
+    axes, sizes, _ = np.linalg.svd((D * np.sqrt(weights)).T, full_matrices=False)
+    basis, weighted = axes[:, sizes > LOST], columns * np.sqrt(weights)[:, None]
+
+    def left_by(times: np.ndarray) -> np.ndarray:
+        B, Z = (x * np.sqrt(times)[:, None] for x in (basis, weighted))
+        return np.asarray(Z - B @ (solved(B)[0] @ (B.T @ Z)))
+
+    return left_by
 
 
 def beside_effects(

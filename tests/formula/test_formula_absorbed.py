@@ -223,7 +223,7 @@ def test_variance_inflation_is_within_the_effects(panel):
     assert not len(formula.linear("y ~ 1 | firm", frame).vif())
 
 
-def test_the_bootstrap_estimates_the_effects_in_each_resample(panel):
+def test_the_bootstrap_estimates_the_effects_in_each_resample(panel, monkeypatch):
     key, options = jax.random.key(0), {"clusters": "firm", "var_weights": "w", "offset": "n"}
     model = formula.linear("y ~ x + z | firm + year", panel, **options)
     # Taking out each firm's means commutes with drawing whole firms.
@@ -233,6 +233,9 @@ def test_the_bootstrap_estimates_the_effects_in_each_resample(panel):
     whole = formula.linear("y ~ 0 + .", frame.join(panel[["firm", "w"]]), **options)
     wanted = whole.bootstrap(key, 59)[:2]
     pd.testing.assert_frame_equal(model.bootstrap(key, 59), wanted, rtol=1e-7, atol=0)
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxreg.formula.reabsorption._MOST_LEVELS", 0)
+        pd.testing.assert_frame_equal(model.bootstrap(key, 59), wanted, rtol=1e-7, atol=0)
     text = "y ~ x + I((firm != 3) * (year > 2005)) | firm + year"
     with pytest.warns(ReplicateWarning, match="lack the clusters"):
         found = formula.linear(text, panel, clusters="firm").bootstrap(key, 59)
