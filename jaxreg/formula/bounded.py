@@ -4,7 +4,6 @@ A probability's error shrinks to nothing as it nears 0 or 1, however few rows pu
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -18,7 +17,6 @@ from jaxreg.formula.messages import warn
 from jaxreg.formula.multiplicity import UNADJUSTED, Tails
 from jaxreg.inference.profile import profile_equations
 from jaxreg.inference.result import Inference, uncentred
-from jaxreg.maths.losses import Params
 
 Comparison = Literal["difference", "ratio", "odds_ratio"]
 type Averages = Float[np.ndarray, "... q"]
@@ -78,40 +76,39 @@ def comparison(
     return {"statistic": statistic, "p_value": p_value, "conf_low": low, "conf_high": high}
 
 
-def slope(
+def slopes(
     model: Fitted,
-    average: Float[np.ndarray, " q"],
-    held: Float[np.ndarray, " p"],
-    slope_of: Callable[[Fitted], float],
-) -> dict[str, float]:
-    """The test and interval of an average slope, in a model with one logit.
+    averages: Float[np.ndarray, "K q1"],
+    held: Float[np.ndarray, "K q"],
+    slopes_after: Callable[[Float[np.ndarray, "r q"]], Float[np.ndarray, "r K"]],
+) -> Figures:
+    """The test and interval of an average slope, or of each class's.
 
     A steeper curve has fewer rows on its steep part, so the average can seem certain when the
     coefficients are not. `held` is its gradient in them if each row's steepness is held fixed.
     """
-    inference = model.require_inference("errors of slopes")
-    both = np.array([average, [average[0], 0, *held]])
-    se, held_se = _errors(inference, both)
-    if not se * held_se > 0:
-        return {}
-    (statistic,), _, *ends = _tested(model, inference, both[1:], None, UNADJUSTED)
-    root = np.asarray(uncentred(inference.root, inference.centre))[0]
-    direction = root @ (held @ root[1:] / held_se) / held_se
-
-    def change_at(end: np.ndarray) -> float:
-        step, fit = (end - average[0]) * direction, model.fit
-        moved = replace(fit, params=Params(fit.coef + step[1:], fit.intercept + step[0]))
-        return slope_of(replace(model, fit=moved)) - float(average[0])
-
+    inference, average = model.joint_inference("errors of slopes"), averages[:, 0]
+    se, held_se = _errors(inference, averages), _errors(inference, linear := np.c_[average, held])
+    statistic, _, *ends = _tested(model, inference, linear, None, UNADJUSTED)
+    root = np.asarray(uncentred(inference.root, inference.centre)).reshape(held.shape[1], -1)
+    df, level = float(inference.df_test), float(inference.level)
+    critical, own = UNADJUSTED(statistic, df, level)[1], np.arange(len(held))
     with np.errstate(all="ignore"):
-        changes = np.array([0, *map(change_at, ends)])
-    statistic = np.copysign(np.minimum(abs(statistic), abs(average[0]) / se), average[0])
-    (p_value,), critical = UNADJUSTED(
-        statistic[None], float(inference.df_test), float(inference.level)
-    )
-    rest = critical * np.sqrt(max(se**2 - (average[1:] @ direction * held_se) ** 2, 0))
-    low, high = average[0] + np.hypot([changes.min(), changes.max()], rest) * [-1, 1]
-    return {"statistic": statistic, "p_value": p_value, "conf_low": low, "conf_high": high}
+        has_path = se * held_se > 0
+        direction = np.where(has_path, root @ ((held @ root).T / held_se) / held_se, 0).T
+        moves = np.where(has_path, ends - average, 0)[..., None] * direction
+        after = slopes_after(np.vstack(list(moves))).reshape(2, len(own), -1)[:, own, own]
+        changes = np.vstack([0 * average, after - average])
+        along = np.sum(averages[:, 1:] * direction, axis=1) * held_se
+        rest = critical * np.sqrt(np.maximum(se**2 - along**2, 0))
+        reach = np.hypot([changes.min(axis=0), changes.max(axis=0)], rest)
+        if model.specification.has_outcomes:
+            # No one coefficient vanishes with a class's slope, so the test follows the interval.
+            statistic = critical * average / np.where(average > 0, *reach)
+        statistic = np.where(has_path, np.minimum(abs(statistic), abs(average) / se), average / se)
+    statistic, reach = np.copysign(statistic, average), np.where(has_path, reach, critical * se)
+    figures = statistic, UNADJUSTED(statistic, df, level)[0], average - reach[0], average + reach[1]
+    return dict(zip(("statistic", "p_value", "conf_low", "conf_high"), figures, strict=True))
 
 
 def difference(first: Averages, second: Averages) -> Averages:

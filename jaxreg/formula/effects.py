@@ -1,7 +1,7 @@
 """What a model says in the units of the response: marginal effects and intervals."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from scipy import special
 
 from jaxreg import contrast_se, distributions, prediction_se
 from jaxreg.errors import InputError
-from jaxreg.formula import bounded, response
+from jaxreg.formula import bounded, likelihood, response
 from jaxreg.formula.aliasing import undetermined
 from jaxreg.formula.columns import Categories, Columns, Level, take
 from jaxreg.formula.expressions import Column
@@ -108,20 +108,34 @@ def average_slope(
 
 
 def _slope_figures(
-    model: Fitted, columns: Columns, shares: np.ndarray, name: str, average: np.ndarray
-) -> dict[str, float]:
-    specification, held = model.specification, np.zeros(len(model.fit.aliased))
+    model: Fitted, columns: Columns, shares: np.ndarray, name: str, averages: np.ndarray
+) -> bounded.Figures:
+    specification, scheme = model.specification, model.specification.scheme
     x = np.asarray(columns[name], dtype=float)
     step = response.COMPLEX_STEP * (np.abs(x).max() or 1)
     stepped = columns | {name: x + step * 1j}
-    for block in _blocks(model, len(shares)):
-        some, share = take(stepped, block), shares[block]
-        X = specification.encoding.matrix(some, len(share))
-        z = response.logits(model.fit, X, specification.offset(some, len(share))).real
-        held += (response.mean_slopes(specification.scheme, z)[0, 0] * share) @ X.imag / step
-    return bounded.slope(
-        model, average, held, lambda moved: average_slope(moved, columns, shares, name)[0, 0]
-    )
+
+    def summed(of: Callable[[np.ndarray, Any, np.ndarray], Any]) -> np.ndarray:
+        total = np.zeros(1)
+        for block in _blocks(model, len(shares)):
+            some, share = take(stepped, block), shares[block]
+            X = specification.encoding.matrix(some, len(share))
+            total = total + of(X, specification.offset(some, len(share)), share)
+        return np.asarray(total / step)
+
+    def held(X: np.ndarray, offset: Any, share: np.ndarray) -> np.ndarray:
+        slopes = response.mean_slopes(scheme, response.logits(model.fit, X, offset).real)
+        return response.in_parameters(model.fit, slopes * share @ np.insert(X.imag, 0, 0, axis=1))
+
+    def slopes_after(moves: np.ndarray) -> np.ndarray:
+        fits = [response.moved(model.fit, move) for move in moves]
+        return summed(
+            lambda X, offset, share: np.array(
+                [response.means(scheme, response.logits(f, X, offset)).imag @ share for f in fits]
+            )
+        )
+
+    return bounded.slopes(model, averages, summed(held), slopes_after)
 
 
 def _effects_of(
@@ -164,6 +178,7 @@ def _effects_of(
 def marginal_effects(model: Fitted, rows: CompleteRows, variables: Sequence[str]) -> dict[str, Any]:
     specification = model.specification
     specification.refuse_groups("marginal effects", RELATIVE)
+    likelihood.warn_of_overdispersion(model, "so these errors are too small.")
     counts = specification.counts(rows)
     effects = {
         (name, label): effect
@@ -178,10 +193,10 @@ def marginal_effects(model: Fitted, rows: CompleteRows, variables: Sequence[str]
             table[column][is_pair.ravel()] = figures
     for k, (name, label) in enumerate(effects):
         is_slope = label == "slope" and not np.isnan(shown[0, k, 0])
-        if is_slope and len(shown) == 1 and bounded.applies(model):
-            own = _slope_figures(model, rows.columns, counts / counts.sum(), name, shown[0, k])
+        if is_slope and bounded.applies(model):
+            own = _slope_figures(model, rows.columns, counts / counts.sum(), name, shown[:, k])
             for column, figure in own.items():
-                table[column][k] = figure
+                table[column][k :: len(effects)] = figure
     outcomes = [label for label in specification.classes[-len(shown) :] for _ in effects]
     return ({"outcome": outcomes} if outcomes else {}) | {
         "term": [name for name, _ in effects] * len(shown),

@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from jaxreg import distributions, wald_test
 from jaxreg.errors import InputError
-from jaxreg.formula import effects, response
+from jaxreg.formula import effects, likelihood, response
 from jaxreg.formula.aliasing import undetermined
 from jaxreg.formula.fitted import Fitted
 from jaxreg.formula.messages import suggestion, warn
@@ -36,6 +36,7 @@ def hypothesis_tests(
     equations = [pair for text in texts for pair in _equations(text, spellings, theta.size)]
     forms = np.array([_estimable(model, label, form) for label, form in equations])
     matrix, value = forms[:, :-1], -forms[:, -1]
+    likelihood.warn_of_overdispersion(model, "so these errors are too small.")
 
     def inference_for(rows: np.ndarray) -> Inference:
         """Within one of several separate fits, a test must agree with that fit's own table."""

@@ -5,6 +5,7 @@ last, which makes sums over classes fast. A complex step can pass through.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,14 @@ from jaxtyping import Bool, Float, Inexact
 
 from jaxreg.formula.schemes import Cumulative
 from jaxreg.inference.result import stacked
+from jaxreg.maths.losses import Params
 from jaxreg.models.result import Fit, scheme_of
 from jaxreg.models.schemes import Scheme, is_grouped
 
 COMPLEX_STEP = 1e-40
 # A central difference over this change of a logit is good to about ten digits.
 _REAL_STEP = 1e-5
+_LEAST_GAP = 1e-8
 
 
 def by_outcome(fit: Fit, by_class: np.ndarray) -> np.ndarray:
@@ -37,6 +40,17 @@ def num_intercepts(fit: Fit) -> int:
 def estimates(fit: Fit) -> Float[np.ndarray, "m p1"]:
     """A row for each outcome: its intercept or cut points, then its coefficients."""
     return by_outcome(fit, stacked(fit.params))
+
+
+def moved(fit: Fit, step: Float[np.ndarray, " q"]) -> Fit:
+    """The fit with a step, in the flat order, added to its `estimates`. Cut points do not cross."""
+    theta, first = stacked(fit.params).copy(), num_intercepts(fit)
+    step = step.reshape(-1, theta.shape[1])
+    theta[-len(step) :] += step
+    gaps = _LEAST_GAP * np.arange(first)
+    intercept = np.maximum.accumulate(theta[:, :first] - gaps, axis=1) + gaps
+    coef = theta[:, first:].T.reshape(fit.coef.shape)
+    return replace(fit, params=Params(coef, intercept.reshape(fit.intercept.shape)))
 
 
 def dropped(fit: Fit) -> Bool[np.ndarray, "m p"]:

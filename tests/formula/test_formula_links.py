@@ -28,7 +28,8 @@ def test_tables_match_statsmodels(trips):
     assert_allclose(model.predict(), theirs.predict(), rtol=1e-6)
     ends = theirs.get_prediction(which="linear").conf_int()
     assert_allclose(model.intervals()[["conf_low", "conf_high"]], np.exp(ends), rtol=1e-6)
-    effects, margins = model.marginal_effects(), theirs.get_margeff()
+    with pytest.warns(formula.OverdispersionWarning):
+        effects, margins = model.marginal_effects(), theirs.get_margeff()
     assert_allclose(effects.estimate, margins.margeff, rtol=1e-6)
     assert_allclose(effects.std_error, margins.margeff_se, rtol=1e-6)
     assert_allclose(model.statistics()["lr"], theirs.llr, rtol=1e-6)

@@ -158,9 +158,11 @@ def test_a_level_whose_few_rows_all_have_the_event():
 
 def test_overdispersed_counts_are_not_compared_in_silence(survey):
     model = formula.poisson("I(20 * household) ~ region", survey)
-    for ask in model.margins, model.contrasts:
+    for ask in model.margins, model.contrasts, lambda name: model.marginal_effects(variables=name):
         with pytest.warns(formula.OverdispersionWarning, match="too small"):
             ask("region")
+    with pytest.warns(formula.OverdispersionWarning, match="too small"):
+        model.test("region[T.west] = 0")
 
 
 def test_a_slope_is_no_surer_than_its_coefficient():
@@ -173,10 +175,32 @@ def test_a_slope_is_no_surer_than_its_coefficient():
     assert_allclose(effect.conf_low, min(np.mean(p * (1 - p), axis=0) * ends), rtol=1e-4)
 
 
-@pytest.mark.parametrize("fitter", ["logistic", "poisson"])
-def test_a_large_sample_gets_the_delta_methods_intervals(survey, fitter):
-    text, frame = "drives ~ poly(age, 2) + income * gender", survey.assign(n=10**7)
-    table = getattr(formula, fitter)(text, frame, freq_weights="n").marginal_effects()
+def test_a_slope_of_ordered_classes_is_no_surer_than_its_coefficient():
+    frame = {"x": np.linspace(-1, 1, 20), "y": np.array([0] * 9 + [1, 0] + [1] * 9)}
+    binary = formula.logistic("y ~ x", frame).marginal_effects()
+    assert_allclose(
+        formula.ordinal("y ~ x", frame).marginal_effects()[FIGURES][1:], binary[FIGURES]
+    )
+    frame["y"][[13, *range(15, 20)]] = 2
+    model = formula.ordinal("y ~ x", frame)
+    assert_allclose(model.marginal_effects().p_value[[0, 2]], model.coefficients().p_value[2])
+    table = formula.logistic("y ~ x", frame).marginal_effects()
+    assert np.all((table.conf_high - table.conf_low)[[0, 2]] > 5 * table.std_error[[0, 2]])
+    assert np.all((table.p_value < 0.05) == (table.conf_low * table.conf_high > 0))
+
+
+@pytest.mark.parametrize(
+    ("fitter", "response", "options"),
+    [
+        ("logistic", "drives", {}),
+        ("poisson", "drives", {}),
+        ("ordinal", "household", {}),
+        *(("logistic", "region", {"scheme": s}) for s in ("softmax", "one_vs_rest", "baseline")),
+    ],
+)
+def test_a_large_sample_gets_the_delta_methods_intervals(survey, fitter, response, options):
+    text, frame = f"{response} ~ poly(age, 2) + income * gender", survey.assign(n=10**7)
+    table = getattr(formula, fitter)(text, frame, freq_weights="n", **options).marginal_effects()
     for end, side in zip(ENDS, (-1, 1), strict=True):
         assert_allclose((table[end] - table.estimate) / table.std_error, side * 1.96, rtol=1e-3)
 
