@@ -9,8 +9,8 @@ INSTRUMENTS = (
 )
 PARTS = f"It can have one part after |, of fixed effects. {INSTRUMENTS} For 'or', write I(a | b)."
 EFFECTS = (
-    "Only formula.linear absorbs effects after |, and for a binary response formula.conditional "
-    "takes them as its groups. For a few large groups, add C(g). "
+    "Only formula.linear absorbs effects after |. For a binary response, use formula.conditional "
+    "with groups='g' in their place. For a few large groups, add C(g). "
     f"{INSTRUMENTS} For 'or', write I(a | b)."
 )
 _STRATA = (
@@ -26,6 +26,7 @@ _SERIAL = (
 
 FUNCTIONS = {
     **dict.fromkeys(("factor", "as.factor"), "Mark a factor with C()."),
+    "i": "Mark a factor with C(), and write fixest's i(g, x) as C(g):x.",
     "relevel": "Choose a reference level with the reference option.",
     "cbind": "cbind(successes, failures) can only be the whole response.",
     "ns": (

@@ -11,6 +11,7 @@ from jaxreg import InputError, formula
         ("age + strata(street)", {}, "use formula.conditional"),
         ("age + cluster(street)", {}, "clusters option"),
         ("ns(age, df=3)", {}, "only if both are given the same knots"),
+        ("i(street, age)", {}, r"as C\(g\):x"),
         ("s(age)", {}, "no penalised smooths"),
         ("age + (1 | street)", {}, "no random effects"),
         ("log(age) + (1 + log(age) || street)", {}, "no random effects"),
