@@ -16,7 +16,7 @@ from jaxreg.formula.rows import CompleteRows, account_for, select_rows
 from jaxreg.formula.schemes import Cumulative, Kind, WithinGroups, scheme_named
 from jaxreg.formula.specification import Specification
 from jaxreg.formula.syntax import Factor, Formula, columns_in, parse_formula, parse_offset
-from jaxreg.formula.vetting import require_order, vet_groups, vet_labels
+from jaxreg.formula.vetting import require_event, require_order, vet_groups, vet_labels
 
 _MORE_CLASSES = "Only the logit link takes more. For ordered classes, use formula.ordinal."
 
@@ -37,16 +37,18 @@ def specify(
     if not isinstance(text, str):
         raise InputError("The formula comes first, as text such as 'y ~ x'; then the frame.")
     frame, scheme = Frame(data), scheme_named(kind)
-    if isinstance(scheme, WithinGroups) and roles.get("groups") is None:
+    groups = _groups(roles.pop("groups", None), frame)
+    if isinstance(scheme, WithinGroups) and not groups:
         raise InputError(
             "A conditional model needs groups, the column that names each row's choice, matched "
-            "set or person."
+            "set or person. Give it as an option, such as groups='stratum', and not in the formula."
         )
     roles |= _clusterings(roles.get("clusters"))
     named = {role: frame.resolve(_text(role, n)) for role, n in roles.items() if n is not None}
+    reserved = [*named.values(), *groups]
     given = offset if isinstance(offset, Mapping) else {} if offset is None else {None: offset}
     offsets = [(k, parse_offset(_text("offset", code), frame)) for k, code in given.items()]
-    formula = parse_formula(text, frame, [*named.values(), *columns_in([f for _, f in offsets])])
+    formula = parse_formula(text, frame, [*reserved, *columns_in([f for _, f in offsets])])
     # Cut points and groups take the intercept's place, with or without "0 +".
     formula = replace(formula, intercept=True) if scheme.family.is_grouped else formula
     offsets += [(None, factor) for factor in formula.offsets]
@@ -55,12 +57,12 @@ def specify(
     if formula.effects and kind != "linear":
         raise InputError(f"Cannot read the formula {text!r}. {absent.EFFECTS}")
     absorbed = [factor for term in formula.effects for factor in term]
-    names = [*columns_in(formula.responses), *predictors, *columns_in(absorbed), *named.values()]
+    names = [*columns_in(formula.responses), *predictors, *columns_in(absorbed), *reserved]
     rows = select_rows(frame, names, weights, pooled=True)
     account_for(rows)
     rows = _with_trials(formula, kind, rows) if formula.failures else rows
-    clusters = [name for role, name in named.items() if role.endswith(("clusters", "groups"))]
-    rows = _training_rows(rows, clusters, absorbed)
+    clusters = [name for role, name in named.items() if role.endswith("clusters")]
+    rows = _training_rows(rows, [*clusters, *groups], absorbed)
     counts = rows.weights(named.get("freq_weights"))
 
     references = _references(reference, formula.response)
@@ -80,7 +82,7 @@ def specify(
     if len(classes) > 2 and not scheme.is_multiclass:
         raise InputError(
             f"A {kind} model needs two classes, but {response.name!r} has {listing(classes)}. "
-            + ("Mark each chosen row, or case, with 1." if "groups" in named else _MORE_CLASSES)
+            + ("Mark each chosen row, or case, with 1." if groups else _MORE_CLASSES)
         )
     has_logits = scheme.is_multiclass and not scheme.family.is_grouped
     specification = Specification(
@@ -88,7 +90,7 @@ def specify(
         "logistic" if len(classes) == 2 and has_logits else kind,
         response,
         # Factors are coded as beside an intercept, which the effects take over.
-        replace(encoding, intercept=False) if absorbed or "groups" in named else encoding,
+        replace(encoding, intercept=False) if absorbed or groups else encoding,
         tuple(
             (_offset_class(k, classes if has_logits else ()), _learn_numbers(f, rows, counts))
             for k, f in offsets
@@ -101,7 +103,7 @@ def specify(
         failures=formula.failures,
         second_clusters=named.get("second_clusters"),
         effects=tuple(dict.fromkeys(tuple(columns_in(term)) for term in formula.effects)),
-        groups=named.get("groups"),
+        groups=groups,
         ignores_order=has_logits
         and len(classes) > 2
         and getattr(rows.columns.get(response.name), "ordered", False),
@@ -114,6 +116,13 @@ def either(frame: DataFrame, data: DataFrame) -> DataFrame:
     if (frame is None) == (data is None):
         raise InputError("Give one data frame: after the formula, or as data=.")
     return data if frame is None else frame
+
+
+def _groups(groups: Clusters, frame: Frame) -> tuple[str, ...]:
+    if groups is None:
+        return ()
+    is_listed = isinstance(groups, list | tuple) and len(groups) < len(frame)
+    return tuple(frame.resolve(_text("groups", g)) for g in (groups if is_listed else [groups]))
 
 
 def _clusterings(clusters: Clusters) -> dict[str, Clusters]:
@@ -219,6 +228,9 @@ def _learn_response(
             raise InputError("An ordered response has no reference: its classes keep their order.")
         if response.levels is None:
             require_order(labels, subject(response))
+    is_stated = any(x is not None for x in (reference, response.reference, response.levels))
+    if isinstance(scheme_named(kind), WithinGroups) and not is_stated:
+        require_event(labels, subject(response))
     learnt = learn_levels(replace(response, expression=expression), labels, reference)
     return replace(learnt, levels=learnt.levels_from_reference)
 

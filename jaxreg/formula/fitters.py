@@ -266,7 +266,7 @@ def conditional(
     frame: DataFrame = None,
     *,
     data: DataFrame = None,
-    groups: str | None = None,
+    groups: Clusters = None,
     freq_weights: str | None = None,
     sampling_weights: str | None = None,
     offset: str | None = None,
@@ -287,8 +287,9 @@ def conditional(
     Parameters
     ----------
     groups
-        The column that names each row's group. A group is one observation, so its rows must have
-        the same weights and clusters.
+        The column that names each row's group, or a list of those that do so together, such as a
+        person and the number of their choice. A group is one observation, so its rows must have the
+        same weights and clusters.
 
     Examples
     --------

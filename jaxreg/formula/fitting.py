@@ -78,7 +78,7 @@ def _separation(specification: Specification, error: SeparationError) -> str:
         )
     if specification.groups:
         return (
-            f"Within the groups of {specification.groups!r}, the classes of "
+            f"Within the groups of {specification.groups_name!r}, the classes of "
             f"{subject(specification.response)!r} are separated by {culprits}: some rows can be "
             f"ruled in or out perfectly, so no finite estimate exists. Use {remedy}"
         )

@@ -1,13 +1,15 @@
 """A conditional model's groups of rows, which may be of any sizes and in any order."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxreg.errors import InputError
-from jaxreg.formula.columns import Categories, Values, as_categories
+from jaxreg.formula.absorbed import cells_of
+from jaxreg.formula.columns import Categories, Columns, Level, Values
 from jaxreg.formula.rows import CompleteRows
 from jaxreg.maths.families import Conditional
 from jaxreg.models.grouped import Layout, lay_out
@@ -18,14 +20,17 @@ type PerRow = Float[np.ndarray, " n"]
 class Groups:
     """Which group each row is in."""
 
-    def __init__(self, labels: Values) -> None:
-        found = as_categories(labels)
-        self.codes, self.labels = found.codes, found.levels
+    def __init__(self, columns: Columns, names: Sequence[str]) -> None:
+        self.codes, self._levels, self._cells = cells_of(columns, names)
         self.sizes = np.bincount(self.codes)
         # One row of each group, which stands for it.
-        self.leaders = np.empty(len(self.labels), np.intp)
+        self.leaders = np.empty_like(self.sizes)
         self.leaders[self.codes] = np.arange(len(self.codes))
         self._layout: Layout | None = None
+
+    def label(self, group: int) -> Level:
+        parts = [own[k] for own, k in zip(self._levels, self._cells[group], strict=True)]
+        return parts[0] if len(parts) == 1 else ":".join(map(str, parts))
 
     def layout(self, y: np.ndarray) -> Layout:
         """These rows have only one response, so it is worked out once."""
@@ -45,7 +50,7 @@ class Groups:
         if (odd := np.flatnonzero(x != x[self.leaders][self.codes])).size:
             raise InputError(
                 f"In a conditional model, {role} apply to whole groups, but column {name!r} varies "
-                f"within the group {self.labels[self.codes[odd[0]]]!r}. Give all of a group's rows "
+                f"within the group {self.label(self.codes[odd[0]])!r}. Give all of a group's rows "
                 "one value."
             )
 
@@ -69,7 +74,7 @@ class Groups:
 
     def _powers(self, z: PerRow) -> tuple[np.ndarray, PerRow, PerRow]:
         """Each group's likeliest row; exp(z) in units of that one's; and the others' total."""
-        best = np.empty(len(self.labels), np.intp)
+        best = np.empty_like(self.sizes)
         order = np.argsort(z)
         best[self.codes[order]] = order
         powers = np.exp(z - z[best][self.codes])
@@ -108,7 +113,7 @@ class Groups:
 _found: weakref.WeakKeyDictionary[CompleteRows, Groups] = weakref.WeakKeyDictionary()
 
 
-def groups_in(rows: CompleteRows, name: str) -> Groups:
+def groups_in(rows: CompleteRows, names: Sequence[str]) -> Groups:
     if rows not in _found:
-        _found[rows] = Groups(rows.columns[name])
+        _found[rows] = Groups(rows.columns, names)
     return _found[rows]

@@ -337,7 +337,8 @@ def _design_notes(model: Fitted) -> Iterator[str]:
     if specification.ignores_order:
         yield IGNORED_ORDER
     if specification.groups:
-        yield f"Each observation is a group of {specification.groups}, given its number of events."
+        name = specification.groups_name
+        yield f"Each observation is a group of {name}, given its number of events."
     if specification.uninformative:
         yield specification.account_of(specification.uninformative)
     if model.scores and model.inference and not model.fit.firth:

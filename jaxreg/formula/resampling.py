@@ -117,7 +117,7 @@ def screen(model: Fitted, data: DataFrame, columns: str | Sequence[str] | None) 
     weights = [name for name in (specification.freq_weights, specification.var_weights) if name]
     used = [*specification.response_columns, *specification.levels]
     used += filter(
-        None, (specification.clusters, specification.second_clusters, specification.groups)
+        None, (specification.clusters, specification.second_clusters, *specification.groups)
     )
     names = _candidates(frame, columns, {*used, *weights})
     rows = select_rows(

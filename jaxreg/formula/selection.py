@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxreg.errors import InputError, Status
 from jaxreg.formula import likelihood
-from jaxreg.formula.arguments import Offset, Reference, either, specify
+from jaxreg.formula.arguments import Clusters, Offset, Reference, either, specify
 from jaxreg.formula.encoding import with_terms
 from jaxreg.formula.expressions import Column
 from jaxreg.formula.fitted import require_level
@@ -107,7 +107,7 @@ def select(
     offset: Offset = None,
     reference: Reference = None,
     level: float = 0.95,
-    **weights: str | None,
+    **weights: Clusters,
 ) -> Selection:
     """Drop or add one term at a time, for as long as that lowers the AIC or BIC.
 

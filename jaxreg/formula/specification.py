@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import compress, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,8 +62,8 @@ class Specification:
     second_clusters: str | None = None
     effects: tuple[tuple[str, ...], ...] = ()
     """The columns of each absorbed effect. With any, `arrays` and `offset` refuse."""
-    groups: str | None = None
-    """The column of a conditional model's groups. Each group is then one observation."""
+    groups: tuple[str, ...] = ()
+    """The columns of a conditional model's groups. Each group is then one observation."""
     uninformative: tuple[Level, ...] = ()
     """The groups that were left out of the fit, as all their rows had one response."""
     ignores_order: bool = False
@@ -91,6 +91,10 @@ class Specification:
     @property
     def response_columns(self) -> list[str]:
         return columns_in(filter(None, (self.response, self.failures)))
+
+    @property
+    def groups_name(self) -> str:
+        return ":".join(self.groups)
 
     @property
     def classes(self) -> tuple[Level, ...]:
@@ -151,12 +155,12 @@ class Specification:
         """The complete rows of another frame, checked against the training levels."""
         names = [*(self.response_columns if response else ()), *self.levels]
         names += [name for effect in self.effects for name in effect]
-        names += filter(None, [self.groups])
+        names += self.groups
         trials = {"trials": self.trials} if response else {}
         return select_rows(Frame(data), names, filter(None, weights), self.levels, pooled, **trials)
 
     def groups_in(self, rows: CompleteRows) -> Groups:
-        return groups_in(rows, str(self.groups))
+        return groups_in(rows, self.groups)
 
     def informative(self, rows: CompleteRows) -> tuple[CompleteRows, tuple[Level, ...]]:
         """The rows of the groups that hold both responses, and the labels of the other groups."""
@@ -170,19 +174,20 @@ class Specification:
         kept = groups.is_informative(self.observed(rows.columns))
         if not kept.any():
             raise InputError(
-                f"{self.response.name!r} never varies within a group of {self.groups!r}, so there "
-                "is nothing to compare. Give each alternative, or each case and control, a row."
+                f"{self.response.name!r} never varies within a group of {self.groups_name!r}, so "
+                "there is nothing to compare. Give each alternative, or each case and control, a "
+                "row."
             )
         if kept.all():
             return rows, ()
-        labels = tuple(compress(groups.labels, ~kept))
+        labels = tuple(map(groups.label, np.flatnonzero(~kept).tolist()))
         warn(self.account_of(labels))
         return rows.only(np.flatnonzero(kept[groups.codes])), labels
 
     def account_of(self, uninformative: tuple[Level, ...]) -> str:
         return (
-            f"Left out {len(uninformative):,} of the groups in {self.groups!r}, which carry no "
-            f"information, as {self.response.name!r} never varies in them: "
+            f"Left out {len(uninformative):,} of the groups in {self.groups_name!r}, which carry "
+            f"no information, as {self.response.name!r} never varies in them: "
             f"{listing(uninformative, 12)}."
         )
 

@@ -116,6 +116,19 @@ def require_order(column: Categories, name: str) -> None:
     )
 
 
+def require_event(column: Categories, name: str) -> None:
+    """Which of two labels is the event must be plain, as the alphabet would choose 'control'."""
+    levels = column.levels
+    if len(levels) != 2 or not isinstance(levels[1], str) or column.ordered:
+        return
+    if levels[1].strip().lower() not in ("yes", "y", "true", "t", "1"):
+        raise InputError(
+            f"The response {name!r} holds {listing(levels)}, and a conditional model must know "
+            f"which marks a case or a choice. Name the other one: reference={levels[1]!r} if "
+            f"{levels[0]!r} does, and reference={levels[0]!r} if {levels[1]!r} does."
+        )
+
+
 def vet_groups(column: Categories, name: str, cure: str) -> None:
     """Check text that sorts the rows into groups without being a factor."""
     refuse_twins(column, name, cure)

@@ -130,7 +130,9 @@ def _write_additions(specification: Specification) -> Document:
     failures = specification.failures and write_factor(specification.failures)
     added: Document = {"sampling_weights": specification.sampling_weights, "failures": failures}
     added["second_clusters"] = specification.second_clusters
-    added |= {"groups": specification.groups, "uninformative": specification.uninformative or None}
+    groups = specification.groups
+    added["groups"] = groups[0] if len(groups) == 1 else list(groups) or None
+    added["uninformative"] = specification.uninformative or None
     return {key: value for key, value in added.items() if value is not None}
 
 
@@ -140,7 +142,7 @@ def _read_specification(record: Record, fit: Fit) -> Specification:
     kind, logits = cast(Kind, fit.model), fit.coef.shape[1] if fit.coef.ndim > 1 else 1
     size = fit.intercept.size + 1 if is_grouped(kind) else max(logits, 3)
     classes = (scheme := scheme_named(kind, size)).num_classes or 0
-    groups = record["groups"].text() if isinstance(scheme, WithinGroups) else None
+    groups = _read_groups(record["groups"]) if isinstance(scheme, WithinGroups) else ()
     if len(response.levels or ()) != classes:
         record["response"].refuse(f"must have {classes} levels, as its {fit.model} fit has")
     failures = record.get("failures").optional(read_factor)
@@ -166,6 +168,11 @@ def _read_specification(record: Record, fit: Fit) -> Specification:
         ignores_order=bool(record.get("ignores_order").optional(Record.flag)),
         uninformative=record.get("uninformative").optional(read_levels) or (),
     )
+
+
+def _read_groups(record: Record) -> tuple[str, ...]:
+    names = record.items(1) if isinstance(record.value, list) else [record]
+    return tuple(name.text() for name in names)
 
 
 def _write_absorbed(absorbed: Absorbed) -> Document:

@@ -416,3 +416,24 @@ def test_a_saved_model_answers_as_before(kind, options, tmp_path):
     assert str(loaded) == str(model)
     assert loaded.predict_proba(FRAME).equals(model.predict_proba(FRAME))
     assert str(loaded.evaluate(FRAME)) == str(model.evaluate(FRAME))
+
+
+def test_the_alphabet_does_not_choose_the_event():
+    frame, wanted = FRAME.assign(case=np.where(FRAME.case, "case", "control")), fit("conditional")
+    with pytest.raises(InputError, match="reference='control' if 'case' does"):
+        fit("conditional", frame=frame)
+    assert_allclose(
+        fit("conditional", frame=frame, reference="control").predict(), wanted.predict()
+    )
+    frame = FRAME.assign(case=np.where(FRAME.case, "Yes", "No"))
+    assert_allclose(fit("conditional", frame=frame).predict(), wanted.predict())
+
+
+def test_several_columns_name_the_groups_together(tmp_path):
+    frame = EVERY.assign(person=EVERY.town.astype(str), task=EVERY.set % 2)
+    with pytest.warns(UserWarning, match="groups in 'person:task'.*: '\\d+:[01]'"):
+        model = formula.conditional("case ~ x + g", frame, groups=["person", "task"])
+    assert_allclose(model.coefficients().std_error, fit("conditional").coefficients().std_error)
+    jaxreg.save(tmp_path / "model.npz", model)
+    for own in model, jaxreg.load(tmp_path / "model.npz"):
+        assert_allclose(own.predict(frame), fit("conditional").predict(frame))
