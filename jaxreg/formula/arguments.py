@@ -108,8 +108,8 @@ def specify(
         and len(classes) > 2
         and getattr(rows.columns.get(response.name), "ordered", False),
     )
-    rows, uninformative = specification.informative(rows)
-    return replace(specification, uninformative=uninformative), rows
+    rows, labels = specification.informative(rows)
+    return replace(specification, uninformative=labels, num_uninformative=len(labels)), rows
 
 
 def either(frame: DataFrame, data: DataFrame) -> DataFrame:

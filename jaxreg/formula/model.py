@@ -360,7 +360,11 @@ class Model(Tabulated):
 
     def without_data(self) -> Self:
         """A copy without the training rows. It still predicts, evaluates and reports."""
-        return replace(self, training=None, refits=likelihood.refits_to_keep(self))
+        nameless, refits = (
+            replace(self.specification, uninformative=()),
+            likelihood.refits_to_keep(self),
+        )
+        return replace(self, specification=nameless, training=None, refits=refits)
 
     def __repr__(self) -> str:
         return repr(self.summary())

@@ -333,14 +333,14 @@ def _design_notes(model: Fitted) -> Iterator[str]:
             f"{specification.intercepts[0]} is a cut point: the log-odds of lying below it, where "
             "the other terms are 0."
         )
-        yield "goodness_of_fit() tests whether the odds are proportional."
+        yield Gloss("goodness_of_fit() tests whether the odds are proportional.")
     if specification.ignores_order:
         yield IGNORED_ORDER
     if specification.groups:
         name = specification.groups_name
         yield f"Each observation is a group of {name}, given its number of events."
-    if specification.uninformative:
-        yield specification.account_of(specification.uninformative)
+    if specification.num_uninformative:
+        yield specification.account_of(specification.num_uninformative)
     if model.scores and model.inference and not model.fit.firth:
         yield from small_strata(specification, model.scores.overall["nobs"])
 

@@ -65,7 +65,9 @@ class Specification:
     groups: tuple[str, ...] = ()
     """The columns of a conditional model's groups. Each group is then one observation."""
     uninformative: tuple[Level, ...] = ()
-    """The groups that were left out of the fit, as all their rows had one response."""
+    """The groups that were left out, as all their rows had one response. These may name people,
+    so a model without its rows keeps only their number."""
+    num_uninformative: int = 0
     ignores_order: bool = False
     """Whether the frame says that the classes are ordered, and the model makes no use of it."""
 
@@ -181,14 +183,13 @@ class Specification:
         if kept.all():
             return rows, ()
         labels = tuple(map(groups.label, np.flatnonzero(~kept).tolist()))
-        warn(self.account_of(labels))
+        warn(f"{self.account_of(len(labels))} They are: {listing(labels, 12)}")
         return rows.only(np.flatnonzero(kept[groups.codes])), labels
 
-    def account_of(self, uninformative: tuple[Level, ...]) -> str:
+    def account_of(self, num_uninformative: int) -> str:
         return (
-            f"Left out {len(uninformative):,} of the groups in {self.groups_name!r}, which carry "
-            f"no information, as {self.response.name!r} never varies in them: "
-            f"{listing(uninformative, 12)}."
+            f"Left out {num_uninformative:,} of the groups in {self.groups_name!r}, which carry "
+            f"no information, as {self.response.name!r} never varies in them."
         )
 
     def observed(self, columns: Columns) -> np.ndarray:

@@ -132,7 +132,7 @@ def _write_additions(specification: Specification) -> Document:
     added["second_clusters"] = specification.second_clusters
     groups = specification.groups
     added["groups"] = groups[0] if len(groups) == 1 else list(groups) or None
-    added["uninformative"] = specification.uninformative or None
+    added["uninformative"] = specification.num_uninformative or None
     return {key: value for key, value in added.items() if value is not None}
 
 
@@ -166,7 +166,7 @@ def _read_specification(record: Record, fit: Fit) -> Specification:
         second_clusters=record.get("second_clusters").optional(Record.text),
         groups=groups,
         ignores_order=bool(record.get("ignores_order").optional(Record.flag)),
-        uninformative=record.get("uninformative").optional(read_levels) or (),
+        num_uninformative=record.get("uninformative").optional(Record.whole) or 0,
     )
 
 

@@ -1,7 +1,9 @@
 """Ordinal and conditional formula models, against likelihoods that are written out in full."""
 
 import itertools
+import pickle
 import warnings
+import zipfile
 
 import jax
 import numpy as np
@@ -263,10 +265,23 @@ def test_logistic_points_to_both_models():
         assert "formula.conditional" in str(formula.logistic("case ~ x + C(set)", FRAME))
 
 
+def test_a_model_without_its_rows_does_not_name_the_groups_that_were_left_out(tmp_path):
+    frame = EVERY.assign(set="patient " + EVERY.set.astype(str))
+    with pytest.warns(UserWarning, match="They are: 'patient"):
+        model = fit("conditional", "x", frame)
+    jaxreg.save(path := tmp_path / "model.jaxreg", model)
+    with zipfile.ZipFile(path) as archive:
+        assert not any(b"patient" in archive.read(name) for name in archive.namelist())
+    assert b"patient" not in pickle.dumps(model.without_data())
+    assert str(jaxreg.load(path)) == str(model)
+
+
 def test_what_carries_no_information_is_left_out_and_named():
     idle = sorted(set(EVERY.set) - set(FRAME.set))
     with (
-        pytest.warns(UserWarning, match=f"Left out {len(idle)} of the groups.*: {idle[0]}, "),
+        pytest.warns(
+            UserWarning, match=f"Left out {len(idle)} of the groups.*They are: {idle[0]}, "
+        ),
         pytest.warns(CollinearityWarning, match="never vary within a group.*'year'"),
     ):
         model = fit("conditional", "x + year + g", EVERY.sample(frac=1, random_state=0))
