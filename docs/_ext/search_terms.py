@@ -8,6 +8,9 @@ from docutils import nodes
 SYNONYMS = {
     "penalt|ridge|lasso": "regularisation regularised shrinkage",
     "two classes": "multinomial",
+    "ordered classes": "ordinal likert polr ologit",
+    "matched sets": "conditional clogit mcfadden",
+    "fixed effects": "panel demean feols reghdfe",
     "sandwich": "robust heteroscedasticity heteroskedasticity",
 }
 BRITISH_ENDING = re.compile(r"(?<=\w\w[dlmnrt])is(?=(?:e|ed|es|er|ers|ing|ation)$)")
