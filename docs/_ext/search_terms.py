@@ -8,8 +8,9 @@ from docutils import nodes
 SYNONYMS = {
     "penalt|ridge|lasso": "regularisation regularised shrinkage",
     "two classes": "multinomial",
-    "ordered classes": "ordinal likert polr ologit",
-    "matched sets": "conditional clogit mcfadden",
+    "ordinal": "ordered likert polr ologit",
+    "conditional": "clogit mcfadden",
+    "questions": "emmeans lsmeans lincom pairwise",
     "fixed effects": "panel demean feols reghdfe",
     "sandwich": "robust heteroscedasticity heteroskedasticity",
 }
