@@ -1,7 +1,7 @@
 """Ordered responses, choices and panels, beside R's packages, xlogit and pyfixest."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -62,10 +62,15 @@ class _Likelihood(Contest):
     features: int
     classes: int
     by_formula: bool = False
-    """Whether jaxreg starts from a frame and gives standard errors, as R's formulas do."""
+    with_errors: bool = True
+    """R's functions always give standard errors. jaxreg and xlogit can leave them out."""
 
     def size(self, options: DataOptions) -> int:
         return max(round(self.rows * options.scale), 1000)
+
+    def fitted(self, fitter: Callable[..., jaxreg.Fit], X: Any, y: Any) -> jaxreg.Params:
+        fit = fitter(X, y)
+        return jaxreg.infer(fit, X, y).estimate if self.with_errors else fit.params
 
     @abstractmethod
     def objective(self, data: Data, theta: np.ndarray) -> tuple[float, np.ndarray]:
@@ -82,7 +87,7 @@ class _Likelihood(Contest):
 @dataclass(frozen=True)
 class Ordinal(_Likelihood):
     def describe(self, options: DataOptions) -> str:
-        kind = "An ordinal formula" if self.by_formula else "Ordinal"
+        kind = "An ordinal formula" if self.by_formula else "Ordinal and its errors"
         return f"{kind}, {self.size(options):,} x {self.features}, {self.classes} levels"
 
     def draw(self, options: DataOptions) -> Data:
@@ -97,9 +102,9 @@ class Ordinal(_Likelihood):
 
         if self.by_formula:
             fit = partial(formula.ordinal, f"y ~ {' + '.join(data.terms)}", data.frame())
-            return lambda: _coef_and_cuts(fit().fit)
+            return lambda: np.concatenate(fit().fit.params)
         X, y = place(data[:2])
-        return lambda: _coef_and_cuts(jaxreg.fit_ordinal(X, y, self.classes))
+        return lambda: np.concatenate(self.fitted(jaxreg.fit_ordinal, X, y))
 
     def peers(self, data: Data) -> Sequence[Peer]:
         setup = f"{_r_frame(data)}; d$y <- ordered(d$y); X <- cbind(`(Intercept)` = 1, "
@@ -121,14 +126,10 @@ class Ordinal(_Likelihood):
         return -np.log(upper - lower).mean(), np.r_[(above - below) @ X, of_cuts] / len(y)
 
 
-def _coef_and_cuts(fit: jaxreg.Fit) -> np.ndarray:
-    return np.concatenate(fit.params)
-
-
 def _statsmodels_ordinal(data: Data) -> Solve:
     def solve(tol: float) -> np.ndarray:
         model, p = OrderedModel(data.y, data.X, distr="logit"), data.X.shape[1]
-        options = {"pgtol": tol, "factr": 0, "skip_hessian": True, "disp": False}
+        options = {"pgtol": tol, "factr": 0, "disp": False}
         theta = model.fit(method="lbfgs", **options).params
         return np.r_[theta[:p], model.transform_threshold_params(theta)[1:-1]]
 
@@ -138,7 +139,8 @@ def _statsmodels_ordinal(data: Data) -> Solve:
 @dataclass(frozen=True)
 class Conditional(_Likelihood):
     def describe(self, options: DataOptions) -> str:
-        kind = "A conditional formula" if self.by_formula else "Conditional"
+        kind = "Conditional" + " and its errors" * self.with_errors
+        kind = "A conditional formula" if self.by_formula else kind
         choices = f"{self.size(options):,} choices of {self.classes}"
         return f"{kind}, {choices}, {self.features} features"
 
@@ -154,14 +156,14 @@ class Conditional(_Likelihood):
             text, frame = f"y ~ {' + '.join(data.terms)}", data.frame()
             return lambda: formula.conditional(text, frame, groups="f0").fit.coef
         X, y = place(data[:2])
-        return lambda: jaxreg.fit_conditional(X, y).coef
+        return lambda: self.fitted(jaxreg.fit_conditional, X, y).coef
 
     def peers(self, data: Data) -> Sequence[Peer]:
         model = f"y ~ {' + '.join(data.terms)} + strata(f0)"
         # With one event in each group, Breslow's likelihood is the exact one, and is faster.
         call = f"coef(clogit({model}, d, method = 'breslow', control = coxph.control(eps = tol)))"
         return [
-            Peer("xlogit", partial(_xlogit, self.by_formula)),
+            Peer("xlogit", partial(_xlogit, self.with_errors)),
             r.peer("survival::clogit", _as_columns, call, _r_frame(data)),
         ]
 

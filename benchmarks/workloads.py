@@ -136,6 +136,7 @@ WORKLOADS: dict[str, Contest] = {
     "formula_ols": Formulas("linear", 500),
     "formula_tall": Formulas("logistic", 1_000_000),
     "formula_ols_tall": Formulas("linear", 1_000_000),
+    "conditional_alone": Conditional(100_000, 15, 5, with_errors=False),
     "formula_ordinal": Ordinal(200_000, 20, 5, by_formula=True),
     "formula_conditional": Conditional(100_000, 15, 5, by_formula=True),
     "script_ols": Script("linear", 500, required=0.9, goal=1.2),

@@ -14,7 +14,7 @@ from jaxreg.backend import xp
 from jaxreg.design.block import Block, Bordered, Rows, add
 from jaxreg.design.dense import Dense, _spread_rows
 from jaxreg.design.sparse import reader
-from jaxreg.design.sums import GRADIENT_RUN
+from jaxreg.design.sums import GRADIENT_RUN, HESSIAN_RUN
 from jaxreg.maths.families import Family, Grouped
 from jaxreg.maths.families.grouped import Pairs
 
@@ -86,6 +86,14 @@ class _Paired(Block):
         product = xp.concatenate([block.transposed_times(sums, run) for block, sums in parts])
         return product.reshape(-1, *values.shape[1:])
 
+    def gram(self, weights: Float[Array, " m"]) -> Float[Array, "d d"]:
+        (table, features), (of_cuts, of_features) = self._parts(), self._gathered(weights)
+        n = len(of_features)
+        cells = self._pairs.cuts * n + np.arange(n).repeat(2)
+        by_cut = xp.bincount(cells, weights, len(of_cuts) * n).astype(weights.dtype).reshape(-1, n)
+        across = table.Z.T @ features.transposed_times(by_cut.T, HESSIAN_RUN).T
+        return xp.block([[table.gram(of_cuts), across], [across.T, features.gram(of_features)]])
+
     def moments(self, weights: Float[Array, " m"]) -> Float[Array, "2 d"]:
         parts = zip(self._parts(), self._gathered(weights), strict=True)
         return xp.concatenate([block.moments(sums) for block, sums in parts], axis=1)
@@ -141,9 +149,18 @@ class Curved(NamedTuple):
 
     def reduce[T](self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
         def of_block(block: Block) -> T:
-            return functools.reduce(combine, map(visit, self.of(block)))
+            is_paired = isinstance(block, Bordered) and isinstance(block.features, _Paired)
+            blocks = self._of_pairs(block) if is_paired else self.of(block)
+            return functools.reduce(combine, map(visit, blocks))
 
         return self.rows.reduce(of_block, combine)
+
+    def _of_pairs(self, block: Block) -> list[Block]:
+        pairs, z = block[0][0], block.logits(self.theta)[:, 0]
+        own, gaps, weights = self.family.curved_pairs(cast(Pairs, pairs), z, block.y, block.weights)
+        gaps = xp.pad(gaps, [(0, 0), (1, pairs.shape[1] - gaps.shape[1])])
+        paired = _Paired(pairs, xp.zeros_like(own), own, None)
+        return [Bordered.around(paired), Block(gaps, xp.zeros_like(weights), weights, None)]
 
     def of(self, block: Block) -> list[Block]:
         """A block for each of the family's runs, in which each group has as many rows."""

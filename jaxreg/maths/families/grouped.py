@@ -94,6 +94,12 @@ class Grouped(Family):
         It is their Gram matrix, and that of the group's own loss.
         """
 
+    def curved_pairs(
+        self, pairs: Pairs, z: PerRow, y: PerRow, weights: PerRow
+    ) -> tuple[PerRow, Array, Array]:
+        """The same for `Pairs`: their weights, and a few more rows of the table with theirs."""
+        raise NotImplementedError
+
     def to_user(self, theta: Array) -> Array:
         """From the rows of theta to the cut points and the coefficients. It is linear."""
         return theta

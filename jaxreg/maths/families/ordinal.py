@@ -12,7 +12,7 @@ from jaxreg.maths.families.categorical import Categorical
 from jaxreg.maths.families.family import Logits, PerRow, Transposed
 from jaxreg.maths.families.grouped import Grouped, Pairs, Run
 from jaxreg.maths.links import plain_sigmoid
-from jaxreg.precision import epsilon
+from jaxreg.precision import epsilon, tiny
 
 # The loss of cut points that are out of order. Infinity would spoil a weight of 0.
 _WALL = 1e25
@@ -110,6 +110,16 @@ class Ordinal(Grouped):
         gaps = (pairs[:, :1] - pairs[:, 1:]) * (_STRETCH * of_gap)[:, None, None]
         slight = xp.full((len(pairs), 1), _STRETCH**-2, z)
         return [(xp.concatenate([pairs, gaps], 1), xp.concatenate([curvatures, slight], 1))]
+
+    def curved_pairs(
+        self, pairs: Pairs, z: PerRow, y: PerRow, weights: PerRow
+    ) -> tuple[PerRow, Array, Array]:
+        """The observations of a class share their gap's row."""
+        (curvatures, of_gap), table, weights = self._curvatures(z, y), pairs.table, 2 * weights
+        totals = xp.bincount(pairs.cuts[::2], weights[::2] * of_gap**2, len(table)).astype(z.dtype)
+        slight = xp.full(len(table), _STRETCH**-2 * weights.mean() + tiny(z), z)
+        gaps = (table - xp.roll(table, -1, 0)) * xp.sqrt(totals / slight)[:, None]
+        return weights * curvatures.ravel(), gaps, slight
 
     def curvature_change(self, z: Logits, y: PerRow, change: Logits) -> Logits:
         """The logarithm of the gap's curvature has the slope coth(gap / 2) < 1 + 2 / gap."""
