@@ -338,7 +338,7 @@ def _design_notes(model: Fitted) -> Iterator[str]:
         yield IGNORED_ORDER
     if specification.groups:
         name = specification.groups_name
-        yield f"Each observation is a group of {name}, given its number of events."
+        yield f"Each observation is one group in {name}, given its number of events."
     if specification.num_uninformative:
         yield specification.account_of(specification.num_uninformative)
     if model.scores and model.inference and not model.fit.firth:
