@@ -13,6 +13,7 @@ from scipy import special
 from jaxreg import contrast_se
 from jaxreg.formula import response
 from jaxreg.formula.fitted import Fitted
+from jaxreg.formula.likelihood import FAILED_REFITS
 from jaxreg.formula.messages import warn
 from jaxreg.formula.multiplicity import UNADJUSTED, Tails
 from jaxreg.inference.profile import profile_equations
@@ -152,7 +153,7 @@ def _tested(
         wider = float(special.erf(critical / 2**0.5))
         table[:, own] = profile_equations(model.fit, matrix, value, wider, **data)
         if np.isnan(table[:, own]).any():
-            warn("Some refits did not converge, so their intervals or tests are missing.")
+            warn(FAILED_REFITS)
         p_value = tails(table[0], df, level)[0]
     return table[0], p_value, table[1], table[2]
 

@@ -16,12 +16,11 @@ from jaxreg.models.result import Fit
 _LIKELIHOOD = ("loglik", "aic", "bic", "dispersion")
 
 
-def _count_parameters(specification: Specification, fit: Fit) -> tuple[int, int]:
+def count_parameters(specification: Specification, fit: Fit) -> tuple[int, int]:
     """How many coefficients were estimated, and how many of them are not intercepts."""
     outcomes, slopes = len(specification.outcomes) or 1, int(np.sum(~np.asarray(fit.aliased)))
-    return outcomes * (
-        slopes + fit.has_intercept * len(specification.intercepts)
-    ), outcomes * slopes
+    intercepts = fit.has_intercept * len(specification.intercepts)
+    return outcomes * (slopes + intercepts), outcomes * slopes
 
 
 def _criteria(loglik: float, parameters: int, nobs: float) -> dict[str, float]:
@@ -60,7 +59,7 @@ def linear_statistics(
     weights, has_mean = counts * precision, fit.has_intercept or absorbed > 0
     spread = target - np.average(target, weights=weights) * has_mean
     rss, tss = weights @ residual**2, weights @ spread**2
-    parameters, slopes = _count_parameters(specification, fit)
+    parameters, slopes = count_parameters(specification, fit)
     parameters += absorbed
     df = np.float64(nobs - parameters if nobs > parameters else np.nan)
     with np.errstate(all="ignore"):
@@ -124,7 +123,7 @@ def likelihood_statistics(
     # The rest assumes that the estimates maximise this likelihood, which separate fits do not.
     if inference is None or specification.scheme.has_separate_fits:
         return figures
-    parameters, slopes = _count_parameters(specification, fit)
+    parameters, slopes = count_parameters(specification, fit)
     figures |= {"df_model": float(slopes), "df_residual": nobs - parameters}
     figures |= _criteria(loglik, parameters, nobs)
     if pearson is not None and nobs > parameters:

@@ -23,7 +23,10 @@ from jaxreg.formula.specification import Arrays, Specification
 from jaxreg.inference.result import Inference, uncentred
 from jaxreg.inference.table import restated
 from jaxreg.inference.two_way import two_way
-from jaxreg.models.result import Fit
+from jaxreg.models.call import read_call
+from jaxreg.models.fitters import fit_call
+from jaxreg.models.grouped import read_grouped_call
+from jaxreg.models.result import Fit, labelled
 
 if TYPE_CHECKING:
     from jaxreg.formula.likelihood import Refits
@@ -37,6 +40,19 @@ _CENTRE_ROWS = 1024
 def require_level(level: float) -> None:
     if not isinstance(np.asarray(level).tolist(), float) or not 0 < level < 1:
         raise InputError(f"level must be between 0 and 1, such as 0.95, but is {level!r}.")
+
+
+def fit_arrays(
+    specification: Specification, arrays: Arrays, firth: bool = False, **options: Any
+) -> Fit:
+    given: Any = specification.options(arrays) | {"weights": arrays.total_weights} | options
+    kind, num_classes = given.pop("model"), given.pop("num_classes")
+    if specification.scheme.family.is_grouped:
+        fit = fit_call(read_grouped_call(kind, arrays.X, arrays.y, given, num_classes))
+    else:
+        fit = fit_call(read_call(kind, arrays.X, arrays.y, given, num_classes, firth))
+    on_host: Fit = jax.tree.map(np.asarray, labelled(fit, [], arrays.offset))
+    return on_host
 
 
 def infer_rows(

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxreg.errors import CollinearityWarning, InputError, SeparationError, Status
 from jaxreg.formula import likelihood, response
+from jaxreg.formula.absorbed import Absorbed
 from jaxreg.formula.aliasing import dependences, dependences_by_pair
 from jaxreg.formula.arguments import Clusters
 from jaxreg.formula.encoding import subject
@@ -18,38 +19,21 @@ from jaxreg.formula.figures import (
     linear_statistics,
     perfect_fit,
 )
-from jaxreg.formula.fitted import infer_rows
+from jaxreg.formula.fitted import fit_arrays, infer_rows
 from jaxreg.formula.messages import listing, warn
 from jaxreg.formula.model import Model
 from jaxreg.formula.report import collinearity
 from jaxreg.formula.rows import CompleteRows
-from jaxreg.formula.scores import outcomes_of, score
+from jaxreg.formula.scores import Scores, outcomes_of, score
 from jaxreg.formula.specification import Arrays, Specification
 from jaxreg.formula.within import Within
 from jaxreg.inference.result import Inference
 from jaxreg.maths.losses import Params
-from jaxreg.models.call import read_call
-from jaxreg.models.fitters import fit_call
-from jaxreg.models.grouped import read_grouped_call
-from jaxreg.models.result import Fit, labelled
-from jaxreg.models.values import is_whole
+from jaxreg.models.result import Fit
 
 
 def default_covariance(clusters: Clusters, sampling_weights: object) -> str:
     return "cluster" if clusters is not None else "classical" if sampling_weights is None else "HC0"
-
-
-def fit_arrays(
-    specification: Specification, arrays: Arrays, firth: bool = False, **options: Any
-) -> Fit:
-    given: Any = specification.options(arrays) | {"weights": arrays.total_weights} | options
-    kind, num_classes = given.pop("model"), given.pop("num_classes")
-    if specification.scheme.family.is_grouped:
-        fit = fit_call(read_grouped_call(kind, arrays.X, arrays.y, given, num_classes))
-    else:
-        fit = fit_call(read_call(kind, arrays.X, arrays.y, given, num_classes, firth))
-    on_host: Fit = jax.tree.map(np.asarray, labelled(fit, [], arrays.offset))
-    return on_host
 
 
 def _checked_fit(specification: Specification, arrays: Arrays, options: Any) -> Fit:
@@ -57,9 +41,8 @@ def _checked_fit(specification: Specification, arrays: Arrays, options: Any) -> 
     fit = fit_arrays(specification, arrays, check=False, **options)
     if fit.status != Status.OK:
         try:
-            fit_arrays(
-                specification, arrays, **options
-            )  # Only a checked call says what went wrong.
+            # Only a checked call says what went wrong.
+            fit_arrays(specification, arrays, **options)
         except SeparationError as error:
             message = _separation(specification, error)
             raise SeparationError(message, error.columns, error.classes) from None
@@ -164,26 +147,15 @@ def _conditioning(
     if fit.penalised:  # The fitter then marks no column, not even one that cancels.
         fit = replace(fit, aliased=fit.aliased | ~groups.centred(X).any(axis=0))
     null = np.zeros(len(y)) if offset is None else offset
-    deviances = (
+    deviance, null_deviance = (
         2 * float(counts @ groups.given_events(z, y)[0]) for z in (X @ fit.coef + null, null)
     )
     nobs, aliased = float(specification.frequencies(rows).sum()), np.asarray(fit.aliased)
     figures = likelihood_statistics(
-        specification, fit, inference, nobs, next(deviances), next(deviances), 0, None
+        specification, fit, inference, nobs, deviance, null_deviance, 0, None
     )
-    return Model(
-        specification=specification,
-        fit=fit,
-        inference=inference,
-        penalty=penalty if fit.penalised else "",
-        dependences=dependences(groups.centred(X) if aliased.any() else X, aliased, False),
-        figures=for_survey(figures, inference) if specification.sampling_weights else figures,
-        scores=None,
-        dropped=rows.dropped,
-        backend=rows.backend,
-        training=rows,
-        indicators=_indicators(specification, rows),
-    )
+    combinations = dependences(groups.centred(X) if aliased.any() else X, aliased, False)
+    return _model(specification, rows, fit, inference, penalty, combinations, figures)
 
 
 def _absorbing(
@@ -215,19 +187,9 @@ def _absorbing(
     )
     left = float(counts * precision @ y**2)
     figures["within_r2"] = 1 - figures["deviance"] / left if left else np.nan
-    return Model(
-        specification=specification,
-        fit=fit,
-        inference=inference,
-        penalty=penalty,
-        dependences=combinations,
-        figures=for_survey(figures, inference) if specification.sampling_weights else figures,
-        scores=None,
-        dropped=rows.dropped,
-        backend=rows.backend,
-        training=rows,
-        indicators=_indicators(specification, rows),
-        absorbed=within.absorbed(fit, combinations),
+    absorbed = within.absorbed(fit, combinations)
+    return _model(
+        specification, rows, fit, inference, penalty, combinations, figures, absorbed=absorbed
     )
 
 
@@ -254,7 +216,7 @@ def as_model(
     scheme, inference, scores = specification.scheme, None, None
     if not fit.penalised:
         _require_counts(specification, rows)
-        if _has_amounts(specification, arrays) and cov == "classical":
+        if specification.has_amounts(arrays) and cov == "classical":
             raise InputError(
                 f"{specification.response.name!r} is not always whole, and Poisson's errors hold "
                 "only for counts. For a rate, fit the count with offset(log(exposure)). For an "
@@ -275,18 +237,34 @@ def as_model(
         combinations = dependences_by_pair(X, y, response.dropped(fit), fit.has_intercept)
     else:
         combinations = dependences(X, np.asarray(fit.aliased), fit.has_intercept)
+    return _model(specification, rows, fit, inference, penalty, combinations, figures, scores)
+
+
+def _model(
+    specification: Specification,
+    rows: CompleteRows,
+    fit: Fit,
+    inference: Inference | None,
+    penalty: str,
+    combinations: np.ndarray,
+    figures: dict[str, float],
+    scores: Scores | None = None,
+    absorbed: Absorbed | None = None,
+) -> Model:
+    numeric = (name for name, levels in specification.levels.items() if levels is None)
     return Model(
         specification=specification,
         fit=fit,
         inference=inference,
         penalty=penalty if fit.penalised else "",
         dependences=combinations,
-        figures=figures,
+        figures=for_survey(figures, inference) if specification.sampling_weights else figures,
         scores=scores,
         dropped=rows.dropped,
         backend=rows.backend,
         training=rows,
-        indicators=_indicators(specification, rows),
+        indicators=tuple(name for name in numeric if _is_indicator(rows.columns[name])),
+        absorbed=absorbed,
     )
 
 
@@ -318,18 +296,8 @@ def _figures(
         figures = likelihood_statistics(
             specification, fit, inference, nobs, deviance, null, saturated, pearson
         )
-        figures = for_amounts(figures) if _has_amounts(specification, arrays) else figures
-    return for_survey(figures, inference) if specification.sampling_weights else figures
-
-
-def _has_amounts(specification: Specification, arrays: Arrays) -> bool:
-    """Whether a model of counts was given fractions."""
-    return specification.scheme.family.has_counts and not is_whole(arrays.y).all()
-
-
-def _indicators(specification: Specification, rows: CompleteRows) -> tuple[str, ...]:
-    numeric = (name for name, levels in specification.levels.items() if levels is None)
-    return tuple(name for name in numeric if _is_indicator(rows.columns[name]))
+        figures = for_amounts(figures) if specification.has_amounts(arrays) else figures
+    return figures
 
 
 def _is_indicator(x: Any) -> bool:

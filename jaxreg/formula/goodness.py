@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from scipy import special
 from jaxreg import distributions, wald_test
 from jaxreg.errors import InputError, Status
 from jaxreg.formula import response
-from jaxreg.formula.fitted import Fitted, infer_rows
+from jaxreg.formula.fitted import Fitted, fit_arrays, infer_rows
 from jaxreg.formula.frames import DataFrame, Series, new_frame
 from jaxreg.formula.messages import listing
 from jaxreg.formula.proportional import proportional_odds
@@ -23,10 +23,7 @@ from jaxreg.formula.scores import with_clusters
 from jaxreg.formula.specification import Arrays
 from jaxreg.formula.within import Within
 from jaxreg.inference.result import Inference, stacked
-from jaxreg.models.call import read_call
-from jaxreg.models.fitters import fit_call
 from jaxreg.models.schemes import ModelName
-from jaxreg.models.values import is_whole
 
 # In a cell that expects less, one chance event would decide the Hosmer-Lemeshow test.
 _LEAST_EXPECTED = 0.5
@@ -191,8 +188,7 @@ class _Check:
 
     @property
     def has_amounts(self) -> bool:
-        has_counts = self.model.specification.scheme.family.has_counts
-        return has_counts and not is_whole(self.arrays.y).all()
+        return self.model.specification.has_amounts(self.arrays)
 
     @property
     def is_independent(self) -> bool:
@@ -328,10 +324,8 @@ class _Check:
         if model.absorbed and self.in_sample:
             within = Within(specification, self.rows, penalised=False, arrays=arrays)
             arrays, intercept = within.arrays, False
-        options: Any = {"weights": arrays.total_weights, "offset": arrays.offset}
-        options |= {"intercept": intercept, "check": False}
         firth = bool(model.fit.firth) and self.in_sample
-        fit = fit_call(read_call(specification.kind, arrays.X, arrays.y, options, None, firth))
+        fit = fit_arrays(specification, arrays, firth, intercept=intercept, check=False)
         if fit.status != Status.OK:
             return "the test's own fit has no finite estimate"
         level = 0.95 if model.inference is None else float(model.inference.level)

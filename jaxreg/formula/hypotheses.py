@@ -68,7 +68,7 @@ def _penalised_tests(
     root, low, high = table = profile_equations(model.fit, matrix, value, level, **data)
     ratio = likelihood_ratios(model.fit, [matrix[kept]], value[kept], **data)[0]
     if np.isnan(table).any() or np.isnan(ratio):
-        warn("Some refits did not converge, so their intervals or tests are missing.")
+        warn(likelihood.FAILED_REFITS)
     each = {"statistic": root, "p_value": distributions.chi2_sf(root**2, 1)}
     joint = {"statistic": ratio, "p_value": distributions.chi2_sf(ratio, len(kept))}
     return each | {"conf_low": low, "conf_high": high}, joint

@@ -22,6 +22,7 @@ from jaxreg.models.result import Fit
 type Interval = Literal["wald", "profile"] | None
 type Test = Literal["wald", "lr"] | None
 
+FAILED_REFITS = "Some refits did not converge, so their intervals or tests are missing."
 # Below this, errors are too small by under a tenth, however sure a large sample makes us of it.
 _NOTABLE_DISPERSION = 1.2
 # A profile takes many refits, so it waits until it is shown, and is then remembered.
@@ -99,7 +100,7 @@ def _profile(model: Fitted) -> Float[np.ndarray, "3 m q"]:
         columns = found.statistic, found.conf_low, found.conf_high
         _profiles[model] = np.array([stacked(column) for column in columns])
         if np.isnan(_profiles[model][:, inference.estimated]).any():
-            warn("Some refits did not converge, so their intervals or tests are missing.")
+            warn(FAILED_REFITS)
     return _profiles[model]
 
 

@@ -197,9 +197,8 @@ def _coefficients(model: Fitted) -> Table:
         if specification.is_ordered:
             rows.append((f"Higher {subject(specification.response)} against lower",))
         elif specification.classes:
-            other = "the rest" if specification.is_against_the_rest else specification.classes[0]
             name = "" if specification.failures else f"{subject(specification.response)} = "
-            rows.append((f"{name}{outcome} against {other}",))
+            rows.append((f"{name}{outcome} against {specification.against}",))
         for index, record in zip(range(first, len(marked)), records, strict=False):
             if index >= slopes and aliased[index - slopes]:
                 rows.append((record["term"], "aliased", *[""] * (len(header) - 2)))

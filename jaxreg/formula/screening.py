@@ -13,7 +13,7 @@ from jaxreg.formula import likelihood
 from jaxreg.formula.columns import as_categories, is_missing, take
 from jaxreg.formula.encoding import learn_levels
 from jaxreg.formula.expressions import Column
-from jaxreg.formula.fitted import Fitted, infer_rows
+from jaxreg.formula.fitted import Fitted, fit_arrays, infer_rows
 from jaxreg.formula.frames import Frame
 from jaxreg.formula.rows import CompleteRows
 from jaxreg.formula.specification import Arrays
@@ -65,8 +65,6 @@ def _figures(
     model: Fitted, frame: Frame, name: str, rows: CompleteRows, arrays: Arrays
 ) -> dict[str, Any]:
     """A column's figures for each outcome. Several coefficients get one test, and no estimate."""
-    from jaxreg.formula.fitting import fit_arrays  # That module needs this one's importers.
-
     specification, cov = model.specification, model.require_inference("tests").cov
     outcomes = len(specification.outcomes) or 1
     table: dict[str, Any] = {figure: np.full(outcomes, np.nan) for figure in _FIGURES}

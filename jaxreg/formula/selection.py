@@ -14,8 +14,9 @@ from jaxreg.formula import likelihood
 from jaxreg.formula.arguments import Clusters, Offset, Reference, either, specify
 from jaxreg.formula.encoding import with_terms
 from jaxreg.formula.expressions import Column
-from jaxreg.formula.fitted import require_level
-from jaxreg.formula.fitting import fit_arrays, fit_model
+from jaxreg.formula.figures import count_parameters
+from jaxreg.formula.fitted import fit_arrays, require_level
+from jaxreg.formula.fitting import fit_model
 from jaxreg.formula.frames import DataFrame, new_frame
 from jaxreg.formula.messages import listing, suggestion, warn
 from jaxreg.formula.model import Model
@@ -266,11 +267,7 @@ def _judge(
         else:
             X = read(_reduced(whole, rows, terms))[0].X
         fit = fit_arrays(whole, whole.laid_out(rows, arrays._replace(X=X)), check=False)
-        slopes = np.count_nonzero(~fit.aliased)
-        parameters = (
-            int(slopes + fit.has_intercept * len(whole.intercepts)) * (len(whole.outcomes) or 1)
-            + absorbed
-        )
+        parameters = count_parameters(whole, fit)[0] + absorbed
         loss = float(fit.loss) if fit.status == Status.OK else math.nan
         if not family.has_dispersion:
             return _Candidate(2 * total * loss + price * parameters, parameters)

@@ -240,9 +240,8 @@ def _legend(model: Model, below: str, ratios: bool, stars: Sequence[float]) -> I
     if specification.is_ordered:
         yield "Higher classes are modelled against lower ones."
     elif specification.classes and not specification.failures:
-        other = "the rest" if specification.is_against_the_rest else specification.classes[0]
         own = "Each outcome" if specification.is_multiclass else specification.classes[1]
-        yield f"{own} is modelled against {other}."
+        yield f"{own} is modelled against {specification.against}."
     if model.inference is None:
         return
     intervals = f"{100 * float(model.inference.level):.6g}% intervals are in brackets."

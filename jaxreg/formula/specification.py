@@ -21,6 +21,7 @@ from jaxreg.formula.schemes import Cumulative, Kind, scheme_named
 from jaxreg.formula.syntax import Factor, columns_in
 from jaxreg.models.grouped import Ragged
 from jaxreg.models.schemes import Scheme
+from jaxreg.models.values import is_whole
 
 
 class Arrays(NamedTuple):
@@ -141,6 +142,11 @@ class Specification:
     def is_against_the_rest(self) -> bool:
         """Whether each class's odds are against all the others, and not against the reference."""
         return self.scheme.has_separate_fits and not self.scheme.is_relative
+
+    @property
+    def against(self) -> Level:
+        """What each outcome's odds are taken against."""
+        return "the rest" if self.is_against_the_rest else self.classes[0]
 
     @property
     def has_t_tests(self) -> bool:
@@ -301,6 +307,10 @@ class Specification:
         kinds = [[name] for name in (self.clusters, self.second_clusters) if name is not None]
         kinds += [kinds[0] + kinds[1]] if len(kinds) > 1 else []
         return [cells_of(rows.columns, names)[0] for names in kinds]
+
+    def has_amounts(self, arrays: Arrays) -> bool:
+        """Whether a model of counts was given fractions."""
+        return self.scheme.family.has_counts and not is_whole(arrays.y).all()
 
     def options(self, arrays: Arrays) -> dict[str, Any]:
         """This model's arguments to the array functions that take a ``model``."""

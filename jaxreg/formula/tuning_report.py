@@ -53,8 +53,7 @@ def _coefficients(best: Fitted, one_se: Fitted) -> tuple[Table, int]:
     last: Any = None
     for index in shown:
         if "outcome" in first and (outcome := first["outcome"][index]) != last:
-            other = "the rest" if specification.is_against_the_rest else specification.classes[0]
-            rows.append((f"{outcome} against {other}",))
+            rows.append((f"{outcome} against {specification.against}",))
             last = outcome
         cells = (report.number(value) if value else "0" for value in estimates[index])
         rows.append((first["term"][index], *cells))

@@ -98,9 +98,9 @@ def _coefficient_label(model: "Model", is_ratio: bool) -> str:
     if model.specification.is_ordered:
         label = f"{'odds ratio' if is_ratio else 'log-odds'} of a higher class"
     elif model.specification.scheme.has_log_odds:
-        other = "the rest" if model.specification.is_against_the_rest else model.classes[0]
         event = "" if model.specification.is_multiclass else f" of {model.classes[1]}"
-        label = f"{'odds ratio' if is_ratio else 'log-odds'}{event} against {other}"
+        scale = "odds ratio" if is_ratio else "log-odds"
+        label = f"{scale}{event} against {model.specification.against}"
     elif model.classes:
         label = f"{model.fit.model} of {model.classes[1]}"
     elif model.specification.scheme.family.has_counts:
