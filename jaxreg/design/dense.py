@@ -108,7 +108,7 @@ class Dense:
         if (count := self.num_shards) > 1:
             samples = self.each_shard(lambda rows: rows.sample(-(-size // count)))
             return ShardedBlock(*joined(samples))
-        rows = _spread_rows(self.X, size)
+        rows = spread_rows(self.X, size)
         if xp.is_jax(self.X) or not self.single:
             return self._take(itemgetter(rows))
         # A piece at a time, as NumPy would otherwise first copy the rows in float64.
@@ -245,7 +245,7 @@ def _few_rows(X: Array, in_use: Array | None) -> tuple[Float[Array, "m p"], Arra
     return X[stride * np.arange(len(strata)) + strata.argmax(1)], strata.any(1)
 
 
-def _spread_rows(X: Array, size: int) -> Array:
+def spread_rows(X: Array, size: int) -> Array:
     """One row from each of `size` strata, at offsets that no sorting or period lines up with."""
     stride, longer = divmod(len(X), size)
     strata = xp.arange(size, X, np.uint32)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxreg.backend import xp
 from jaxreg.design.block import Block, Bordered, Rows, add
-from jaxreg.design.dense import Dense, _spread_rows
+from jaxreg.design.dense import Dense, spread_rows
 from jaxreg.design.sparse import reader
 from jaxreg.design.sums import GRADIENT_RUN, HESSIAN_RUN
 from jaxreg.maths.families import Family, Grouped
@@ -41,7 +41,7 @@ class InGroups(Dense):
 
     def sample(self, size: int) -> Block:
         """Whole groups, with at most `size` rows."""
-        groups = _spread_rows(self.y[:: self.size], size // self.size)
+        groups = spread_rows(self.y[:: self.size], size // self.size)
         rows = groups[:, None] * self.size + xp.arange(self.size, groups)[None]
         return self._take(itemgetter(rows.ravel()))
 
@@ -149,17 +149,19 @@ class Curved(NamedTuple):
 
     def reduce[T](self, visit: Callable[[Block], T], combine: Callable[[T, T], T] = add) -> T:
         def of_block(block: Block) -> T:
-            is_paired = isinstance(block, Bordered) and isinstance(block.features, _Paired)
-            blocks = self._of_pairs(block) if is_paired else self.of(block)
+            if isinstance(block, Bordered) and isinstance(block.features, _Paired):
+                blocks = self._of_pairs(block, block.features._pairs)
+            else:
+                blocks = self.of(block)
             return functools.reduce(combine, map(visit, blocks))
 
         return self.rows.reduce(of_block, combine)
 
-    def _of_pairs(self, block: Block) -> list[Block]:
-        pairs, z = block[0][0], block.logits(self.theta)[:, 0]
-        own, gaps, weights = self.family.curved_pairs(cast(Pairs, pairs), z, block.y, block.weights)
+    def _of_pairs(self, block: Block, pairs: Pairs) -> list[Block]:
+        z = block.logits(self.theta)[:, 0]
+        own, gaps, weights = self.family.curved_pairs(pairs, z, block.y, block.weights)
         gaps = xp.pad(gaps, [(0, 0), (1, pairs.shape[1] - gaps.shape[1])])
-        paired = _Paired(pairs, xp.zeros_like(own), own, None)
+        paired = _Paired(cast(Array, pairs), xp.zeros_like(own), own, None)
         return [Bordered.around(paired), Block(gaps, xp.zeros_like(weights), weights, None)]
 
     def of(self, block: Block) -> list[Block]:

@@ -180,7 +180,7 @@ def specificity(
     average: Average = "binary",
     weights: Values | None = None,
 ) -> Float[Values, "..."]:
-    """Of the rows outside a class, the share predicted to be. Arguments as for :func:`precision`.
+    """Of the rows outside a class, the share predicted outside it. Arguments as for :func:`recall`.
 
     Examples
     --------

@@ -216,7 +216,7 @@ MODELS = _Models(
 def _unsupported(model: object) -> InputError:
     return InputError(
         f"This does not support {model} models. fit_{model}, predict, predict_proba, infer, "
-        "bootstrap and save do; for several penalties, use jax.vmap or a loop."
+        "profile_likelihood, bootstrap and save do; for several penalties, use jax.vmap or a loop."
     )
 
 
