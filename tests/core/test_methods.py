@@ -105,6 +105,9 @@ ROUTES = {
     "row space of a nearly square X": Route(
         "softmax", (140, 200), RIDGE, {"method": "row_space"}, ("fast.solve_in_row_space",)
     ),
+    "no row space for so few more columns": Route(
+        "softmax", (150, 200), RIDGE, {"method": "lbfgs"}, (LBFGS,)
+    ),
     "matrix-free softmax": Route(
         "softmax",
         (120, 4200),
